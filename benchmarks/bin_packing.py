@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tokassets.packing.bins import pack_lengths, repack
-from tokassets.packing.bins.best_fit import best_fit_decreasing
-from tokassets.packing.bins.problem import Problem, count_bins
+from tokassets.packings.bins.greedy import best_fit_decreasing
+from tokassets.packings.bins.packer import pack_lengths, repack
+from tokassets.packings.bins.problem import BinProblem, count_bins
 
 SYNTHETIC = {
     "OpenHermes-like": (lambda rng, n: rng.lognormal(5.762, 0.72, n), 8, 4096),
@@ -67,7 +67,7 @@ def measure_ours(source: str | Path, samples: int) -> dict[str, float]:
         "capacity": capacity,
         "bound": packing.lower_bound,
         "bins": packing.bins,
-        "best_fit": count_bins(best_fit_decreasing(Problem.of(lengths, capacity, None))),
+        "best_fit": count_bins(best_fit_decreasing(BinProblem.of(lengths, capacity, None))),
         "repeated": repeated_pairs(packing.bin_of, next_epoch),
     }
 

@@ -20,15 +20,15 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from tokassets.compute.local import LocalPool, usable_cores
-from tokassets.mixing.gather import Framing
-from tokassets.mixing.stage import Ingredients, build_mixture
-from tokassets.mixing.table import ShardEntry
-from tokassets.randomness import derive_seed, random_keys
-from tokassets.recipe.stages import Mixture
-from tokassets.store.files import Store
-from tokassets.store.manifests import fingerprint
-from tokassets.store.shards import ENTRY, Footer, writing_shard
+from tokassets.core.manifest import fingerprint
+from tokassets.core.pool import LocalPool, usable_cores
+from tokassets.core.randomness import derive_seed, random_keys
+from tokassets.core.shard_file import ENTRY, Footer, writing_shard
+from tokassets.core.store import Store
+from tokassets.mixtures.manifest import Mixture
+from tokassets.mixtures.mix import MixtureInputs, build_mixture
+from tokassets.rows.gather import Framing
+from tokassets.rows.stream import ShardEntry
 
 WEIGHTS = {"web": 25, "edu": 20, "chinese": 25, "code": 15, "maths": 10, "science": 3, "qa": 2}
 VARIANTS = {"plain": {}, "dedup+holdout": {"dedup": True, "holdout": 8192 * 16}}
@@ -63,15 +63,15 @@ def write_pool(store: Store, documents: int) -> None:
 
 def plan(store: Store, variant: str, workers: int) -> None:
     """Prints the seconds, the documents selected and the tokens missed."""
-    shards = [ShardEntry(**entry) for entry in store.read_json("pool.json")]
+    shards = [ShardEntry(**entry) for entry in store.read_json("pool.json", list)]
     buckets = {name: {"weight": weight, "sources": [name]} for name, weight in WEIGHTS.items()}
     mixture = Mixture.model_validate({"buckets": buckets, "seed": 42} | VARIANTS[variant])
-    ingredients = Ingredients(mixture, Framing("uint16", None, 0, False), "none", shards)
+    inputs = MixtureInputs(mixture, Framing("uint16", None, 0, False), "none", shards)
     started = time.perf_counter()
     with closing(LocalPool(workers)) as pool:
-        manifest = build_mixture(store, pool, ingredients)
-    seconds, train = time.perf_counter() - started, manifest.details["splits"]["train"]
-    print(seconds, train["documents"], sum(bucket["miss"] for bucket in train["buckets"].values()))
+        manifest = build_mixture(store, pool, inputs)
+    seconds, train = time.perf_counter() - started, manifest.details.splits["train"]
+    print(seconds, train.documents, sum(bucket.miss for bucket in train.buckets.values()))
     store.remove_folder(manifest.folder)
 
 

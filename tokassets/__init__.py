@@ -6,21 +6,21 @@ The names in `__all__` are the public Python interface. Each is imported on firs
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokassets.errors import TokassetsError
-from tokassets.version import VERSION
+from tokassets.core.errors import TokassetsError
+from tokassets.core.version import VERSION
 
 if TYPE_CHECKING:
-    from tokassets.assets.wiring import build_definitions
-    from tokassets.graph.datasets import open_dataset
-    from tokassets.packing.bins import pack_lengths
+    from tokassets.assets.definitions import build_definitions
+    from tokassets.engine.graph import open_dataset
+    from tokassets.packings.bins.packer import pack_lengths
 
 __version__ = VERSION
 __all__ = ["TokassetsError", "__version__", "build_definitions", "open_dataset", "pack_lengths"]
 
 _HOMES = {
-    "build_definitions": "tokassets.assets.wiring",
-    "open_dataset": "tokassets.graph.datasets",
-    "pack_lengths": "tokassets.packing.bins",
+    "build_definitions": "tokassets.assets.definitions",
+    "open_dataset": "tokassets.engine.graph",
+    "pack_lengths": "tokassets.packings.bins.packer",
 }
 
 

@@ -15,6 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tokassets.core.pool import InlinePool
+from tokassets.engine.graph import Graph
+from tokassets.engine.runner import Runner
+
 BOS, EOS, PAD, TURN = 256, 257, 258, 259
 CHAT_TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -110,27 +114,27 @@ class Project:
         return file
 
     def graph(self):
-        from tokassets.graph.graph import Graph
-        from tokassets.recipe.loading import load_recipe
 
-        return Graph(load_recipe(self.recipe))
+        return Graph(self.recipe)
+
+    def runner(self, workers=None):
+        """Below Dagster, and in this process unless `workers` is given or there is a cluster."""
+        graph = self.graph()
+        is_inline = workers is None and graph.recipe.compute.dask is None
+        return Runner(graph, InlinePool() if is_inline else graph.open_pool(workers))
 
     def build(self, *keys, workers=None, partitions=None):
-        """Below Dagster, and in this process unless `workers` is given. Outcomes by key."""
-        from tokassets.compute.pool import InlinePool
-        from tokassets.graph.run import Run
-
-        graph = self.graph()
-        with Run(graph, workers) as run:
-            if workers is None and graph.recipe.compute.dask is None:
-                run.pool = InlinePool()
-            for key in graph.with_upstream(keys or graph.nodes):
-                run.build(key, partitions if graph.nodes[key].is_partitioned else None)
-        return run.outcomes
+        """Outcomes by key."""
+        with self.runner(workers) as runner:
+            keys = runner.graph.with_upstream(keys or runner.graph.stages)
+            runner.expect(keys if workers else ())
+            for key in keys:
+                runner.build(key, partitions)
+        return runner.outcomes
 
     def path(self, key):
-        graph = self.graph()
-        location = graph.location(key, graph.built(key).folder)
+        stage = self.graph().stage(key)
+        location = stage.location(stage.built().folder)
         return location if "://" in location else Path(location)
 
     def rows(self, key, split="train", epoch=0):
@@ -177,4 +181,37 @@ def pieces_tokenized(outcomes):
         for key, outcome in outcomes.items()
         if key.startswith("tokens/")
         for share in outcome.shares.values()
+    )
+
+
+def built_keys(outcomes):
+    """The assets of which something was made, and not reused."""
+    return [key for key, o in outcomes.items() if any(share.built for share in o.shares.values())]
+
+
+@dataclass
+class DagsterRun:
+    succeeded: bool
+    checks: dict  # by asset key and name, whether it passed
+    materialized: set
+
+
+def run_in_dagster(project, *keys):
+    """A real Dagster run, whose tasks run in this process so that a test can change them."""
+    import dagster as dg
+
+    from tokassets.assets.definitions import launch
+
+    (home := project.folder / ".tokassets").mkdir(exist_ok=True)
+    with project.runner() as runner:
+        run_id, failures = launch(runner, runner.graph.with_upstream(keys), home)
+    with dg.DagsterInstance.local_temp(str(home)) as instance:
+        events = [entry.dagster_event for entry in instance.all_logs(run_id) if entry.dagster_event]
+    checks = [
+        e.event_specific_data for e in events if e.event_type_value == "ASSET_CHECK_EVALUATION"
+    ]
+    return DagsterRun(
+        failures is None,
+        {(c.asset_key.to_user_string(), c.check_name): c.passed for c in checks},
+        {e.asset_key.to_user_string() for e in events if e.is_step_materialization},
     )

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from scripts import reference
 from tokassets import demo
-from tokassets.recipe import reference
-from tokassets.recipe.loading import load_recipe
+from tokassets.engine.graph import Graph
 from tokassets_tests.kit import Project, read_megatron
 
 ROOT = Path(__file__).parent.parent
@@ -63,7 +63,7 @@ def test_every_recipe_in_the_docs_loads(text, tmp_path, monkeypatch):
     given = YAML(typ="safe").load(text)
     stand_ins = stand_ins_for(given)
     (tmp_path / "tokassets.yaml").write_text(json.dumps(stand_ins | given))
-    assert load_recipe(tmp_path).model_fields_set >= set(given)
+    assert Graph(tmp_path).recipe.model_fields_set >= set(given)
 
 
 def stand_ins_for(given):

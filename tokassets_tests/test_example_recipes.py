@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from tokassets.mixing.quotas import apportion
-from tokassets.recipe.loading import load_recipe
+from tokassets.engine.graph import Graph
+from tokassets.mixtures.manifest import apportion
 from tokassets_tests.kit import EOS, chat, read_megatron, texts
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -25,7 +25,7 @@ def with_stand_ins(project, name, rows):
 
 
 def test_continued_pretraining_has_the_stated_sizes():
-    small, large = load_recipe(EXAMPLES / "continued_pretraining.yaml").mixtures.values()
+    small, large = Graph(EXAMPLES / "continued_pretraining.yaml").recipe.mixtures.values()
     assert (small.size, large.size, small.seed) == (10**9, 5 * 10**9, 42)
     assert small.model_dump(exclude={"size"}) == large.model_dump(exclude={"size"})
     assert sum(apportion(small, small.holdout).values()) == 2048 * 8192
@@ -53,7 +53,7 @@ def test_continued_pretraining_builds(project):
     outcomes = project.build()
     for name, scale in (("1b", 1), ("5b", 5)):
         manifest = outcomes[f"packed/blocks_{name}"].manifest
-        blocks = manifest.details["splits"]["train"]["bucket_blocks"]
+        blocks = manifest.details.splits["train"].bucket_blocks
         assert list(blocks.values()) == [scale * n for n in (25, 20, 25, 15, 10, 3, 2)]
         assert not manifest.ledger.dropped
     small, large = project.path("megatron/cpt_1b"), project.path("megatron/cpt_5b")
@@ -65,7 +65,7 @@ def test_continued_pretraining_builds(project):
 
 
 def test_sft_builds(project):
-    assert load_recipe(EXAMPLES / "sft_1m.yaml").mixtures["sft"].size == 10**6
+    assert Graph(EXAMPLES / "sft_1m.yaml").recipe.mixtures["sft"].size == 10**6
     subsets = ["longalign", "smol-magpie-ultra", "apigen-80k"]
     rows = [
         chat(subsets[n % 3], reply) | {"source": subsets[n % 3]}

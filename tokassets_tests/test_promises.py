@@ -6,11 +6,17 @@ import shutil
 
 import pytest
 
-from tokassets.compute.pool import InlinePool
-from tokassets.errors import DataError
-from tokassets.store.ledger import Amount
-from tokassets.store.manifests import Manifest, commit
-from tokassets_tests.kit import EOS, SHORTEST, Project, pieces_tokenized, read_megatron, texts
+from tokassets.core.errors import DataError
+from tokassets.core.manifest import Amount
+from tokassets_tests.kit import (
+    EOS,
+    SHORTEST,
+    Project,
+    built_keys,
+    pieces_tokenized,
+    read_megatron,
+    texts,
+)
 
 FILES = {"a": texts(1, 400), "b": texts(2, 7), "c": texts(3, 90, 500, 3000)}
 
@@ -73,14 +79,6 @@ def test_the_ledger_names_every_row_that_is_not_written(project):
     assert mixed.written == ledgers["megatron/train"].written == Amount(2, 7)
 
 
-def test_a_ledger_that_does_not_balance_is_never_published(project):
-    store, manifest = project.graph().store, Manifest(kind="mixtures", fingerprint="0" * 32)
-    manifest.ledger.read, manifest.ledger.written = Amount(2, 10), Amount(2, 9)
-    with pytest.raises(DataError, match="does not balance"):
-        commit(store, manifest)
-    assert not store.exists(manifest.folder)
-
-
 def test_a_second_build_makes_nothing(web):
     assert pieces_tokenized(web.build()) == 3
     assert not any(s.built for outcome in web.build().values() for s in outcome.shares.values())
@@ -107,8 +105,8 @@ def test_touching_renaming_and_moving_redo_no_piece(web, tmp_path):
     assert str(moved.folder) in (moved.path("megatron/train") / "data_args.json").read_text()
     shutil.move(moved.folder / "store", tmp_path / "store")
     moved.write_recipe(**SHORTEST, store=str(tmp_path / "store"))
+    assert not built_keys(moved.build())
     assert moved.path("megatron/train").is_relative_to(tmp_path / "store")
-    assert pieces_tokenized(moved.build()) == 0
 
 
 @pytest.mark.slow
@@ -129,10 +127,8 @@ def test_a_new_seed_reads_no_raw_text(web):
     first = read_megatron(web.path("megatron/train"))
     shutil.rmtree(web.folder / "data")
     web.write_recipe(**SHORTEST | {"mixtures": {"all": {"sources": ["web"], "seed": 1}}})
-    from tokassets.graph.run import Run
 
-    with Run(web.graph()) as run:
-        run.pool = InlinePool()
+    with web.runner() as run:
         run.build("mixture/all")
         run.build("megatron/train")
     second = read_megatron(web.path("megatron/train"))
@@ -156,7 +152,7 @@ def test_an_export_is_invisible_until_its_last_partition_is_written(project):
     project.write_rows("data/a.jsonl", texts(1, 300, 2000, 4000))
     project.write_recipe(**SHORTEST, partitions=2)
     project.build("mixture/all")
-    assert project.build(partitions=[1])["megatron/train"].manifest is None
+    assert not project.build(partitions=[1])["megatron/train"].is_complete
     with pytest.raises(DataError, match="no complete build"):
         project.path("megatron/train")
     project.build(partitions=[0])

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokassets.errors import TokassetsError
-from tokassets.version import VERSION
+from tokassets.core.errors import TokassetsError
+from tokassets.core.version import VERSION
 
 if TYPE_CHECKING:
-    from tokassets.graph.graph import Graph
+    from tokassets.engine.graph import Graph
 
 app = typer.Typer(
     help="Raw corpora to tokenized shards, exact mixtures, packed blocks and Megatron indexes.",
@@ -28,6 +28,7 @@ RecipeOption = Annotated[
     typer.Option("--recipe", "-r", help="By default $TOKASSETS_RECIPE, else ./tokassets.yaml."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+WorkersOption = Annotated[int | None, typer.Option(min=1, help="Local processes, over `compute`.")]
 KeyArgument = Annotated[str, typer.Argument(help="An asset key, such as megatron/train.")]
 SplitOption = Annotated[str, typer.Option(help="train or validation.")]
 EpochOption = Annotated[int, typer.Option(min=0, help="Counted from 0, as in set_epoch.")]
@@ -36,10 +37,9 @@ _loaded: list["Graph"] = []  # so that an error can be cleared of the recipe's s
 
 
 def _graph(recipe: Path | None) -> "Graph":
-    from tokassets.graph.graph import Graph
-    from tokassets.recipe.loading import load_recipe
+    from tokassets.engine.graph import Graph
 
-    _loaded.append(Graph(load_recipe(recipe)))
+    _loaded.append(Graph(recipe))
     return _loaded[-1]
 
 
@@ -49,12 +49,11 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
-    ] = False,
-) -> None:
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
@@ -76,13 +75,14 @@ def init(
 @app.command()
 def build(
     keys: Annotated[list[str] | None, typer.Argument(help="By default every asset.")] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Local processes, whatever `compute` says.")
-    ] = None,
+    workers: WorkersOption = None,
     recipe: RecipeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build assets and their upstream, as a Dagster run of all partitions."""
+    from gc import disable
+
+    disable()  # importing makes many lasting objects, and no garbage
     from tokassets.cli.build import run_build
 
     run_build(_graph(recipe), keys or [], workers, as_json)
@@ -94,18 +94,18 @@ def ui(
     recipe: RecipeOption = None,
 ) -> None:
     """Start the Dagster UI and daemon, on the instance that `build` records to."""
-    from tokassets.cli.instance import serve
+    from tokassets.cli.build import serve
 
-    serve(_graph(recipe).recipe, port)
+    serve(_graph(recipe).file, port)
 
 
 @app.command()
 def path(key: KeyArgument, recipe: RecipeOption = None) -> None:
     """Print the folder of the last complete build with the recipe's present settings."""
-    from tokassets.recipe.secrets import without_credentials
+    from tokassets.core.errors import without_credentials
 
-    graph = _graph(recipe)
-    print(without_credentials(graph.location(graph.node(key).key, graph.built(key).folder)))
+    stage = _graph(recipe).stage(key)
+    print(without_credentials(stage.location(stage.built().folder)))
 
 
 @app.command()
@@ -119,7 +119,7 @@ def status(recipe: RecipeOption = None, as_json: JsonOption = False) -> None:
 @app.command()
 def plan(recipe: RecipeOption = None, as_json: JsonOption = False) -> None:
     """Estimate supply, size and time from a small sample, before any long work."""
-    from tokassets.cli.plan import print_plan
+    from tokassets.cli.reports import print_plan
 
     print_plan(_graph(recipe), as_json)
 
@@ -155,9 +155,11 @@ def trace(
 ) -> None:
     """Name the source, file and row of every token of a row, or of a Megatron training step."""
     from tokassets.cli.rows import print_step, print_trace
+    from tokassets.engine.trace import stream_of
 
     if row is not None and (step, global_batch, cache) == (None, None, None):
-        print_trace(_graph(recipe), key, row, split, epoch, position, raw, as_json)
+        graph = _graph(recipe)
+        print_trace(graph, stream_of(graph, key, split, epoch), row, position, raw, as_json)
     elif row is None and position is None and step is not None and global_batch and cache:
         print_step(_graph(recipe), key, split, step, global_batch, cache, raw, as_json)
     else:
@@ -199,6 +201,6 @@ def main() -> None:
     except (TokassetsError, OSError) as error:
         from tokassets.cli.terminal import harmless
 
-        message = _loaded[-1].recipe.redact(str(error)) if _loaded else str(error)
+        message = _loaded[-1].redact(str(error)) if _loaded else str(error)
         print(f"Error: {harmless(message)}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, TokassetsError) else 1)

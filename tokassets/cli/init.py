@@ -10,11 +10,13 @@ from typing import Any
 
 from tokassets import demo
 from tokassets.cli.terminal import warn
-from tokassets.errors import RecipeError, TokassetsError
-from tokassets.graph.graph import Graph
-from tokassets.recipe.inputs import Tokenizer
-from tokassets.recipe.loading import DEFAULT_RECIPE, RECIPE_VARIABLE, load_recipe
-from tokassets.store.files import Store
+from tokassets.core.errors import RecipeError, TokassetsError
+from tokassets.core.store import Store
+from tokassets.engine.graph import Graph
+from tokassets.engine.recipe_file import DEFAULT_RECIPE, RECIPE_VARIABLE
+from tokassets.sources.proposal import propose_sources
+from tokassets.tokenizers.frozen import Tokenizer
+from tokassets.tokenizers.stage import freeze, request_for
 
 _TEXT_TOKENIZER = "openai-community/gpt2"
 _CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,21 +53,17 @@ exports:
 """
 
 
-def write_recipe(
-    paths: list[str], tokenizer: str | None, is_demo: bool, given: Path | None
-) -> None:
-    file = Path(given or os.environ.get(RECIPE_VARIABLE) or DEFAULT_RECIPE).absolute()
+def write_recipe(paths: list[str], tokenizer: str | None, is_demo: bool, to: Path | None) -> None:
+    file = Path(to or os.environ.get(RECIPE_VARIABLE) or DEFAULT_RECIPE).absolute()
     file = file / DEFAULT_RECIPE if file.is_dir() else file
     if is_demo == bool(paths) or (is_demo and tokenizer):
-        raise RecipeError(
-            "Give the files to tokenize, as in `tokassets init data/`, or --demo alone."
-        )
+        raise RecipeError("Give files to tokenize, as in `tokassets init data/`, or --demo alone.")
     text = demo.recipe_text() if is_demo else _propose(paths, tokenizer, file.parent)
     if file.exists() and file.read_bytes() != text.encode():
         raise RecipeError(f"{file} exists, and is left as it is. Name another with --recipe.")
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(text.encode())
-    graph = Graph(load_recipe(file))
+    graph = Graph(file)
     is_default = file == Path(DEFAULT_RECIPE).absolute()
     option, variable = ("", "") if is_default else (f" -r {file}", f"{RECIPE_VARIABLE}={file} ")
     print(f"Wrote {file}. Build it with either of:\n")
@@ -76,17 +74,12 @@ def _flow(value: Any) -> str:
     """One line of YAML."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
-    if (
-        isinstance(value, str)
-        and re.fullmatch(r"[A-Za-z][\w./-]*", value)
-        and value.lower() != "null"
-    ):
+    if isinstance(value, str) and re.fullmatch(r"(?!(?i:null)$)[A-Za-z][\w./-]*", value):
         return value
     return json.dumps(value, ensure_ascii=False).replace("${", "$${")
 
 
 def _propose(paths: list[str], tokenizer: str | None, folder: Path) -> str:
-    from tokassets.corpus.proposing import propose_sources
 
     sources = propose_sources(paths, folder)
     has_chats = any("chat" in settings for settings in sources.values())
@@ -112,19 +105,15 @@ def _propose(paths: list[str], tokenizer: str | None, folder: Path) -> str:
 
 def _end_marker(tokenizer: str) -> str:
     """One that the tokenizer has, so that the recipe builds."""
-    from tokassets.compute.pool import InlinePool
-    from tokassets.tokenizing.freezing import freeze
 
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            manifest, _ = freeze(
-                Tokenizer(path=tokenizer), Path.cwd(), Store(scratch), InlinePool()
-            )
+            manifest, _ = freeze(request_for(Tokenizer(path=tokenizer), Path.cwd()), Store(scratch))
         except TokassetsError as error:
             warn(f"{error} The recipe names it all the same.")
             return "eos"
     for marker in ("eos", "sep"):
-        if manifest.details["specials"][marker] is not None:
+        if manifest.details.specials[marker] is not None:
             return marker
     warn("The tokenizer names no EOS, so nothing will part documents. Set `end_document`.")
     return "null"

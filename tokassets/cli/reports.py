@@ -1,4 +1,4 @@
-"""`tokassets status`, `verify` and `gc`."""
+"""`tokassets plan`, `status`, `verify` and `gc`."""
 
 import os
 import sys
@@ -8,24 +8,86 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from tokassets.cli.terminal import harmless, in_bytes, print_json, print_table
-from tokassets.compute.local import LocalPool
-from tokassets.errors import RecipeError
-from tokassets.graph.freshness import freshness
-from tokassets.graph.graph import STAGES, Graph
-from tokassets.graph.run import Run
-from tokassets.recipe.secrets import without_credentials
-from tokassets.store.files import Store
+from tokassets.cli.terminal import (
+    harmless,
+    in_bytes,
+    in_time,
+    print_json,
+    print_table,
+    scaled,
+    warn,
+)
+from tokassets.core.errors import RecipeError, without_credentials
+from tokassets.core.manifest import MANIFEST
+from tokassets.core.pool import LocalPool
+from tokassets.core.store import Store
+from tokassets.engine.estimate import estimate_build
+from tokassets.engine.garbage import collect
+from tokassets.engine.graph import KINDS, Graph, freshness
+from tokassets.engine.verify import verify_folder, verify_key
+from tokassets.exports.format import FORMATS
+from tokassets.shards.stage import ShardsStage
 
 _COLOURS = {"fresh": "green", "stale": "yellow", "partial": "yellow", "missing": "red"}
 
 
+def print_plan(graph: Graph, as_json: bool) -> None:
+    with closing(graph.open_pool()) as pool:
+        report = estimate_build(graph, pool)
+    if as_json:
+        print_json(report)
+        return
+    header = ["Source", "Files", "To read", "Documents", "Tokens", "Licence"]
+    rows = (
+        [
+            key,
+            f"{source['files']:,}",
+            in_bytes(source["bytes_to_read"]),
+            scaled(source["documents"]),
+            scaled(source["tokens"]),
+            str(source["license"] or "not stated"),
+        ]
+        for key, source in report["sources"].items()
+    )
+    print_table(header, rows, right=header[1:5])
+    for name, mixture in report["mixtures"].items():
+        print(
+            f"\nmixture/{name}: {scaled(mixture['tokens'])} tokens, or {mixture['steps']:,} steps "
+            f"of {mixture['step_tokens']:,}. In {mixture['unit'].replace('_', ' ')}:"
+        )
+        header = ["Bucket", "Weight", "Supply", "Need", "Passes", "Enough", "A limit that would do"]
+        rows = (
+            [
+                label,
+                f"{bucket['weight']:.1%}",
+                scaled(bucket["supply"]),
+                scaled(bucket["need"]),
+                f"{bucket['passes']:.2f}",
+                "yes" if bucket["enough"] else "NO",
+                ", ".join(
+                    f"{source}: {in_bytes(limit) if limit else 'all of it'}"
+                    for source, limit in bucket["limit_bytes"].items()
+                ),
+            ]
+            for label, bucket in mixture["buckets"].items()
+        )
+        print_table(header, rows, right=header[1:5])
+    print()
+    for name, packing in report["packings"].items():
+        print(f"packed/{name}: about {packing['blocks']:,} blocks, a step for each global batch.")
+    print(
+        f"From an empty store: {in_bytes(report['bytes_to_read'])} to read, "
+        f"{in_bytes(report['bytes_to_store'])} to store, and "
+        f"{in_time(report['seconds_to_tokenize'])} of tokenizing on {report['workers']} workers.\n"
+        f"These are estimates, from a sample of {in_bytes(report['bytes_sampled'])}."
+    )
+    for warning in report["warnings"]:
+        warn(warning)
+
+
 def print_status(graph: Graph, as_json: bool) -> None:
-    with Run.locally(graph) as run:
-        states = freshness(run)
-    reasons = {
-        key: [graph.recipe.redact(r) for r in state.reasons] for key, state in states.items()
-    }
+    states = freshness(graph)
+    reasons = {key: [graph.redact(r) for r in state.reasons] for key, state in states.items()}
     if as_json:
         assets = {key: {"state": states[key].state, "reasons": reasons[key]} for key in states}
         print_json({"assets": assets, "command": graph.materialize_command()})
@@ -39,9 +101,9 @@ def print_status(graph: Graph, as_json: bool) -> None:
 
 
 def print_verification(target: str, load_graph: Callable[[], Graph], as_json: bool) -> None:
-    from tokassets.inspection.verifying import verify_folder, verify_key
 
-    is_key = target.partition("/")[0] in STAGES and not os.path.exists(f"{target}/manifest.json")
+    prefixes = [*FORMATS, *(getattr(kind, "prefix", None) for kind in (*KINDS, ShardsStage))]
+    is_key = target.partition("/")[0] in prefixes and not os.path.exists(f"{target}/{MANIFEST}")
     with closing(LocalPool()) as pool:
         if "://" in target or (os.path.isdir(target) and not is_key):
             root = Store(target if "://" in target else os.path.abspath(target))
@@ -50,9 +112,9 @@ def print_verification(target: str, load_graph: Callable[[], Graph], as_json: bo
             result = verify_key(load_graph(), target, pool)
         else:
             raise RecipeError(f"There is no folder {target}. Give an export's folder, or a key.")
-    problems = [
-        {"file": without_credentials(p.file), "problem": p.problem} for p in result.problems
-    ]
+    for warning in result.warnings:
+        warn(warning)
+    problems = [vars(p) | {"file": without_credentials(p.file)} for p in result.problems]
     if as_json:
         print_json(asdict(result) | {"ok": not problems, "problems": problems})
     else:
@@ -67,23 +129,16 @@ def print_verification(target: str, load_graph: Callable[[], Graph], as_json: bo
 
 
 def print_garbage(graph: Graph, delete: bool, products: bool, as_json: bool) -> None:
-    from tokassets.inspection.garbage import collect
 
     collection = collect(graph, delete=delete, products=products)
     total = sum(item.bytes for item in collection.garbage)
     if as_json:
         print_json(asdict(collection) | {"bytes": total, "deleted": delete and bool(total)})
     elif collection.running_builds:
-        print(
-            "A build is using this store, so nothing is garbage yet. Try again when it has ended."
-        )
+        print("A build is using this store, so nothing is garbage yet. Try again when it ends.")
     elif not collection.garbage:
         print("There is nothing to delete.")
     else:
         rows = ([g.what, f"{len(g.files):,}", in_bytes(g.bytes), g.why] for g in collection.garbage)
         print_table(["What", "Files", "Size", "Why"], rows, right=["Files", "Size"])
-        print(
-            f"\nDeleted {in_bytes(total)}."
-            if delete
-            else f"\n--yes deletes these {in_bytes(total)}."
-        )
+        print(f"\n{'Deleted' if delete else '--yes deletes these'} {in_bytes(total)}.")

@@ -7,12 +7,11 @@ from typing import Any
 from rich.text import Text
 
 from tokassets.cli.terminal import console, harmless, print_json, print_table
-from tokassets.errors import RecipeError
-from tokassets.graph.graph import Graph
-from tokassets.inspection.megatron_step import MegatronRun
-from tokassets.inspection.tracing import raw_rows, runs_of, spans_of, stream_of, trace_spans
-from tokassets.mixing.index import MixtureIndex
-from tokassets.mixing.spans import Records, starts_of
+from tokassets.core.errors import RecipeError
+from tokassets.engine.graph import Graph
+from tokassets.engine.trace import MegatronCache, raw_rows, stream_of
+from tokassets.rows.spans import Records, starts_of
+from tokassets.rows.stream import ShardTable, Stream, runs_of, spans_of, trace_spans
 
 _STYLES = {"text": "", "untrained": "dim", "marker": "bold magenta", "padding": "dim blue"}
 _TRAINED_STYLE = "green"
@@ -21,10 +20,10 @@ _EXCERPT_CHARACTERS = 48
 Traced = list[dict[str, Any]]
 
 
-def _traced(graph: Graph, mixture: MixtureIndex, spans: Records, raw: bool) -> Traced:
-    traced = [vars(span) for span in trace_spans(mixture, spans)]
+def _traced(graph: Graph, table: ShardTable, spans: Records, raw: bool) -> Traced:
+    traced = [vars(span) for span in trace_spans(table, spans)]
     if raw:
-        for span, row in zip(traced, raw_rows(graph, mixture, spans), strict=True):
+        for span, row in zip(traced, raw_rows(graph, table, spans), strict=True):
             span["raw"] = row
     return traced
 
@@ -32,9 +31,9 @@ def _traced(graph: Graph, mixture: MixtureIndex, spans: Records, raw: bool) -> T
 def print_row(graph: Graph, key: str, row: int, split: str, epoch: int, as_json: bool) -> None:
     stream = stream_of(graph, key, split, epoch)
     spans = spans_of(stream, row)
-    traced = _traced(graph, stream.mixture, spans, raw=False)
+    traced = _traced(graph, stream.table, spans, raw=False)
     for place, span in enumerate(traced):
-        span["runs"] = runs_of(stream.mixture, spans[place : place + 1])
+        span["runs"] = runs_of(stream.table, spans[place : place + 1])
     tokens = sum(span["length"] for span in traced)
     if as_json:
         print_json({"key": key, "split": split, "row": row, "tokens": tokens, "spans": traced})
@@ -58,26 +57,17 @@ def print_row(graph: Graph, key: str, row: int, split: str, epoch: int, as_json:
 
 
 def print_trace(
-    graph: Graph,
-    key: str,
-    row: int,
-    split: str,
-    epoch: int,
-    position: int | None,
-    raw: bool,
-    as_json: bool,
+    graph: Graph, stream: Stream, row: int, position: int | None, raw: bool, as_json: bool
 ) -> None:
-    stream = stream_of(graph, key, split, epoch)
     spans, before = spans_of(stream, row), 0
     if position is not None:
         starts = starts_of(spans["length"])
         if position >= starts[-1]:
-            raise RecipeError(
-                f"Row {row:,} has positions 0 to {starts[-1] - 1:,}, not {position:,}."
-            )
+            last = starts[-1] - 1
+            raise RecipeError(f"Row {row:,} has positions 0 to {last:,}, not {position:,}.")
         place = int(starts.searchsorted(position, side="right")) - 1
         spans, before = spans[place : place + 1], int(starts[place])
-    traced = _traced(graph, stream.mixture, spans, raw)
+    traced = _traced(graph, stream.table, spans, raw)
     _print([span | {"start": span["start"] + before} for span in traced], as_json)
 
 
@@ -88,9 +78,9 @@ def print_step(
     _print(
         [
             {"sample": sample.number, "prefix": sample.prefix} | span
-            for sample in MegatronRun(graph, key, cache, split).samples(step, batch)
+            for sample in MegatronCache(graph, key, cache, split).samples(step, batch)
             for span in (
-                _traced(graph, sample.stream.mixture, sample.spans, raw)
+                _traced(graph, sample.stream.table, sample.spans, raw)
                 if sample.stream
                 else [foreign]
             )

@@ -22,12 +22,8 @@ def harmless(text: str) -> str:
 
 def console() -> Console:
     """Lines that go to a file or a pipe are never wrapped."""
-    return Console(
-        width=None if sys.stdout.isatty() else _UNLIMITED,
-        markup=False,
-        highlight=False,
-        emoji=False,
-    )
+    width = None if sys.stdout.isatty() else _UNLIMITED
+    return Console(width=width, markup=False, highlight=False, emoji=False)
 
 
 def print_json(value: Any) -> None:

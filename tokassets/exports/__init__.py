@@ -1,1 +1,1 @@
-"""Exports: the only stage that copies tokens. A module a format, and Croissant."""
+"""Exports: files for a trainer. It is the only stage that copies tokens."""

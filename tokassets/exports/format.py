@@ -1,35 +1,227 @@
-"""What every export format provides."""
+"""The seam for export formats: an export's settings, what a format provides, and its manifest."""
 
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal, Self
 
-from tokassets.exports.layout import Part
-from tokassets.packing.columns import Column
-from tokassets.store.files import Store
-from tokassets.store.manifests import FileRecord, Manifest
+from pydantic import Field, field_validator, model_validator
 
-Window = dict[str, Column]
+from tokassets.core.errors import DataError, RecipeError
+from tokassets.core.manifest import Amount, ContentTest, FileRecord
+from tokassets.core.pool import Pool
+from tokassets.core.settings import SettingError, Settings, Text
+from tokassets.core.store import Store
+from tokassets.exports.description import Part, ResolvedExport, wrong_rows
+from tokassets.packings.manifest import Packing
+from tokassets.rows.stream import Columns, IndexManifest, RowsManifest, Stream
+
+FORMATS: dict[str, type["ExportFormat"]] = {}  # by name; defining a subclass enters it
+TOKENIZER_FOLDER = "tokenizer"  # in an export that carries its tokenizer
+
+# Takes the export's root, folder and manifest, and the pool. Otherwise it is like a `Check`.
+FormatCheck = Callable[[Store, str, "ExportManifest", Pool], str | None]
+
+
+class Export(Settings):
+    """Files for a trainer."""
+
+    always_hashed = "dtype drop_mask to"
+
+    origin: Text = Field(alias="from", description="The mixture or packing to write.")
+    format: str = Field(
+        description="What to write.",
+        json_schema_extra=lambda schema: schema.update(enum=[*FORMATS]),
+    )
+    dtype: Literal["auto", "uint16", "int32"] = Field(
+        "auto", description="For `megatron`. `auto`: uint16 if every id of the vocabulary fits."
+    )
+    drop_mask: bool = Field(
+        False, description="Write chats in a format with no mask, so that every token is trained."
+    )
+    to: Text | None = Field(
+        None,
+        description="A folder or URL; files go to `<to>/<fingerprint>/`. By default the store.",
+    )
+    push_to: Text | None = Field(None, description="A Hub data set to push `huggingface` files to.")
+    private: bool = Field(True, description="Whether a repository made by `push_to` is private.")
+
+    @classmethod
+    def variant_for(cls, value: Any) -> type[Settings]:
+        format = FORMATS.get(str(value.get("format"))) if isinstance(value, dict) else None
+        return format.settings_type if format else cls
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_the_formats_own(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        variant = cls.variant_for(value)
+        return validate(value) if variant is cls else variant.model_validate(value)
+
+    @field_validator("format")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in FORMATS:
+            raise ValueError(f"should be one of {', '.join(map(repr, FORMATS))}, not {name!r}")
+        return name
+
+    @model_validator(mode="after")
+    def _suits_the_format(self) -> Self:
+        suits: dict[str, Callable[[type[ExportFormat]], bool]] = {
+            "drop_mask": lambda format: not (self.drop_mask and format.keeps_mask),
+            "dtype": lambda format: self.dtype in ("auto", *format.dtypes),
+            "push_to": lambda format: not self.push_to or format.push is not None,
+        }
+        for setting, is_suited in suits.items():
+            if not is_suited(FORMATS[self.format]):
+                raise SettingError(f"`{setting}` needs {formats_that(is_suited)}", setting)
+        return self
+
+
+def formats_that(test: Callable[[type["ExportFormat"]], bool]) -> str:
+    return " or ".join(f"`format: {name}`" for name, format in FORMATS.items() if test(format))
+
+
+class ExportFormat(ABC):
+    """Writes and reads the files of one export. Only the abstract methods have no default."""
+
+    name: ClassVar[str]
+    settings_type: ClassVar[type[Export]] = Export  # a subclass adds settings and their rules
+    keeps_mask: ClassVar[bool] = False  # else it is given only `input_ids`
+    dtypes: ClassVar[Sequence[str]] = ()  # that `dtype` may choose, narrowest first; else int32
+    media_types: ClassVar[dict[str, str]] = {}  # by suffix
+    file_tokens: ClassVar[tuple[int, int]] = (1, 1 << 26)  # the fewest and the most
+    window_tokens: ClassVar[int] = 1 << 20
+    checks: ClassVar[Sequence[FormatCheck]] = ()
+    # Takes the export's root, folder and manifest, `push_to` and `private`, and gives a commit.
+    push: ClassVar["staticmethod[[Store, str, ExportManifest, str, bool], str] | None"] = None
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS[cls.name] = cls
+
+    def __init__(self, export: ResolvedExport) -> None:
+        self.export = export
+
+    @abstractmethod
+    def file_names(self, part: Part) -> list[str]: ...
+
+    @abstractmethod
+    def write(self, windows: Iterable[Columns], paths: list[Path]) -> list[FileRecord] | None:
+        """Write one part to the local paths of its `file_names`, and perhaps give their records."""
+
+    @abstractmethod
+    def read(self, paths: list[Path]) -> Iterable[Columns]:
+        """Read them back. Raises ValueError where they do not agree with themselves."""
+
+    @classmethod
+    def warnings(cls, packing: Packing | None) -> list[str]:
+        """Traps of its trainer that rows of this packing, whose `method` is set, would meet."""
+        return []
+
+    def tokenizer_files(self) -> Sequence[str]:
+        """Those of the frozen tokenizer's `pretrained/` that the export carries."""
+        return ()
+
+    def sidecars(self, manifest: "ExportManifest") -> dict[str, bytes]:
+        return {}
+
+    def located(self, root: Store, folder: str, manifest: "ExportManifest") -> dict[str, bytes]:
+        """Files that say where the export is. They have no checksum, and follow a moved store."""
+        return {}
+
+    def located_names(self) -> dict[str, bool]:
+        """Their names, and whether a copy must have each."""
+        return {}
+
+    def croissant_records(self, manifest: "ExportManifest") -> list[tuple[Any, Any]]:
+        """For each split that mlcroissant can load, its FileSet and its RecordSet."""
+        return []
+
+    def content_problem(self, part: Part, paths: list[Path]) -> tuple[str, str] | None:
+        """The file of a part that is wrong, and how."""
+        found = Amount()
+        try:
+            for window in self.read(paths):
+                for problem, is_wrong in wrong_rows(self.export, window).items():
+                    if is_wrong.any():
+                        return part.files[0], f"row {found.rows + is_wrong.argmax():,} {problem}"
+                ids = window["input_ids"]
+                found += Amount(len(ids.bounds) - 1, len(ids.values))
+        except ValueError as error:
+            return part.files[-1], str(error)
+        if found != part.amount:
+            return part.files[0], f"it has {found}, which is not what the manifest says"
+        return None
 
 
 @dataclass(frozen=True)
-class Format:
-    file_names: Callable[[Part], list[str]]
-    # Writes windows to the local paths of `file_names`, as the given dtype.
-    write: Callable[[Iterable[Window], list[Path], str], list[FileRecord]]
-    # Reads such files back, and raises ValueError where they do not agree with themselves.
-    read: Callable[[list[Path]], Iterable[Window]]
-    media_types: dict[str, str]  # by suffix
-    fewest_tokens: int  # in a file, unless the split is smaller
-    most_tokens: int
-    window_tokens: int
-    reads_columns: bool = True  # else only `input_ids`
-    sidecars: Callable[[Manifest], dict[str, bytes]] = lambda manifest: {}
-    # Files that say where the export is. They have no checksum, and follow a moved store.
-    located: Callable[[Store, str, Manifest], dict[str, bytes]] = lambda root, folder, manifest: {}
+class Receipt:
+    """What was really written of a part. It is kept in the store until the export is collected."""
+
+    records: dict[str, FileRecord]
+    max_id: int
+    part: Part | None = None  # format 1 spelled these two otherwise, so its receipts only own files
+    written: Amount = Amount()  # noqa: RUF009
 
 
-def part_of(described: dict[str, Any]) -> Part:
-    """From its entry in a manifest."""
-    return Part(**{name: described[name] for name in Part.__dataclass_fields__})
+def receipts_of(store: Store, fingerprint: str) -> list[Receipt]:
+    folder = f"receipts/{fingerprint}"
+    found = (store.recall(f"{folder}/{name}", Receipt) for name in store.sizes(folder))
+    return list(filter(None, found))
+
+
+@dataclass(frozen=True)
+class ExportDetails:
+    columns: list[str]
+    max_id: int
+    parts: list[Part]
+
+
+@dataclass(kw_only=True)
+class ExportManifest(RowsManifest):
+    KIND = "exports"
+    IS_PRODUCT = True
+
+    settings: ResolvedExport
+    details: ExportDetails
+
+    @property
+    def origin(self) -> str:
+        """The folder of the mixture or packing that it holds."""
+        [folder] = self.needs
+        return folder
+
+    @property
+    def format(self) -> ExportFormat:
+        if self.settings.format not in FORMATS:
+            raise DataError(f"{self.folder} is in a format new to this tokassets. Upgrade it.")
+        return FORMATS[self.settings.format](self.settings)
+
+    def stream(self, store: Store, split: str = "train", epoch: int = 0) -> Stream:
+        if epoch >= self.settings.epochs:
+            raise RecipeError(
+                f"{self.settings.format}/{self.settings.name} has no epoch {epoch}; its epochs run "
+                f"from 0 to {self.settings.epochs - 1}."
+            )
+        return IndexManifest.load(store, self.origin).stream(store, split, epoch)
+
+    def receipts(self) -> dict[Part, Receipt]:
+        """Those that its parts had."""
+        return {
+            p: Receipt({n: self.files[n] for n in p.files}, self.details.max_id, p, p.amount)
+            for p in self.details.parts
+        }
+
+    def unlisted_files(self) -> dict[str, bool]:
+        return self.format.located_names()
+
+    def content_tests(self) -> list[tuple[list[str], ContentTest]]:
+        test = self.format.content_problem
+        return [([*part.files], partial(test, part)) for part in self.details.parts]
+
+    @classmethod
+    def unfinished_files(cls, store: Store, folder: str, names: list[str]) -> list[str]:
+        receipts = receipts_of(store, folder.rpartition("/")[2])
+        return [name for receipt in receipts for name in receipt.records]

@@ -1,210 +1,230 @@
-"""The export stage: parts are written as their partitions run, and the last run commits."""
+"""The asset `FORMAT/NAME`."""
 
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import wraps
 from typing import Any
 
-import orjson
+import numpy as np
 
-from tokassets.compute.pool import Pool
-from tokassets.compute.progress import Progress
-from tokassets.exports import croissant, sae_lens
-from tokassets.exports.format import part_of
-from tokassets.exports.formats import format_named
-from tokassets.exports.layout import Part, cut
-from tokassets.exports.relay import Delivery, dispatch
-from tokassets.exports.writing import Job, Receipt, rows_of, write_part
-from tokassets.mixing.index import MixtureIndex
-from tokassets.packing.blocks import open_stream
-from tokassets.packing.columns import column_names
-from tokassets.store.files import Store
-from tokassets.store.ledger import Amount
-from tokassets.store.manifests import (
-    MANIFEST,
-    FileRecord,
-    Manifest,
-    commit,
-    find_whole,
-    fingerprint,
-    read_listed,
-    record_of,
+import tokassets.exports.formats  # noqa: F401  (enters them in FORMATS)
+from tokassets.core.errors import DataError, RecipeError
+from tokassets.core.manifest import fingerprint
+from tokassets.core.refs import Ref
+from tokassets.core.settings import SettingError, locate, no_such
+from tokassets.core.stage import Check, Context, Metadata, Plan, Project, Schema
+from tokassets.core.store import Store
+from tokassets.exports.description import ResolvedExport, SourceCredit, TokenizerCredit
+from tokassets.exports.folder import ExportFolder, ExportInputs
+from tokassets.exports.format import (
+    FORMATS,
+    Export,
+    ExportManifest,
+    FormatCheck,
+    formats_that,
+    receipts_of,
 )
-from tokassets.tokenizing.frozen import PRETRAINED
-from tokassets.tokenizing.stage import damaged_shards
-from tokassets.version import VERSION, installed_version
+from tokassets.mixtures.stage import MixtureStage
+from tokassets.packings.stage import PackingStage
+from tokassets.sources.pieces import Origin
+from tokassets.tokenizers.frozen import Frozen
+from tokassets.tokenizers.stage import TokenizerUser
+
+_NO_OPTIONS = ("origin", "format", "dtype", "drop_mask", "to", "push_to", "private")
+_COLUMN_TYPES = {"attention_mask": "list<int8>"}
 
 
-@dataclass(frozen=True)
-class Order:
-    """An export to make. The fingerprint covers what decides its files, and not where they go."""
+class ExportStage(TokenizerUser[ExportManifest]):
+    noun = "export"
+    section = "exports"
+    manifest_type = ExportManifest
+    rows_are = "rows"
+    settings: Export
 
-    store: Store
-    to: Store | None
-    origin: Manifest
-    tokenizer: Manifest
-    settings: dict[str, Any]  # as the manifest gives them
-    source_croissants: dict[str, Any]
-    warnings: list[str]
+    def __init__(self, project: Project, name: str, settings: Export, written: Any = None) -> None:
+        self.prefix = settings.format
+        super().__init__(project, name, settings, written)
+        self.description = f"The {self.prefix} files of `{settings.origin}`, with their provenance."
+        self.format = FORMATS[settings.format]
+        self.is_on_request = settings.push_to is not None
 
-    @property
-    def tokenizer_files(self) -> dict[str, FileRecord]:
-        """Those that the export carries."""
-        names = sae_lens.TOKENIZER_FILES if sae_lens.carries_tokenizer(self.settings) else ()
-        return {name: self.tokenizer.files[f"{PRETRAINED}/{name}"] for name in names}
+    def link(self) -> None:
+        origin = self.settings.origin
+        mixtures, packings = self.project.entries(MixtureStage), self.project.entries(PackingStage)
+        if origin not in (known := [*mixtures, *packings]):
+            raise SettingError(no_such("mixture or packing", origin, known), "from")
+        self.packing = packings.get(origin)
+        self.mixture = self.packing.mixture if self.packing else mixtures[origin]
+        self.epochs = self.packing.settings.epochs if self.packing else 1
+        self.tokenizer = self.mixture.tokenizer
+        self.inputs = [self.packing or self.mixture]
+        needs_mask = any(source.kind.needs_mask for source in self.mixture.sources)
+        if needs_mask and not (self.format.keeps_mask or self.settings.drop_mask):
+            raise SettingError(
+                f"{self.format.name} files have no loss mask, so the prompts would be trained too; "
+                f"use {formats_that(lambda format: format.keeps_mask)}, or accept that with "
+                "`drop_mask: true` here or `train_on: all` in the sources"
+            )
 
-    @property
-    def manifest(self) -> Manifest:
-        """With no files yet."""
-        decides = {
-            "settings": self.settings,
-            "croissants": self.source_croissants,
-            "tokenizer": self.tokenizer_files,
+    def identity(self) -> dict[str, Any]:
+        return self.settings.identity("push_to", "private") | {
+            "partitions": self.project.partitions,
+            "epochs": self.epochs,
+            "source descriptions": [source.credit(Origin()) for source in self.mixture.sources],
         }
-        libraries = ("tokenizers", "transformers", "numpy", "pyarrow")
-        return Manifest(
-            kind=f"exports/{self.settings['format']}",
-            fingerprint=fingerprint("export", origin=self.origin.fingerprint, **decides),
-            versions={"tokassets": VERSION} | {name: installed_version(name) for name in libraries},
-            settings=self.settings,
-            needs=[self.origin.folder],
-            warnings=self.warnings,
+
+    def place(self, folder: str) -> tuple[Store, str]:
+        if self.settings.to is None:
+            return self.store, folder
+        return Store(locate(self.settings.to, self.project.folder)), folder.rpartition("/")[2]
+
+    def dtype(self, frozen: Frozen) -> str:
+        wanted = self.settings.dtype
+        choices = (self.format.dtypes or ["int32"]) if wanted == "auto" else [wanted]
+        for dtype in choices:
+            if frozen.max_id <= np.iinfo(dtype).max:
+                return dtype
+        raise RecipeError(
+            f"exports.{self.name}.dtype: {choices[-1]} cannot hold the tokenizer's largest id, "
+            f"{frozen.max_id:,}. Use int32 or auto."
         )
 
+    def check_tokenizer(self, frozen: Frozen) -> None:
+        self.dtype(frozen)
 
-@dataclass
-class Exported:
-    manifest: Manifest | None  # None while other partitions are missing
-    # Of the partitions asked for: each part, its bytes, and whether it was written now.
-    parts: list[tuple[Part, int, bool]]
+    def format_warnings(self) -> list[str]:
+        return self.format.warnings(self.packing.with_method if self.packing else None)
 
-
-def export(order: Order, pool: Pool, partitions: Collection[int]) -> Exported:
-    manifest = order.manifest
-    root, folder = (order.to, manifest.fingerprint) if order.to else (order.store, manifest.folder)
-    was_committed = root.exists(f"{folder}/{MANIFEST}")
-    if found := find_whole(root, folder):
-        _locate(root, folder, found)
-        sized = [
-            (part_of(part), sum(found.files[name].bytes for name in part["files"]), False)
-            for part in found.details["parts"]
-        ]
-        return Exported(found, [entry for entry in sized if entry[0].partition in partitions])
-    if was_committed:  # and lists a file that is not there; one committed just now is left alone
-        root.remove(f"{folder}/{MANIFEST}")
-    stream, settings = open_stream(order.store, order.origin.folder), order.settings
-    job = Job(
-        order.store,
-        order.origin.folder,
-        settings["format"],
-        settings["dtype"],
-        column_names(stream) if format_named(settings["format"]).reads_columns else ["input_ids"],
-        settings["tokenizer"]["max_id"],
-        root,
-        folder,
-        receipts=f"receipts/{manifest.fingerprint}",
-    )
-    parts = _parts(order, pool)
-    receipts = _receipts(job, parts)
-    wanted = [part for part in parts if part.partition in partitions]
-    missing = [part for part in wanted if part not in receipts]
-    if missing:
-        receipts |= _write(job, pool, stream.mixture, missing, settings["name"])
-        receipts |= _receipts(job, [part for part in parts if part not in receipts])
-    done = [
-        (
-            part,
-            sum(record["bytes"] for record in receipts[part]["records"].values()),
-            part in missing,
+    def _inputs(self, context: Context) -> ExportInputs:
+        mixture = context.manifest(self.mixture)
+        packing = context.manifest(self.packing) if self.packing else None
+        train = mixture.details.splits["train"]
+        sources, croissants = {}, {}
+        for source in self.mixture.sources:
+            origin = context.manifest(source).details.origin
+            shards = context.manifest(self.mixture.shards[source.name])
+            tokens = train.source_tokens.get(source.name, 0)
+            pieces = [(shard.path, shard.identity) for shard in shards.details.shards]
+            sources[source.name] = SourceCredit(
+                **source.credit(origin),
+                content=fingerprint("content", pieces=pieces),
+                reading=shards.settings,
+                tokens=tokens,
+                share=round(tokens / train.tokens, 6),
+                has_croissant=bool(origin.croissant),
+            )
+            if origin.croissant:
+                croissants[source.name] = origin.croissant
+        warnings = self.format_warnings()
+        if bare := [name for name in sources if name not in croissants]:
+            warnings.append(
+                f"No Croissant came with {', '.join(bare)}, so the provenance is derived from "
+                "the card and the recipe."
+            )
+        if unlicensed := [name for name, source in sources.items() if not source.license]:
+            warnings.append(f"No licence is stated for {', '.join(unlicensed)}; add `license:`.")
+        frozen = self.tokenizer.frozen(context)
+        hub, revision = self.tokenizer.hub_revision(context)
+        options = self.settings.identity(*_NO_OPTIONS)
+        settings = ResolvedExport(
+            name=self.name,
+            format=self.format.name,
+            dtype=self.dtype(frozen),
+            partitions=self.project.partitions,
+            epochs=self.epochs,
+            tokenizer=TokenizerCredit(
+                name=hub or self.tokenizer.name,  # a local folder's name decides nothing
+                hub=hub,
+                revision=revision,
+                content=frozen.text_key,
+                max_id=frozen.max_id,
+            ),
+            mixture=mixture.settings,
+            packing=packing.settings if packing else None,
+            sources=sources,
+            **({"options": options} if options else {}),
         )
-        for part in wanted
-    ]
-    if len(receipts) < len(parts):
-        return Exported(None, done)
-    return Exported(_commit(order, job, manifest, [receipts[part] for part in parts]), done)
+        index, tokenizer = packing or mixture, context.manifest(self.tokenizer)
+        return ExportInputs(self.store, index, tokenizer, settings, croissants, warnings)
+
+    def _choose_folder(self, inputs: ExportInputs) -> tuple[str, ExportManifest | None]:
+        """The folder to use, and its manifest if it has this very data already.
+
+        That is the one named by the data, unless its provenance is another project's.
+        """
+        refs, kind = self.project.refs, f"{ExportManifest.KIND}/{self.format.name}"
+        usual = f"{kind}/{inputs.data_fingerprint}"
+        private = f"{kind}/{fingerprint('export', data=usual, owner=refs.folder)}"
+        own = [ref.folder for ref in refs.history(self.key)]
+        found = {}
+        for folder in dict.fromkeys([*own, private, f"{kind}/{inputs.whole_fingerprint}"]):
+            with suppress(DataError):  # an old export that is damaged is not in the way
+                found[folder] = ExportManifest.read(*self.place(folder))
+        found[usual] = found.get(usual) or ExportManifest.read(*self.place(usual))
+        same_data = [other for other in found.values() if other and inputs.has_data(other)]
+        for other in sorted(same_data, key=lambda other: not inputs.has_provenance(other)):
+            # What is at a `to` may be another store's, whose references are not known here.
+            is_ours = other.folder in own or self.settings.to is None
+            if inputs.has_provenance(other) or (
+                is_ours and not refs.is_used_by_others(self.key, other.folder)
+            ):
+                return other.folder, other
+        return private if found[usual] else usual, None
+
+    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[ExportManifest]:
+        inputs = self._inputs(context)
+        folder, earlier = self._choose_folder(inputs)
+        root, below = self.place(folder)
+        if self.settings.to:
+            context.pool.require_shared(f"`to` of export {self.name!r}", root)
+        return ExportFolder(inputs, root, below, earlier).plan(context.pool, partitions)
+
+    @property
+    def checks(self) -> list[Check]:
+        def placed(check: FormatCheck) -> Check:
+            return wraps(check)(
+                lambda context, built: check(*self.place(built.folder), built, context.pool)
+            )
+
+        return [*super().checks, ids_within_vocabulary, *map(placed, self.format.checks)]
+
+    def deliver(self, ref: Ref, manifest: ExportManifest) -> dict[str, str | None]:
+        repository = self.settings.push_to
+        if not (self.format.push and repository and self._is_unpushed(ref, manifest)):
+            return {}
+        root, folder = self.place(manifest.folder)
+        commit = self.format.push(root, folder, manifest, repository, self.settings.private)
+        return self._pushed(manifest) | {"commit": commit}
+
+    def _pushed(self, manifest: ExportManifest) -> dict[str, str | None]:
+        """The facts of a build that was pushed as it is now."""
+        files = fingerprint("files", files=manifest.files)
+        return {"pushed_to": self.project.redact(str(self.settings.push_to)), "pushed_files": files}
+
+    def _is_unpushed(self, ref: Ref, manifest: ExportManifest) -> bool:
+        if "pushed_to" not in ref.facts:
+            return True
+        # Format 1 recorded only where to.
+        return any(ref.facts.get(name, now) != now for name, now in self._pushed(manifest).items())
+
+    def outside_changes(self, context: Context, manifest: ExportManifest) -> list[str]:
+        if not self._inputs(context).has_provenance(manifest):
+            return ["the provenance of its sources or tokenizer changed"]
+        if self.settings.push_to and self._is_unpushed(context.ref(self), manifest):
+            return [f"it is not pushed to {self.settings.push_to}"]
+        return []
+
+    def unfinished(self, context: Context) -> str | None:
+        written = len(receipts_of(self.store, self._inputs(context).data_fingerprint))
+        return f"{written:,} of its data files were written" if written else None
+
+    def metadata(self, context: Context, manifest: ExportManifest) -> Metadata:
+        ids = f"list<{manifest.settings.dtype}>"
+        types = {name: _COLUMN_TYPES.get(name, ids) for name in manifest.details.columns}
+        return super().metadata(context, manifest) | {"dagster/column_schema": Schema(types)}
 
 
-def _streams(order: Order) -> list[tuple[str, int]]:
-    return [
-        (split, epoch)
-        for split in order.origin.details["splits"]
-        for epoch in range(order.settings["epochs"] if split == "train" else 1)
-    ]
-
-
-def _parts(order: Order, pool: Pool) -> list[Part]:
-    format, parts = format_named(order.settings["format"]), []
-    for split, epoch in _streams(order):
-        stream = open_stream(order.store, order.origin.folder, split, epoch)
-        partitions = order.settings["partitions"] if split == "train" else 1
-        parts += cut(stream, epoch, partitions, format.fewest_tokens, format.most_tokens, pool)
-    return parts
-
-
-def _receipts(job: Job, parts: list[Part]) -> dict[Part, Receipt]:
-    """Those of `parts` that were written, and whose files are still there at their size."""
-    names, sizes, receipts = job.store.sizes(job.receipts), job.root.sizes(job.folder), {}
-    for part in (part for part in parts if f"{part.stem}.json" in names):
-        receipt = job.store.read_json(f"{job.receipts}/{part.stem}.json")
-        if receipt and all(sizes.get(n) == r["bytes"] for n, r in receipt["records"].items()):
-            receipts[part] = receipt
-    return receipts
-
-
-def _write(
-    job: Job, pool: Pool, mixture: MixtureIndex, parts: list[Part], name: str
-) -> dict[Part, Receipt]:
-    progress, receipts = Progress(f"Writing {name}", "tokens", sum(p.tokens for p in parts)), {}
-    with job.store.scratch() as scratch:
-        deliveries: list[Delivery | None] = [None] * len(parts)
-        if job.store.is_local:
-            sizes = {entry.fingerprint: entry.size for entry in mixture.used.values()}
-            if damaged := damaged_shards(job.store, pool, sizes):
-                raise damaged[0]
-        else:
-            rows = partial(rows_of, job.store, job.origin)
-            deliveries = [*dispatch(pool, mixture, scratch, parts, rows)]
-        tasks = list(zip(parts, deliveries, strict=True))
-        for place, receipt in pool.completed(partial(write_part, job), tasks):
-            receipts[parts[place]] = receipt
-            progress.advance(parts[place].tokens)
-    return receipts
-
-
-def _commit(order: Order, job: Job, manifest: Manifest, receipts: list[Receipt]) -> Manifest:
-    format, splits = format_named(job.format), order.origin.details["splits"]
-    for split, _ in _streams(order):
-        rows = splits[split].get("blocks") or splits[split]["documents"]
-        manifest.ledger.read += Amount(rows, splits[split]["tokens"])
-    for receipt in receipts:
-        manifest.ledger.written += Amount(receipt["written_rows"], receipt["written_tokens"])
-        manifest.files |= {name: FileRecord(**r) for name, r in receipt["records"].items()}
-    manifest.details = {
-        "columns": job.columns,
-        "max_id": max(receipt["max_id"] for receipt in receipts),
-        "parts": [asdict(part_of(r)) | {"files": list(r["records"])} for r in receipts],
-    }
-
-    def put(name: str, content: Any) -> None:
-        if not isinstance(content, bytes):
-            content = orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-        job.root.write(f"{job.folder}/{name}", content, durable=True)
-        manifest.files[name] = record_of(content)
-
-    for source, content in order.source_croissants.items():
-        put(croissant.source_croissant_name(source), content)
-    for name, record in order.tokenizer_files.items():
-        content = read_listed(order.store, order.tokenizer.folder, f"{PRETRAINED}/{name}", record)
-        put(f"{sae_lens.TOKENIZER_FOLDER}/{name}", content)
-    for name, content in format.sidecars(manifest).items():
-        put(name, content)
-    put(croissant.CROISSANT, croissant.describe(manifest, format))
-    _locate(job.root, job.folder, manifest)
-    return commit(job.root, manifest, job.folder)
-
-
-def _locate(root: Store, folder: str, manifest: Manifest) -> None:
-    located = format_named(manifest.settings["format"]).located(root, folder, manifest)
-    for name, content in located.items():
-        if not root.exists(f"{folder}/{name}") or root.read(f"{folder}/{name}") != content:
-            root.write(f"{folder}/{name}", content, durable=True)
+def ids_within_vocabulary(context: Context, manifest: ExportManifest) -> str | None:
+    """The largest id written is one that the tokenizer has."""
+    largest, limit = manifest.details.max_id, manifest.settings.tokenizer.max_id
+    return f"id {largest:,} is above the tokenizer's last, {limit:,}" if largest > limit else None

@@ -1,5 +1,5 @@
-"""Remapping, training and evaluating models.
+"""Models and evaluations.
 
-`building`, `evaluating` and what they import are free of torch. They hand the work to a child
-process, which imports the modules that need it.
+The stages and all that they import are free of torch. They hand the work to child processes, which
+import the modules that need it.
 """

@@ -1,26 +1,30 @@
-"""Runs a task in a child process, or in several under torchrun, that cannot outlive the build.
+"""Runs a task in one child process or several, which cannot outlive the build.
 
 A child gives back all of its memory and its GPU, and keeps torch out of the build's process.
 """
 
 import os
-import pickle
-import subprocess
+import signal
+import socket
 import sys
 import tempfile
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar, cast
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, Any, cast
 
-from tokassets.compute.progress import Progress, Unit
-from tokassets.errors import TokassetsError, require_extra
+from tokassets.core.errors import TokassetsError, require_extra
+from tokassets.core.pool import Progress, R, Worker, WorkerDiedError, WorkUnit, usable_cores
+from tokassets.core.stage import Context, M, Outcome, Plan, Stage, Tally
 
-R = TypeVar("R")
 Say = Callable[[str], None]
 
-TASK, RESULT, ERROR = "task", "result", "error"
 _NEWS, _PROGRESS = "tokassets-news: ", "tokassets-progress: "
+_LOOPBACK = "127.0.0.1"
+_READ_SECONDS = 0.2  # between two looks at the children's output
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -30,13 +34,15 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
+_rendezvous: list[Any] = []  # keeps the first child's server open
+
 
 def announce(message: str) -> None:
     """In a child, pass a line to the `say` of `run_in_child`."""
     os.write(1, f"\n{_NEWS}{message}\n".encode())
 
 
-def advance(amount: int, total: int, unit: Unit) -> None:
+def advance(amount: int, total: int, unit: WorkUnit) -> None:
     """In a child, move the build's progress bar. All the processes share one `total`."""
     os.write(1, f"\n{_PROGRESS}{amount} {total} {unit}\n".encode())
 
@@ -49,52 +55,102 @@ def rank_and_count() -> tuple[int, int]:
 def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1) -> R:
     """The first process's result of a picklable task. Any process's TokassetsError is raised."""
     require_extra("models", what)
-    with tempfile.TemporaryDirectory(prefix="tokassets-") as name:
-        folder = Path(name)
-        (folder / TASK).write_bytes(pickle.dumps(task))
-        status, tail = _supervise([name, str(processes)], what, say)
-        if (folder / ERROR).exists():
-            raise pickle.loads((folder / ERROR).read_bytes())
-        if status != 0:
-            cause = ", most likely for lack of memory" if status == -9 else ""
-            raise TokassetsError(
-                f"{what} stopped with exit status {status}{cause}. Checkpoints and finished shards "
-                f"are kept, so building again resumes. Its last output:\n{tail}"
-            )
-        result: R = pickle.loads((folder / RESULT).read_bytes())
-        return result
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.NamedTemporaryFile("ab", prefix="tokassets-"))
+        waiters = stack.enter_context(ThreadPoolExecutor(processes))
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // processes))
+        children = [
+            Worker(_ENVIRONMENT | {"OMP_NUM_THREADS": threads}, log) for _ in range(processes)
+        ]
+        for child in children:
+            stack.callback(child.stop)
+        port = children[0].call(_serve_rendezvous) if processes > 1 else None
+        tasks = (partial(_run, task, rank, processes, port) for rank in range(processes))
+        calls = [waiters.submit(c.call, own) for c, own in zip(children, tasks, strict=True)]
+        tail = _follow(stack.enter_context(open(log.name, "rb")), calls, what, say)
+        errors = [error for call in calls if call.done() and (error := call.exception())]
+    for error in sorted(errors, key=lambda error: not isinstance(error, TokassetsError)):
+        if isinstance(error, TokassetsError):
+            raise error
+        ending = f"stopped with exit status {error}" if type(error) is WorkerDiedError else "failed"
+        cause = ", most likely for lack of memory" * (error.args == (-signal.SIGKILL,))
+        raise TokassetsError(
+            f"{what} {ending}{cause}. Checkpoints and finished shards are kept, so building again "
+            f"resumes. Its last output:\n{tail}{''.join(getattr(error, '__notes__', []))}".rstrip()
+        )
+    return calls[0].result()
 
 
-def _supervise(arguments: list[str], what: str, say: Say) -> tuple[int, str]:
-    # A build may itself run under a launcher, whose ranks are not the child's.
-    inherited = {
-        k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
-    }
-    path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+def _follow(log: IO[bytes], calls: list[Future[R]], what: str, say: Say) -> str:
+    """Pass on news and progress until all end or one fails. Returns the last other output."""
     tail: deque[str] = deque(maxlen=80)
-    bar = None
-    # Every process of the task watches this stdin, and exits when it closes.
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "tokassets.models.launch", *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=inherited | _ENVIRONMENT | {"PYTHONPATH": path},
-        process_group=0,  # Ctrl-C reaches only the build, which then stops the child
-        text=True,
-        errors="replace",
-    ) as process:
-        try:
-            for line in process.stdout or ():
-                if line.startswith(_NEWS):
-                    say(line.removeprefix(_NEWS).rstrip())
-                elif line.startswith(_PROGRESS):
-                    amount, total, unit = line.removeprefix(_PROGRESS).split()
-                    bar = bar or Progress(what, cast(Unit, unit), int(total))
-                    if int(amount):
-                        bar.advance(int(amount))
-                elif line.strip():
-                    tail.append(line)
-            return process.wait(), "".join(tail).rstrip()
-        finally:
-            process.kill()
+    bar, rest, has_ended = None, b"", False
+    while not has_ended:
+        done, running = wait(calls, _READ_SECONDS, FIRST_EXCEPTION)
+        has_ended = not running or any(call.exception() for call in done)
+        *lines, rest = (rest + log.read() + b"\n" * has_ended).split(b"\n")
+        for line in (line.decode(errors="replace") for line in lines):
+            if line.startswith(_NEWS):
+                say(line.removeprefix(_NEWS))
+            elif line.startswith(_PROGRESS):
+                amount, total, unit = line.removeprefix(_PROGRESS).split()
+                bar = bar or Progress(what, cast(WorkUnit, unit), int(total))
+                if int(amount) or not bar.done:
+                    bar.advance(int(amount))
+            elif line.strip():
+                tail.append(f"{line}\n")
+    return "".join(tail)
+
+
+def _serve_rendezvous() -> int:
+    """torch's own server listens on every interface, but it reuses one that is on its port."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    listener = socket.create_server((_LOOPBACK, 0))
+    port: int = listener.getsockname()[1]
+    _rendezvous.append(
+        TCPStore(
+            _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+        )
+    )
+    return port
+
+
+def _run(task: Callable[[], R], rank: int, count: int, port: int | None) -> R:
+    """In a child: the task, in the environment that torchrun would give it."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    for name in (*place, "TORCHELASTIC_USE_AGENT_STORE"):  # the build may run under a launcher
+        os.environ.pop(name, None)
+    if count > 1:
+        os.environ.update({name: str(number) for name, number in place.items()})
+        os.environ.update(MASTER_ADDR=_LOOPBACK, MASTER_PORT=str(port))
+    else:  # with several GPUs in sight, Trainer would multiply the batch size by their number
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+    return task()
+
+
+Draft = tuple[M, Callable[[], M]]  # a manifest with no files yet, and what fills and commits it
+
+
+class ChildStage(Stage[M]):
+    """One whose object is made whole, in a child process, and which has no ledger."""
+
+    rows_are = "models"
+    is_partitioned = False
+    has_ledger = False
+    is_on_request = True
+    rows = 1
+
+    @abstractmethod
+    def draft(self, context: Context) -> Draft[M]: ...
+
+    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[M]:
+        return Plan(lambda _: self._make(context))
+
+    def _make(self, context: Context) -> Outcome[M]:
+        draft, make = self.draft(context)
+        found = self.find(draft.folder)
+        with self.naming():
+            manifest = found or make()
+        return Outcome(manifest, {0: Tally().count(not found, self.rows, 0, manifest.size)}, False)

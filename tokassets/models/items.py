@@ -1,23 +1,133 @@
-"""Reads what an evaluation scores: questions and texts, from a corpus or a mixture's split."""
+"""What an evaluation scores, the scores of single items, and the figures that sum them up."""
 
+import math
 import re
+import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from tokassets.corpus.pieces import Piece, digest, reading_settings
-from tokassets.corpus.reading import Corpus, PieceReader
-from tokassets.errors import DataError, RecipeError
-from tokassets.mixing.gather import gather_ids
-from tokassets.mixing.index import DocumentStream, open_mixture
-from tokassets.models.metrics import Question
-from tokassets.store.files import Store
+from tokassets.core.errors import DataError, RecipeError
+from tokassets.rows.gather import gather_ids
+from tokassets.rows.stream import Stream
+from tokassets.sources.kinds import TextKind
+from tokassets.sources.pieces import Piece, digest
+from tokassets.sources.reader import Corpus, PieceReader, corrected_identities
 
 PROMPT = "Question: {}\nAnswer:"  # as lm-evaluation-harness asks ARC and others
 
 
-def identity_of(corpus: Corpus, pieces: Sequence[Piece]) -> str:
+@dataclass(frozen=True)
+class Question:
+    prompt: str
+    choices: list[str]
+    answer: int
+
+
+@dataclass(frozen=True)
+class QuestionScore:
+    """For each choice, its negative log-likelihood and its length."""
+
+    answer: int
+    nats: list[float]
+    tokens: list[int]
+    characters: list[int]
+
+
+@dataclass(frozen=True)
+class TextScore:
+    nats: float
+    tokens: int
+    bytes: int
+    lossless: bool  # the tokens decode to the text again
+
+
+@dataclass
+class Items:
+    """What an evaluation scores."""
+
+    questions: list[Question] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        """A measure of the work."""
+        asked = (q.prompt + choice for q in self.questions for choice in q.choices)
+        return sum(len(text.encode()) for text in (*asked, *self.texts))
+
+    def shard(self, place: int, count: int) -> "Items":
+        """One of `count` consecutive parts."""
+
+        def part(length: int) -> slice:
+            return slice(length * place // count, length * (place + 1) // count)
+
+        return Items(self.questions[part(len(self.questions))], self.texts[part(len(self.texts))])
+
+
+@dataclass
+class Scores:
+    """One model's scores, in the order of the items."""
+
+    questions: list[QuestionScore] = field(default_factory=list)
+    texts: list[TextScore] = field(default_factory=list)
+
+
+Figures = dict[str, float | None]
+
+
+def merge(shards: list[Scores]) -> Scores:
+    return Scores(
+        [score for shard in shards for score in shard.questions],
+        [score for shard in shards for score in shard.texts],
+    )
+
+
+def summarize(scores: Scores) -> Figures:
+    """A standard error is None where there is only one item."""
+    return (_accuracies(scores.questions) if scores.questions else {}) | (
+        _likelihoods(scores.texts) if scores.texts else {}
+    )
+
+
+def _accuracies(scores: list[QuestionScore]) -> Figures:
+    figures: Figures = {"questions": len(scores)}
+    for name, lengths in (
+        ("accuracy", [[1] * len(score.nats) for score in scores]),
+        ("accuracy_per_token", [score.tokens for score in scores]),
+        ("accuracy_per_character", [score.characters for score in scores]),
+    ):
+        right = []
+        for score, divisors in zip(scores, lengths, strict=True):
+            costs = [nats / length for nats, length in zip(score.nats, divisors, strict=True)]
+            right.append(float(costs.index(min(costs)) == score.answer))
+        figures[name], figures[f"{name}_stderr"] = statistics.fmean(right), _stderr(right)
+    return figures
+
+
+def _likelihoods(scores: list[TextScore]) -> Figures:
+    nats = math.fsum(score.nats for score in scores)
+    tokens, size = sum(score.tokens for score in scores), sum(score.bytes for score in scores)
+    # The error of a ratio of sums, with documents as the sample (the delta method).
+    scale = len(scores) / (size * math.log(2))
+    deviations = [(score.nats - score.bytes * nats / size) * scale for score in scores]
+    return {
+        "documents": len(scores),
+        "bytes": size,
+        "tokens": tokens,
+        "nll_per_token": nats / tokens if tokens else None,
+        "perplexity": math.exp(min(nats / tokens, 700)) if tokens else None,
+        "bits_per_byte": nats / (size * math.log(2)),
+        "bits_per_byte_stderr": _stderr(deviations),
+    }
+
+
+def _stderr(sample: list[float]) -> float | None:
+    return statistics.stdev(sample) / math.sqrt(len(sample)) if len(sample) > 1 else None
+
+
+def items_identity(corpus: Corpus, pieces: Sequence[Piece]) -> str:
     """Covers all that decides what is read from them."""
-    return digest(reading_settings(corpus.source), [piece.identity for piece in pieces])
+    return digest(corpus.source.reading(), corrected_identities(corpus, pieces))
 
 
 def read_questions(corpus: Corpus, pieces: Sequence[Piece]) -> list[Question]:
@@ -57,14 +167,12 @@ def _question(record: Any) -> Question:
 
 
 def read_texts(corpus: Corpus, pieces: Sequence[Piece]) -> list[str]:
-    if corpus.source.chat is not None:
+    if not isinstance(corpus.kind, TextKind):
         raise RecipeError(
             f"`text` is {corpus.name!r}, a source of chats. Give a source of text, or the "
             "validation split of a mixture of these chats."
         )
-    texts = [
-        text for piece in pieces for batch in PieceReader(corpus, piece) for text in batch.texts
-    ]
+    texts = [t for p in pieces for batch in PieceReader(corpus, p) for t in batch.documents]
     if not texts:
         raise DataError(
             f"{corpus.name!r} has no text in the field {corpus.source.text!r}. To read another "
@@ -73,17 +181,17 @@ def read_texts(corpus: Corpus, pieces: Sequence[Piece]) -> list[str]:
     return texts
 
 
-def split_texts(store: Store, mixture: str, split: str) -> list[str]:
+def split_texts(stream: Stream) -> list[str]:
     """The documents of a mixture's split, decoded without their markers."""
-    texts = [text for text in _decoded(DocumentStream(open_mixture(store, mixture), split)) if text]
+    texts = [text for text in _decoded(stream) if text]
     if not texts:
-        raise DataError(f"The split {split!r} is empty. Raise the mixture's `holdout`.")
+        raise DataError(f"The split {stream.split!r} is empty. Raise the mixture's `holdout`.")
     return texts
 
 
-def _decoded(stream: DocumentStream) -> Iterator[str]:
-    mixture = stream.mixture
+def _decoded(stream: Stream) -> Iterator[str]:
+    table = stream.table
     for row in range(len(stream)):
         spans = stream.rows(row, row + 1).spans
-        ids, start = gather_ids(spans, mixture.framing, mixture.bodies), int(spans["begins"][0])
-        yield mixture.tokenizer.decode(ids[start : start + int(spans["body"][0])].tolist())
+        ids, start = gather_ids(spans, table.framing, table.bodies), int(spans["begins"][0])
+        yield table.tokenizer.decode(ids[start : start + int(spans["body"][0])].tolist())

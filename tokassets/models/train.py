@@ -1,21 +1,22 @@
 """Training on a packing with transformers' Trainer, in each process of a run."""
 
-import dataclasses
-import difflib
+from collections.abc import Sequence
+from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from tokassets.errors import DataError, RecipeError
-from tokassets.models.batches import collate, isolates_documents
-from tokassets.models.building import Blocks, TrainingData
-from tokassets.models.checkpoints import Checkpoints
+from tokassets.core.errors import DataError, RecipeError
 from tokassets.models.child import advance, announce, rank_and_count
+from tokassets.models.model import Block, Blocks, Checkpoints, TrainingData
 from tokassets.models.pretrained import context_length, cuts_alike, load_model, load_tokenizer, save
-from tokassets.recipe.study import Train
+from tokassets.models.settings import Train
 
+UNTRAINED = -100
 _DEFAULTS = {
     "report_to": "none",
     "disable_tqdm": True,
@@ -26,6 +27,36 @@ _DEFAULTS = {
     # The packing is shuffled already, and a stratified one keeps its ratios only in its own order.
     "train_sampling_strategy": "sequential",
 }
+
+
+def collate(blocks: Sequence[Block]) -> dict[str, torch.Tensor]:
+    """Pad blocks to one length, and restart `position_ids` at each of their `seq_lengths`.
+
+    There is no `attention_mask`, on purpose: transformers separates documents by their positions
+    only when it is given no mask and no cache. Padding is one more document, and untrained.
+    """
+    shape = len(blocks), max(len(block["input_ids"]) for block in blocks)
+    ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    labels = np.full(shape, UNTRAINED, np.int64)
+    for row, block in enumerate(blocks):
+        length = len(block["input_ids"])
+        ids[row, :length] = block["input_ids"]
+        labels[row, :length] = block.get("labels", block["input_ids"])
+        lengths = [*block.get("seq_lengths", [length]), shape[1] - length]
+        positions[row] = np.concatenate([np.arange(count) for count in lengths])
+    labels[positions == 0] = UNTRAINED  # or the end of one document would predict the next
+    batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
+    return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+@torch.no_grad()
+def isolates_documents(model: Any) -> bool:
+    """Whether the model honours restarted positions. Recurrent and some older models do not."""
+    rows = np.array([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]])
+    batch = collate([{"input_ids": ids, "seq_lengths": np.array([3, 3])} for ids in rows])
+    del batch["labels"]
+    logits = model.eval()(**batch, use_cache=False).logits
+    return bool(torch.allclose(logits[0, 3:], logits[1, 3:], rtol=1e-4, atol=1e-5))
 
 
 def train(
@@ -85,14 +116,10 @@ def train(
 
 
 def _arguments(settings: Train, folder: Path, validates: bool, resumes: bool) -> Any:
-    known: dict[str, Any] = {
-        f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init
-    }
+    known: dict[str, Any] = {f.name: f.type for f in fields(TrainingArguments) if f.init}
     for name, value in settings.args.items():
         if name not in known:
-            nearest = "".join(
-                f" Did you mean `{n}`?" for n in difflib.get_close_matches(name, known, 1)
-            )
+            nearest = "".join(f" Did you mean `{n}`?" for n in get_close_matches(name, known, 1))
             raise RecipeError(f"`{name}` is not one of transformers' TrainingArguments.{nearest}")
         # TrainingArguments checks no types; a wrong one would fail deep inside the run.
         if known[name] in (bool, int, float) and not isinstance(value, int | known[name]):
@@ -185,9 +212,8 @@ class _Supervisor(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         for key, name in (("loss", "loss"), ("eval_loss", "validation loss")):
             if key in logs and state.is_world_process_zero:
-                announce(
-                    f"step {state.global_step:,} of {state.max_steps:,}: {name} {logs[key]:.3f}"
-                )
+                step = f"step {state.global_step:,} of {state.max_steps:,}"
+                announce(f"{step}: {name} {logs[key]:.3f}")
 
 
 def _curve(state: Any, key: str) -> list[tuple[int, float]]:

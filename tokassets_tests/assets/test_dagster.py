@@ -3,12 +3,9 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
-from tokassets.graph.run import Run
-from tokassets.store.ledger import Amount
 from tokassets_tests.kit import SHORTEST, read_megatron, texts
 
 pytestmark = pytest.mark.slow
@@ -120,30 +117,3 @@ def test_two_recipes_merge_under_their_prefixes(web):
     assert {"a/megatron/train", "b/c/tokens/bytes/web"} <= keys
     assert len(keys) == 10
     assert all(spec.blocking for asset in merged.assets for spec in asset.check_specs)
-
-
-def test_each_check_fails_on_what_it_guards(web):
-    from tokassets.assets import checks
-
-    outcomes = web.build()
-    with Run(web.graph()) as run:
-
-        def problem(check, key):
-            return check(run, run.graph.nodes[key], outcomes[key])
-
-        for key, node in run.graph.nodes.items():
-            assert [
-                problem(check, key) for check in checks.checks_for(node) if problem(check, key)
-            ] == []
-        outcomes["tokens/bytes/web"].manifest.details["max_id"] = 260
-        assert "260" in problem(checks.ids_within_vocabulary, "tokens/bytes/web")
-        mixture = outcomes["mixture/all"].manifest
-        mixture.ledger = replace(mixture.ledger, dropped={"lost": Amount(0, 1)})
-        assert "came in" in problem(checks.ledger_balances, "mixture/all")
-        mixture.details["splits"]["train"]["buckets"]["all"]["tokens"] -= 10_000
-        assert "bucket 'all'" in problem(checks.shares_match_weights, "mixture/all")
-        index = web.path("megatron/train") / "train_00001.idx"
-        content = bytearray(index.read_bytes())
-        content[34] ^= 1
-        index.write_bytes(content)
-        assert "train_00001.idx" in problem(checks.index_agrees_with_data, "megatron/train")

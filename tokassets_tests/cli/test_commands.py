@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tokassets import __version__
-from tokassets.errors import RecipeError
+from tokassets.core.errors import RecipeError
 from tokassets_tests.kit import EOS, SHORTEST, chat, read_megatron, texts
 
 HEAVY = {"dagster", "transformers", "datasets", "torch"}

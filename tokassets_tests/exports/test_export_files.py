@@ -3,13 +3,13 @@
 import gzip
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
-from tokassets.compute.pool import InlinePool
-from tokassets.errors import RecipeError
-from tokassets.exports.megatron import choose_dtype
-from tokassets.inspection.verifying import verify_key
+from tokassets.core.errors import RecipeError
+from tokassets.core.pool import InlinePool
+from tokassets.engine.verify import verify_key
 from tokassets_tests.kit import EOS, SHORTEST, Project, chat, read_megatron, texts
 
 CHATS = {"web": {"path": "data/*.jsonl", "chat": "messages"}}
@@ -19,8 +19,10 @@ CHATS = {"web": {"path": "data/*.jsonl", "chat": "messages"}}
     ("wanted", "max_id", "dtype"),
     [("auto", 65535, "uint16"), ("auto", 65536, "int32"), ("int32", 9, "int32")],
 )
-def test_the_dtype_follows_the_largest_id(wanted, max_id, dtype):
-    assert choose_dtype(wanted, max_id, "train") == dtype
+def test_the_dtype_follows_the_largest_id(project, wanted, max_id, dtype):
+    export = SHORTEST["exports"]["train"] | {"dtype": wanted}
+    project.write_recipe(**SHORTEST | {"exports": {"train": export}})
+    assert project.graph().stages["megatron/train"].dtype(Mock(max_id=max_id)) == dtype
 
 
 @pytest.mark.slow

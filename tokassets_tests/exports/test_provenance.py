@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
+from tokassets.core.errors import DataError
+from tokassets_tests.kit import Project, built_keys
 from tokassets_tests.servers.hub import serve_hub
 
 WEB = {"path": "web/*.jsonl"}
@@ -95,3 +99,76 @@ def test_what_a_source_says_stays_text_in_the_card(project):
     shown = "&lt;img src=x&gt; ![a](b) [c](d) **e** `f` | g # h --- [31m &amp;lt;"
     assert html.count(f"<td>{shown}</td>") == 2
     assert not any(markup in html for markup in ("<img", "<a ", "<strong", "\x1b"))
+
+
+def data_files(project):
+    files = project.folder.glob("store/exports/*/*/data/*")
+    return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files}
+
+
+def test_new_provenance_rewrites_no_data_file(project):
+    (project.folder / "web").mkdir()
+    (project.folder / "web/croissant.json").write_text('{"name": "theirs"}')
+    first, _, _ = export(project, web=WEB)
+    before = data_files(project)
+    (project.folder / "web/croissant.json").unlink()
+    folder, _, croissant = export(project, web=WEB | {"license": "MIT"})
+    assert (folder, data_files(project)) == (first, before)
+    assert croissant["license"] == ["MIT"]
+    assert "| MIT |" in (folder / "README.md").read_text()
+    assert project.json("verify", "huggingface/out")["problems"] == []
+
+
+def test_a_released_export_takes_a_licence_in_place(tmp_path):
+    project = Project.from_template(
+        Path(__file__).parents[1] / "compatibility/format_1", tmp_path / "p"
+    )
+    folder = project.path("megatron/train")
+    project.recipe.write_text(
+        project.recipe.read_text().replace("notes.jsonl", "notes.jsonl, license: MIT")
+    )
+    assert set(built_keys(project.build())) <= {"tokenizer/bytes"}
+    assert project.path("megatron/train") == folder
+    assert (
+        project.graph().stages["megatron/train"].built().settings.sources["notes"].license == "MIT"
+    )
+
+
+def test_a_licence_never_reaches_another_projects_export_of_the_same_data(
+    project, template, tmp_path
+):
+    other = Project.from_template(template, tmp_path / "other")
+    shutil.rmtree(other.folder / "store")
+    (other.folder / "store").symlink_to(project.folder / "store")
+    assert export(project, web=WEB)[0].name == export(other, web=WEB)[0].name
+    for _ in range(2):
+        assert export(other, web=WEB | {"license": "MIT"})[2]["license"] == ["MIT"]
+        assert "license" not in (project.path("huggingface/out") / "croissant.json").read_text()
+        assert not built_keys(project.build())
+
+
+@pytest.mark.parametrize("refusals", [2, 99])
+def test_a_busy_hub_never_takes_the_licence_away(project, refusals):
+    with serve_hub() as hub:
+        hub.add("them/set", {"a.jsonl": b'{"text": "x"}\n'}, croissant={"license": "MIT"})
+        far = {"hub": "them/set", "files": "*.jsonl"}
+        _, before, _ = export(project, far=far)
+        hub.throttle("croissant", refusals)
+        _, after, croissant = export(project, far=far)
+    assert (after, croissant["license"]) == (before, ["MIT"])
+
+
+def test_a_first_build_goes_on_without_the_hubs_croissant_only_if_a_licence_is_known(project):
+    with serve_hub() as hub:
+        hub.add("them/set", {"a.jsonl": b'{"text": "x"}\n'}, croissant={"license": "MIT"})
+        hub.throttle("croissant", 99)
+        far = {"hub": "them/set", "files": "*.jsonl"}
+        with pytest.raises(DataError, match=r"Croissant of them/set.*give the source a `license:`"):
+            export(project, far=far)
+        assert export(project, far=far | {"license": "ISC"})[2]["license"] == ["ISC"]
+
+
+def test_a_local_croissant_that_cannot_be_read_is_warned_of(project):
+    export(project, web=WEB)
+    (project.folder / "web/croissant.json").write_text('{"license": "MI')
+    assert "croissant.json cannot be read" in project.build()["raw/web"].warnings[-1]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokassets.errors import DataError
+from tokassets.core.errors import DataError
 from tokassets_tests.kit import SHORTEST, texts
 from tokassets_tests.servers.hub import serve_hub
 
@@ -81,11 +81,16 @@ def test_a_private_export_is_not_pushed_to_a_public_repository(project, hub):
     assert repository.files == {"NOTES.md": b"mine"}
 
 
-def test_a_refused_push_says_so_and_the_next_build_pushes(project, hub, monkeypatch):
+def test_a_refused_push_leaves_the_export_standing_and_is_tried_again(project, hub, monkeypatch):
     write(project)
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with pytest.raises(DataError, match="refused the push to me/tokens"):
         project.build()
+    assert project.json("verify", "huggingface/out")["ok"]
+    assert project.json("gc", "--exports")["garbage"] == []
+    assert project.json("status")["assets"]["huggingface/out"]["reasons"] == [
+        "it is not pushed to me/tokens"
+    ]
     monkeypatch.setenv("HF_TOKEN", hub.token)
     shares = project.build()["huggingface/out"].shares
     assert not any(share.built for share in shares.values())
@@ -105,3 +110,11 @@ def test_a_damaged_file_is_not_pushed_and_deleting_it_mends_the_export(project, 
     file.unlink()
     project.build()
     assert hub.repositories["me/tokens"].files[f"data/{file.name}"] == sound[f"data/{file.name}"]
+
+
+def test_new_provenance_is_pushed(project, hub):
+    write(project)
+    project.build()
+    (project.folder / "data/croissant.json").write_text('{"license": "MIT"}')
+    project.build()
+    assert b"| MIT |" in hub.repositories["me/tokens"].files["README.md"]

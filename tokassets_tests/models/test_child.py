@@ -6,9 +6,9 @@ from functools import partial
 import psutil
 import pytest
 
-from tokassets import errors
-from tokassets.compute.progress import listening
-from tokassets.errors import DataError, RecipeError, TokassetsError
+from tokassets.core import errors
+from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.core.pool import listening
 from tokassets.models.child import run_in_child
 
 
@@ -20,10 +20,10 @@ def run(code, say=print):
 def test_results_progress_and_errors_come_back(capfd):
     assert run_in_child(partial(pow, 2, 5), "Testing", print) == 32
     said = []
-    with pytest.raises(DataError, match=r"^mend it$"):
+    with pytest.raises(DataError, match=r"^mend it\n"):
         run(
             "print('noise', end=''); announce('half way')\n"
-            "from tokassets.errors import DataError; raise DataError('mend it')",
+            "from tokassets.core.errors import DataError; raise DataError('mend it')",
             said.append,
         )
     assert said == ["half way"]
@@ -32,7 +32,7 @@ def test_results_progress_and_errors_come_back(capfd):
 
 def test_a_child_moves_the_progress_bar():
     heard = []
-    with listening(lambda *report: heard.append(report)):
+    with listening(lambda work: heard.append((work.what, work.unit, work.done, work.total))):
         run("for amount in (0, 2, 0, 3): advance(amount, 5, 'tokens')")
     assert heard == [("Testing", "tokens", done, 5) for done in (0, 2, 5)]
 
@@ -59,7 +59,7 @@ def test_without_torch_the_extra_is_named(monkeypatch):
 
 def test_the_build_side_imports_neither_torch_nor_transformers():
     script = (
-        "import sys; from tokassets.models import evaluating, items, origins\n"
+        "import sys; import tokassets.models.evaluation\n"
         "print({'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -4,13 +4,12 @@ import math
 import orjson
 import pytest
 
-from tokassets.errors import DataError
-from tokassets.models import evaluating
-from tokassets.models.metrics import Items, Question, QuestionScore, Scores, TextScore, summarize
-from tokassets.models.table import markdown
-from tokassets.recipe.study import Evaluation
-from tokassets.store.files import Store
-from tokassets.store.manifests import Manifest
+from tokassets.core.errors import DataError
+from tokassets.core.store import Store
+from tokassets.models import evaluation
+from tokassets.models.evaluation import EvaluationManifest, markdown
+from tokassets.models.items import Items, Question, QuestionScore, Scores, TextScore, summarize
+from tokassets.models.settings import Evaluation
 from tokassets_tests.models.tiny import SENTENCES, make_model, save_model, stored
 
 ITEMS = Items(
@@ -38,7 +37,7 @@ def test_figures_by_hand():
 def test_scores_equal_one_forward_pass_for_each_token(tmp_path, old_tokenizer, kind):
     import torch
 
-    from tokassets.models.scoring import Scorer
+    from tokassets.models.scorer import Scorer
 
     scorer = Scorer(save_model(tmp_path, kind, old_tokenizer), max_length=64)
     model = make_model(kind, old_tokenizer)
@@ -62,7 +61,7 @@ def test_scores_equal_one_forward_pass_for_each_token(tmp_path, old_tokenizer, k
 
 @pytest.mark.slow
 def test_windows_score_each_token_once():
-    from tokassets.models.scoring import rolling_windows
+    from tokassets.models.scorer import rolling_windows
 
     assert list(rolling_windows([*range(8)], 3)) == [
         ([0, 1, 2, 3], 3),
@@ -73,15 +72,15 @@ def test_windows_score_each_token_once():
 
 @pytest.mark.slow
 def test_shards_change_nothing_and_finished_ones_are_kept(tmp_path, old_tokenizer, monkeypatch):
-    monkeypatch.setattr(evaluating, "run_in_child", lambda task, *_: task())
+    monkeypatch.setattr(evaluation, "run_in_child", lambda task, *_: task())
     said = []
 
     def evaluate(store, shards):
         local = save_model(tmp_path / "model", "gpt2", old_tokenizer)
-        models = {"tiny": stored(store, "models", "tiny", local)}
+        models = {"tiny": stored(store, "tiny", local)}
         settings = Evaluation(models=["tiny"], text="t", shards=shards, max_length=48)
-        manifest = Manifest(kind="evaluations", fingerprint="table")
-        evaluating.evaluate(store, manifest, settings, print, models=models, items=ITEMS)
+        manifest = EvaluationManifest(fingerprint="table")
+        evaluation.evaluate(store, manifest, settings, print, models=models, items=ITEMS)
         return store.read(f"{manifest.needs[0]}/scores.json"), store.read(
             f"{manifest.folder}/results.json"
         )
@@ -97,7 +96,7 @@ def test_shards_change_nothing_and_finished_ones_are_kept(tmp_path, old_tokenize
     )
     assert evaluate(Store(str(tmp_path / "many")), 50) == whole
 
-    monkeypatch.setattr(evaluating, "announce", crash_after_two)
+    monkeypatch.setattr(evaluation, "announce", crash_after_two)
     remote = Store(f"memory://{tmp_path.name}")
     with pytest.raises(KeyboardInterrupt):
         evaluate(remote, 3)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.recipe.loading import load_recipe
+from tokassets.engine.graph import Graph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ],
 )
 def test_the_recipes_load(name, compared):
-    assert load_recipe(EXAMPLES / f"{name}.yaml").evaluations["heldout"].models == compared.split()
+    assert Graph(EXAMPLES / f"{name}.yaml").recipe.evaluations["heldout"].models == compared.split()
 
 
 def test_the_small_study_asks_about_functions_that_it_never_trains_on(tmp_path):

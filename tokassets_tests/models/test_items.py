@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from tokassets.compute.pool import InlinePool
-from tokassets.corpus.listing import pin_source
-from tokassets.corpus.reading import Corpus
-from tokassets.errors import DataError, RecipeError
+from tokassets.core.errors import DataError, RecipeError
+from tokassets.core.pool import InlinePool
 from tokassets.models.items import read_questions, read_texts
-from tokassets.models.origins import pin_model
-from tokassets.recipe.inputs import Source
+from tokassets.models.model import pin_model
+from tokassets.sources.inventory import pin_source
+from tokassets.sources.reader import Corpus
+from tokassets.sources.settings import Source
 
 GOOD = {"question": "Why?", "choices": ["x", "A", "z"], "answer": 2}
 

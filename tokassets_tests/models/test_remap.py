@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tokassets.errors import DataError, RecipeError
-from tokassets.recipe.study import Remap
+from tokassets.core.errors import DataError, RecipeError
+from tokassets.models.settings import Remap
 from tokassets_tests.models.tiny import SENTENCES, make_model, save_model
 
 pytestmark = pytest.mark.slow

@@ -8,13 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.errors import RecipeError
-from tokassets.graph.freshness import freshness
-from tokassets.graph.graph import Graph
-from tokassets.graph.run import Run
-from tokassets.models import building, evaluating
+from tokassets.core.errors import RecipeError
+from tokassets.engine.graph import Graph, freshness
+from tokassets.engine.runner import Runner
+from tokassets.models import evaluation, model
 from tokassets.models.items import split_texts
-from tokassets.recipe.loading import load_recipe
 from tokassets_tests.models.tiny import SENTENCES, save_model
 
 pytestmark = pytest.mark.slow
@@ -63,22 +61,19 @@ def recipe(tmp_path, old_tokenizer, new_tokenizer):
 
 
 def build(recipe, key):
-    graph = Graph(load_recipe(recipe))
-    with Run(graph) as run:
+    graph = Graph(recipe)
+    with Runner(graph, graph.open_pool()) as runner:
         for upstream in graph.with_upstream([key]):
-            run.build(upstream)
-    return run
+            runner.build(upstream)
+    return runner
 
 
 def reasons(recipe, key):
-    with Run(Graph(load_recipe(recipe))) as run:
-        return freshness(run, [key])[key].reasons
+    return freshness(Graph(recipe), [key])[key].reasons
 
 
 def test_a_study_builds_once_and_follows_its_inputs(recipe, monkeypatch, old_tokenizer):
     from transformers import AutoTokenizer
-
-    from tokassets.assets.study import of_study
 
     started = []
 
@@ -86,33 +81,33 @@ def test_a_study_builds_once_and_follows_its_inputs(recipe, monkeypatch, old_tok
         started.append(what)
         return task()
 
-    monkeypatch.setattr(building, "run_in_child", in_process)
-    monkeypatch.setattr(evaluating, "run_in_child", in_process)
+    monkeypatch.setattr(model, "run_in_child", in_process)
+    monkeypatch.setattr(evaluation, "run_in_child", in_process)
     run = build(recipe, "evaluation/split")
-    table = run.upstream("evaluation/split").details["models"]
+    table = run.outcomes["evaluation/split"].manifest.details.models
     assert list(table) == ["native", "swapped", "cpt", "sft"]
     assert table["cpt"]["bits_per_byte"] < table["swapped"]["bits_per_byte"] / 2
-    texts = split_texts(run.store, run.upstream("mixture/plain").folder, "validation")
+    texts = split_texts(
+        run.outcomes["mixture/plain"].manifest.stream(run.graph.store, "validation")
+    )
     assert len(texts) == 5 and set(texts) < set(SENTENCES)
     assert {row["bytes"] for row in table.values()} == {len("".join(texts).encode())}
-    tuned = run.store.location(run.upstream("model/sft").folder)
+    tuned = run.graph.store.location(run.outcomes["model/sft"].manifest.folder)
     assert AutoTokenizer.from_pretrained(tuned).chat_template == TEMPLATE
 
     def metadata(key):
-        return of_study(run, run.graph.nodes[key], run.upstream(key))
+        return run.graph.stages[key].metadata(run.context, run.outcomes[key].manifest)
 
-    assert metadata("model/cpt")["loss_curve"].value.startswith("![Loss by step](data:image/png")
-    assert (
-        len(metadata("model/cpt")["losses"].value["loss"]) == metadata("model/cpt")["steps"] == 20
-    )
+    assert metadata("model/cpt")["loss_curve"].text.startswith("![Loss by step](data:image/png")
+    assert len(metadata("model/cpt")["losses"]["loss"]) == metadata("model/cpt")["steps"] == 20
     assert "validation_loss" in metadata("model/cpt").keys() - metadata("model/sft").keys()
-    assert metadata("model/swapped")["rows_by_rule"].value["special_role"] == 1
-    assert "| cpt | " in metadata("evaluation/split")["table"].value
+    assert metadata("model/swapped")["rows_by_rule"]["special_role"] == 1
+    assert "| cpt | " in metadata("evaluation/split")["table"].text
 
     started.clear()
     recipe.write_text(RECIPE.replace("native, swapped, cpt, sft", "sft, native"))
-    reordered = build(recipe, "evaluation/split").upstream("evaluation/split")
-    assert (list(reordered.details["models"]), started) == (["sft", "native"], [])
+    reordered = build(recipe, "evaluation/split").outcomes["evaluation/split"].manifest
+    assert (list(reordered.details.models), started) == (["sft", "native"], [])
 
     with pytest.raises(RecipeError, match="In model 'wrong': The model's tokenizer is not"):
         build(recipe, "model/wrong")
@@ -157,4 +152,4 @@ def test_the_command_line_evaluates_in_two_processes(recipe):
 def test_arguments_that_would_break_a_run_are_refused_with_the_recipe(tmp_path, argument):
     (tmp_path / "r.yaml").write_text(RECIPE.replace("num_train_epochs: 2", argument))
     with pytest.raises(RecipeError, match=f"tokassets sets `{argument.partition(':')[0]}`"):
-        load_recipe(tmp_path / "r.yaml")
+        Graph(tmp_path / "r.yaml")

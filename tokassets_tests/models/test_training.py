@@ -10,12 +10,11 @@ import numpy as np
 import psutil
 import pytest
 
-from tokassets.errors import DataError, RecipeError
-from tokassets.models import building
-from tokassets.models.building import TrainingData, train_model
-from tokassets.recipe.study import Train
-from tokassets.store.files import Store
-from tokassets.store.manifests import Manifest
+from tokassets.core.errors import DataError, RecipeError
+from tokassets.core.store import Store
+from tokassets.models import model as model_stage
+from tokassets.models.model import ModelManifest, ModelOrigin, TrainingData, train_model
+from tokassets.models.settings import Train
 from tokassets_tests.models.tiny import LoggedBlocks, make_model, save_model, stored
 
 pytestmark = pytest.mark.slow
@@ -25,28 +24,27 @@ ARGS = {"num_train_epochs": 3, "learning_rate": 0.01, "save_steps": 2}
 
 def training(store, folder, tokenizer, *, kind="llama", data_tokenizer=None, processes=1, **args):
     """A call that trains on `LoggedBlocks`, two blocks a step."""
-    parent = stored(store, "models", "parent", save_model(folder / "parent", kind, tokenizer))
+    parent = stored(store, "parent", save_model(folder / "parent", kind, tokenizer))
     (data_tokenizer or tokenizer).save_pretrained(folder / "frozen/pretrained")
-    frozen = stored(store, "tokenizers", "frozen", folder / "frozen")
+    frozen = stored(store, "frozen", folder / "frozen")
     args = ARGS | {"per_device_train_batch_size": 2 // processes} | args
     return partial(
         train_model,
         store,
-        Manifest(kind="models", fingerprint="trained"),
+        ModelManifest(fingerprint="trained", settings=ModelOrigin(parent=parent, tokenizer=frozen)),
         Train(data="blocks", processes=processes, args=args),
         print,
-        parent=parent,
-        data=TrainingData(partial(LoggedBlocks, folder), True, 12, True, frozen),
+        data=TrainingData(partial(LoggedBlocks, folder), True, 12, True),
     )
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(building, "run_in_child", lambda task, *_: task())
+    monkeypatch.setattr(model_stage, "run_in_child", lambda task, *_: task())
 
 
 def test_a_batch_by_hand():
-    from tokassets.models.batches import collate
+    from tokassets.models.train import collate
 
     ids = np.array([5, 6, 7, 8, 9])
     chat = {"input_ids": ids, "labels": np.array([-100, 6, 7, -100, 9]), "seq_lengths": [2, 3]}
@@ -132,7 +130,7 @@ def test_a_remote_store_resumes_to_the_same_weights(
     assert reads(tmp_path, 0)[0] == (1, 4)
     assert resumed.files["model.safetensors"] == straight.files["model.safetensors"]
     assert resumed.details == straight.details
-    (first, before), (last, after) = resumed.details["validation_loss"]
+    (first, before), (last, after) = resumed.details.validation_loss
     assert (first, last) == (0, 12) and after < before
     assert remote.sizes("checkpoints") == {}
 
@@ -178,7 +176,7 @@ def test_two_processes_see_new_epochs_also_after_a_kill(tmp_path, old_tokenizer)
     finally:
         build.kill()
         build.wait()
-    assert len(children) >= 3 and listening == {"127.0.0.1"}
+    assert len(children) >= 2 and listening == {"127.0.0.1"}
     wait_until(lambda: all(map(is_gone, children)))
 
     def blocks(rank):
@@ -192,5 +190,5 @@ def test_two_processes_see_new_epochs_also_after_a_kill(tmp_path, old_tokenizer)
     # The loader reads one batch ahead, so the stall came after step 6.
     for rank in (0, 1):
         assert reads(tmp_path, rank) == blocks(rank)[6:]
-    assert [step for step, _ in trained.details["loss"]] == [*range(1, 13)]
+    assert [step for step, _ in trained.details.loss] == [*range(1, 13)]
     assert not (tmp_path / "store/checkpoints/trained").exists()

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tokassets.models.folders import deposit
-from tokassets.store.manifests import Manifest, commit
+from tokassets.models.model import ModelManifest, deposit
 
 SENTENCES = [
     f"The {animal} {verb} {count} times near the {place}."
@@ -61,11 +60,11 @@ def save_model(folder, kind, tokenizer, **options):
     return folder
 
 
-def stored(store, kind, name, local):
+def stored(store, name, local):
     """Make the files in `local` an object of the store, and return its folder."""
-    manifest = Manifest(kind=kind, fingerprint=name)
+    manifest = ModelManifest(fingerprint=name)
     deposit(store, local, manifest)
-    return commit(store, manifest).folder
+    return manifest.commit(store).folder
 
 
 class LoggedBlocks:

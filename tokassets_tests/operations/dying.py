@@ -11,16 +11,14 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
-import tokassets.exports.stage
-import tokassets.packing.stage
-import tokassets.tokenizing.chats  # noqa: F401
-from tokassets.graph.run import Run
+import tokassets.tokenizers.chat_encoder  # noqa: F401
+from tokassets.engine.runner import Runner
 from tokassets_tests.kit import Project
 
 
 def watching_publications(watch):
     """Calls `watch(key, target)` before every file that an asset publishes in this process."""
-    build, replace = Run.build, os.replace
+    build, replace = Runner.build, os.replace
 
     def watched(run, key, partitions=None):
         def publish(source, target):
@@ -30,7 +28,7 @@ def watching_publications(watch):
         with mock.patch("os.replace", publish):
             return build(run, key, partitions)
 
-    return mock.patch.object(Run, "build", watched)
+    return mock.patch.object(Runner, "build", watched)
 
 
 def _build_and_die(folder, key, number):

@@ -1,5 +1,6 @@
 """What the tests of operations share: a recipe with every stage, and ways to watch processes."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -50,7 +51,7 @@ def every_stage(root="."):
 
 def data_of(project, key):
     """The digest of every file of tokens in the folder that `tokassets path` names."""
-    from tokassets.store.files import Store
+    from tokassets.core.store import Store
 
     folder = Store(str(project.path(key)))
     names = [n for n in folder.sizes("") if n.endswith((".bin", ".idx", ".parquet", ".gz"))]
@@ -113,3 +114,23 @@ def started(*arguments, log, cwd=ROOT, env=None):
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
         process.wait()
+
+
+@contextmanager
+def as_another_user(*forbidden):
+    """File modes bind this process, which root's would not; `forbidden` cannot even be read."""
+    modes = {path: path.stat().st_mode for path in forbidden}
+    libc, header = ctypes.CDLL(None, use_errno=True), (ctypes.c_uint32 * 2)(0x20080522, 0)
+    capabilities = (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, capabilities) == 0
+    effective, capabilities[0] = capabilities[0], 0
+    try:
+        for path in forbidden:
+            path.chmod(0)
+        assert libc.capset(header, capabilities) == 0
+        yield
+    finally:
+        capabilities[0] = effective
+        libc.capset(header, capabilities)
+        for path, mode in modes.items():
+            path.chmod(mode)

@@ -4,10 +4,9 @@ import time
 
 import pytest
 
-from tokassets.compute.admission import Requirements, own_versions
-from tokassets.compute.cluster import DaskPool
-from tokassets.errors import DataError, RecipeError, TokassetsError
-from tokassets.graph.run import Run
+from tokassets.core.cluster import DaskPool, Requirements, own_versions
+from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.core.store import Store
 from tokassets_tests.kit import SHORTEST
 from tokassets_tests.operations.rig import DEADLINE, every_stage, exported, shards_of, until
 from tokassets_tests.servers.cluster import serve_cluster
@@ -66,34 +65,35 @@ def test_a_cluster_that_cannot_do_the_work_says_why(project, cluster, tmp_path, 
     project.write_recipe(**recipe)
     newer = (*own_versions()[:2], ("tokenizers", "99.0"))
     with monkeypatch.context() as patch:
-        patch.setattr("tokassets.compute.cluster.own_versions", lambda: newer)
+        patch.setattr("tokassets.core.cluster.own_versions", lambda: newer)
         with pytest.raises(RecipeError, match=r"has tokenizers \S+, and this machine has 99\.0"):
             project.build()
-    with Run(project.graph()) as run:  # as for a worker that joined after the first checks
-        run.pool._requirements = Requirements(newer)
+    with project.runner() as run:  # as for a worker that joined after the first checks
+        assert run.context.pool.workers == 1
+        run.context.pool._requirements = Requirements(newer)
         with pytest.raises(RecipeError, match=r"this machine has 99\.0"):
-            run.pool.map(abs, [-1])
+            run.context.pool.map(abs, [-1])
     assert not shards_of(project)
 
     (project.folder / "data/b.jsonl").write_text('{"text": oops}\n')
     with pytest.raises(DataError, match=r"b\.jsonl, line 1"):
         project.build()
 
-    with Run(project.graph()) as run:  # abandoned, as on Ctrl-C, with more work than we wait for
-        results = run.pool.completed(time.sleep, [0] + [1] * 2 * DEADLINE)
+    with project.runner() as run:  # abandoned, as on Ctrl-C, with more work than we wait for
+        results = run.context.pool.start(time.sleep, [0] + [1] * 2 * DEADLINE)
         next(results)
         results.close()
-        until(lambda: not any(run.pool._client.processing().values()), "an idle cluster")
+        until(lambda: not any(run.context.pool._client.processing().values()), "an idle cluster")
 
-    monkeypatch.setattr("tokassets.compute.cluster._CONNECT_SECONDS", 3)
-    with Run(project.graph()) as run:
-        assert run.pool.map(abs, [-1, -2]) == [1, 2]
+    monkeypatch.setattr("tokassets.core.cluster._CONNECT_SECONDS", 3)
+    with project.runner() as run:
+        assert run.context.pool.map(abs, [-1, -2]) == [1, 2]
         cluster.scheduler.kill()
         with pytest.raises(TokassetsError, match="is gone"):
-            run.pool.map(abs, range(100))
+            run.context.pool.map(abs, range(100))
 
 
-def test_an_address_that_is_no_scheduler_names_the_remedy(monkeypatch):
+def test_an_address_that_is_no_scheduler_names_the_remedy(monkeypatch, tmp_path):
     monkeypatch.setattr("distributed.utils._get_ip", lambda *_, **__: "127.0.0.1")
     with pytest.raises(TokassetsError, match=r"No Dask scheduler answers.*--workers"):
-        DaskPool("nonsense://127.0.0.1")
+        DaskPool("nonsense://127.0.0.1", Store(str(tmp_path))).map(abs, [1])

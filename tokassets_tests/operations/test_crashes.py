@@ -15,10 +15,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tokassets.compute.local import LocalPool
-from tokassets.errors import DataError, TokassetsError
-from tokassets.graph.run import Run
-from tokassets.inspection.garbage import collect
+from tokassets.core.errors import DataError, TokassetsError
+from tokassets.core.pool import LocalPool
+from tokassets.engine.garbage import collect
+from tokassets.engine.runner import Runner
 from tokassets_tests.kit import SHORTEST, Project, pieces_tokenized, read_megatron, texts
 from tokassets_tests.operations.dying import is_certain, watching_publications
 from tokassets_tests.operations.rig import (
@@ -46,7 +46,7 @@ def seeded_points(project, seed, each):
     published, rng = Counter(), random.Random(seed)
     with watching_publications(lambda key, target: published.update([key] * is_certain(target))):
         copy_of(project, "counted").build()
-    assert set(published) == set(project.graph().nodes)
+    assert set(published) == set(project.graph().stages)
     return [(key, n) for key, count in published.items() for n in rng.sample(range(count), each)]
 
 
@@ -139,9 +139,9 @@ def test_writes_that_the_kernel_cuts_short_publish_nothing(full, undisturbed):
     """A limit on the size of files fails a write half-way, inside whichever library makes it."""
     for key in ("tokens/bytes/web", "mixture/both", *EXPORTS):
         project = copy_of(full, key.replace("/", "-"))
-        project.build(*project.graph().nodes[key].dependencies)
-        with Run(project.graph(), workers=1) as run:
-            (worker,) = run.pool.map(operator.call, [os.getpid])
+        project.build(*project.graph().stages[key].upstream)
+        with project.runner(workers=1) as run:
+            (worker,) = run.context.pool.map(operator.call, [os.getpid])
             resource.prlimit(worker, resource.RLIMIT_FSIZE, (10_000, 10_000))
             with pytest.raises(TokassetsError, match="Free some space"):
                 run.build(key)
@@ -170,7 +170,7 @@ def test_a_task_that_kills_every_worker_gets_a_message():
 @pytest.mark.slow
 def test_two_builds_at_once_on_one_store_both_end_right(full, undisturbed, monkeypatch):
     """They meet before each asset, so that both make the same files at the same time."""
-    build, barrier = Run.build, threading.Barrier(2, timeout=DEADLINE)
+    build, barrier = Runner.build, threading.Barrier(2, timeout=DEADLINE)
 
     def in_step(run, key, partitions):
         barrier.wait()
@@ -180,7 +180,7 @@ def test_two_builds_at_once_on_one_store_both_end_right(full, undisturbed, monke
             barrier.abort()
             raise
 
-    monkeypatch.setattr(Run, "build", in_step)
+    monkeypatch.setattr(Runner, "build", in_step)
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(lambda _: full.build(workers=1), range(2))
     assert pieces_tokenized(first) + pieces_tokenized(second) >= PIECES
@@ -194,9 +194,9 @@ def test_two_builds_at_once_on_one_store_both_end_right(full, undisturbed, monke
 @pytest.mark.slow
 def test_workers_import_no_heavy_library(full):
     full.write_recipe(**every_stage() | {"sources": every_stage()["sources"] | {"talk": TEXT}})
-    with Run(full.graph(), workers=1) as run:
-        for key in run.graph.nodes:
+    with full.runner(workers=1) as run:
+        for key in run.graph.stages:
             run.build(key)
-        (modules,) = run.pool.map(eval, ["list(__import__('sys').modules)"])
-    assert "tokassets.exports.writing" in modules
+        (modules,) = run.context.pool.map(eval, ["list(__import__('sys').modules)"])
+    assert "tokassets.exports.folder" in modules
     assert not {"dagster", "datasets", "transformers", "torch"} & set(modules)

@@ -5,10 +5,8 @@ import shutil
 
 import pytest
 
-from tokassets.compute.pool import InlinePool
-from tokassets.corpus.reading import PieceReader
-from tokassets.errors import DataError
-from tokassets.graph.run import Run
+from tokassets.core.errors import DataError
+from tokassets.sources.reader import PieceReader
 from tokassets_tests.kit import EOS, SHORTEST, pieces_tokenized, read_megatron, texts
 from tokassets_tests.operations.rig import exported, shards_of
 
@@ -57,8 +55,7 @@ def test_a_file_that_changes_after_it_was_pinned_is_noticed(project):
     project.write_recipe(**SHORTEST)
     project.build("raw/web", "tokenizer/bytes")
     project.write_rows("data/a.jsonl", ["new"])
-    with Run(project.graph()) as run, pytest.raises(DataError, match="changed"):
-        run.pool = InlinePool()
+    with project.runner() as run, pytest.raises(DataError, match="changed"):
         run.build("tokens/bytes/web")
     project.build()
     assert read_megatron(project.path("megatron/train")) == [[*b"new", EOS]]

@@ -1,18 +1,34 @@
 """What `tokassets gc` deletes, and above all what it leaves."""
 
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
-from tokassets.errors import DataError
-from tokassets.graph.run import Run
-from tokassets.store import leases
-from tokassets_tests.kit import SHORTEST, Project, pieces_tokenized, read_megatron, texts
-from tokassets_tests.operations.rig import DEADLINE, exported, files_of, shards_of, until
+from tokassets.core import leases
+from tokassets.core.errors import DataError
+from tokassets.rows.stream import trace_spans
+from tokassets_tests.kit import (
+    SHORTEST,
+    Project,
+    built_keys,
+    pieces_tokenized,
+    read_megatron,
+    texts,
+)
+from tokassets_tests.operations.rig import (
+    DEADLINE,
+    as_another_user,
+    exported,
+    files_of,
+    shards_of,
+    until,
+)
 
 
 @pytest.fixture
@@ -30,20 +46,19 @@ def stored(project):
     return files_of(project.folder / "store")
 
 
-def built_anything(project):
-    return any(s.built for outcome in project.build().values() for s in outcome.shares.values())
-
-
 def test_it_lists_by_default_and_deletes_just_that_with_yes(outdated):
     before = stored(outdated)
-    listed = {name for item in outdated.json("gc")["garbage"] for name in item["files"]}
+    listed = {
+        name for item in outdated.json("gc", "--exports")["garbage"] for name in item["files"]
+    }
     assert "--yes deletes" in outdated.command("gc")
     assert stored(outdated) == before
-    outdated.command("gc", "--yes")
+    outdated.command("gc", "--yes", "--exports")
     assert before - stored(outdated) == listed
-    assert {name.split("/")[0] for name in listed} == {"shards", "raw", "tokens", "mixtures"}
+    kinds = {name.split("/")[0] for name in listed}
+    assert kinds == {"shards", "raw", "tokens", "mixtures", "exports", "receipts"}
     assert len(shards_of(outdated)) == 2
-    assert not built_anything(outdated)
+    assert not built_keys(outdated.build())
     assert "nothing to delete" in outdated.command("gc")
 
 
@@ -84,7 +99,7 @@ def test_what_another_recipe_needs_is_left(project, template, tmp_path):
     project.write_rows("data/a.jsonl", texts(2, 10))
     project.build()
     assert project.json("gc", "--yes", "--exports")["garbage"] == []
-    assert not built_anything(other)
+    assert not built_keys(other.build())
 
 
 def test_an_edited_recipe_and_an_unfinished_build_keep_their_shards(outdated):
@@ -107,7 +122,7 @@ def test_an_export_that_is_behind_keeps_the_shards_that_trace_it(outdated):
 
 
 def test_nothing_goes_while_a_build_runs(outdated):
-    with Run(outdated.graph()) as run:
+    with outdated.runner() as run:
         run.build("raw/web")
         before = stored(outdated)
         assert "A build is using this store" in outdated.command("gc", "--yes")
@@ -131,8 +146,8 @@ def test_a_lease_is_renewed_while_it_is_held(outdated, monkeypatch):
     store = outdated.graph().store
     with leases.holding(store, "build"):
         (name,) = leases.leases(store, "build")
-        first = store.read_json(name)["expires"]
-        until(lambda: store.read_json(name)["expires"] > first, "a renewal")
+        first = store.read_json(name, leases.Lease).expires
+        until(lambda: store.read_json(name, leases.Lease).expires > first, "a renewal")
     assert leases.leases(store, "build") == {}
 
 
@@ -146,3 +161,74 @@ def test_a_build_waits_for_a_collection(outdated, monkeypatch):
             assert is_waiting.wait(DEADLINE)
             assert len(shards_of(outdated)) == 3
         assert pieces_tokenized(build.result(DEADLINE)) == 1
+
+
+@pytest.mark.parametrize("to", [None, "out"])
+@pytest.mark.parametrize("change", ["seed", "data"])
+def test_an_export_that_is_kept_can_be_traced(project, to, change):
+    recipe = SHORTEST | {"exports": {"train": SHORTEST["exports"]["train"] | {"to": to}}}
+    project.write_rows("data/a.jsonl", texts(1, 10))
+    project.write_recipe(**recipe)
+    old = project.build()["megatron/train"].manifest
+    documents = read_megatron(project.path("megatron/train"))
+    if change == "seed":
+        project.write_recipe(**recipe | {"mixtures": {"all": {"sources": ["web"], "seed": 1}}})
+    else:
+        project.write_rows("data/a.jsonl", texts(2, 10))
+    project.build()
+    project.command("gc", "--yes")
+    stream = old.stream(project.graph().store)
+    spans = trace_spans(stream.table, stream.rows(0, len(stream)).spans)
+    assert [span.text for span in spans] == [bytes(ids[:-1]).decode() + "</s>" for ids in documents]
+    project.command("gc", "--yes", "--exports")
+    assert len(list(project.folder.glob("store/mixtures/*"))) == 1
+    assert not built_keys(project.build())
+
+
+@pytest.fixture
+def neighbour(outdated, template, tmp_path):
+    """Another project on the store of `outdated`, and the folder of its references."""
+    other = Project.from_template(template, tmp_path / "other")
+    other.write_rows("data/a.jsonl", texts(9, 10))
+    other.write_recipe(**SHORTEST, store=str(outdated.folder / "store"))
+    other.build()
+    return outdated.folder / "store" / other.graph().refs.folder
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{}", '{"folder": 1}', None])
+@pytest.mark.parametrize("name", ["recipe.json", "megatron/train/*.json"])
+def test_nothing_goes_if_another_projects_references_are_damaged(
+    outdated, neighbour, name, content
+):
+    [file] = neighbour.glob(name)
+    if content is not None:
+        file.write_text(content)
+    elif name == "recipe.json":
+        file.unlink()
+    else:  # as a later release might write
+        file.write_text(file.read_text().replace("exports/megatron", "unheard_of"))
+    before = stored(outdated)
+    with pytest.raises(DataError, match="Nothing was deleted"):
+        outdated.command("gc", "--yes", "--exports")
+    assert stored(outdated) == before
+
+
+@pytest.mark.parametrize("name", ["", "recipe.json", "mixture", "mixture/all/*.json"])
+def test_nothing_goes_if_another_projects_references_are_private(outdated, neighbour, name):
+    before = stored(outdated)
+    with as_another_user(*(neighbour.glob(name) if name else [neighbour])):
+        with pytest.raises(DataError, match=r"Nothing was deleted.*Permission denied"):
+            outdated.command("gc", "--yes", "--exports")
+        assert not built_keys(outdated.build())
+    assert stored(outdated) >= before
+
+
+@pytest.mark.parametrize("error", [psutil.NoSuchProcess(1), psutil.AccessDenied(1)])
+@pytest.mark.parametrize("may_signal", [True, False])
+def test_a_lease_holds_where_proc_hides_its_process(outdated, monkeypatch, error, may_signal):
+    """As under `hidepid`, where another user's process can be neither seen nor signalled."""
+    with leases.holding(outdated.graph().store, "build"):
+        monkeypatch.setattr(psutil, "Process", Mock(side_effect=error))
+        if not may_signal:
+            monkeypatch.setattr(os, "kill", Mock(side_effect=PermissionError))
+        assert outdated.json("gc", "--yes")["running_builds"] == 1

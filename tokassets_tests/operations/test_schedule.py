@@ -4,9 +4,8 @@ import dagster as dg
 import pytest
 
 from tokassets import build_definitions
-from tokassets.assets.schedule import scheduled_keys
-from tokassets.graph.run import Run
-from tokassets.store.leases import holding
+from tokassets.assets.definitions import scheduled_keys
+from tokassets.core.leases import holding
 from tokassets_tests.kit import SHORTEST
 
 NIGHTLY = {"cron": "0 2 * * *"}
@@ -45,7 +44,7 @@ def keys(request):
 
 def test_one_ranged_run_takes_what_is_missing_or_stale(web, instance):
     request = tick(web, instance)
-    assert keys(request) == set(web.graph().nodes)
+    assert keys(request) == set(web.graph().stages)
     assert [request.tags[f"dagster/asset_partition_range_{e}"] for e in ("start", "end")] == [
         "0",
         "2",
@@ -61,13 +60,13 @@ def test_it_publishes_only_what_select_names(web):
     pushed = {"from": "all", "format": "huggingface", "push_to": "me/tokens"}
     recipe = SHORTEST | {"exports": SHORTEST["exports"] | {"hub": pushed}}
     web.write_recipe(**recipe, schedule=NIGHTLY)
-    assert set(web.graph().nodes) - set(scheduled_keys(web.graph())) == {"huggingface/hub"}
+    assert set(web.graph().stages) - set(scheduled_keys(web.graph())) == {"huggingface/hub"}
     web.write_recipe(**recipe, schedule=NIGHTLY | {"select": ["huggingface/hub"]})
-    assert set(web.graph().nodes) - set(scheduled_keys(web.graph())) == {"megatron/train"}
+    assert set(web.graph().stages) - set(scheduled_keys(web.graph())) == {"megatron/train"}
 
 
 def test_it_waits_for_a_build_of_its_own_recipe_and_of_no_other(web, instance):
-    with Run(web.graph()) as run:
+    with web.runner() as run:
         run.build("raw/web")
         assert tick(web, instance) == "Another build of this recipe is running."
     with holding(web.graph().store, "build", "refs/another"):
@@ -80,8 +79,8 @@ def test_it_never_overlaps_itself_and_a_killed_run_does_not_stop_it(web, instanc
     assert tick(web, instance) == waiting
     instance.report_dagster_event(dg.DagsterEvent("PIPELINE_START", "refresh"), run.run_id)
     assert tick(web, instance) == waiting
-    monkeypatch.setattr("tokassets.assets.schedule._SECONDS_TO_TAKE_A_LEASE", -1)
-    with holding(graph.store, "build", graph.refs.folder):
+    monkeypatch.setattr("tokassets.assets.definitions._SECONDS_TO_TAKE_A_LEASE", -1)
+    with holding(graph.store, "build", graph.refs.owner):
         assert tick(web, instance) == waiting
     assert isinstance(tick(web, instance), dg.RunRequest)
     assert instance.get_run_by_id(run.run_id).is_failure

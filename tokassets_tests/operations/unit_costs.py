@@ -9,10 +9,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tokassets.compute.pool import InlinePool
-from tokassets.graph.run import Run
-from tokassets.mixing import stage
-from tokassets.packing.blocks import open_stream
+from tokassets.core.pool import STARTED, InlinePool
+from tokassets.engine.runner import Runner
+from tokassets.mixtures import stage
 from tokassets_tests.kit import SHORTEST, Project, make_template
 
 
@@ -21,7 +20,8 @@ class TimedPool(InlinePool):
 
     seconds = 0.0
 
-    def completed(self, task, items):
+    def _run(self, task, items):
+        yield STARTED
         for place, item in enumerate(items):
             pickle.dumps(item)
             started = time.process_time()
@@ -36,9 +36,9 @@ def measure(project, units, unit, files, rows, length, **mixture):
         project.write_rows(f"{unit}/{file}.jsonl", lines)
     mixtures = {"all": {"sources": ["web"]} | mixture}
     project.write_recipe(**SHORTEST | {"sources": {"web": {"path": unit}}, "mixtures": mixtures})
-    with Run(project.graph()) as run:
-        run.pool = pool = TimedPool()
-        for key in run.graph.nodes:
+    pool = TimedPool()
+    with Runner(project.graph(), pool) as run:
+        for key in run.graph.stages:
             started, pool.seconds = time.process_time(), 0.0
             run.build(key)
             driver = time.process_time() - started - pool.seconds
@@ -51,7 +51,7 @@ def measure(project, units, unit, files, rows, length, **mixture):
 def measure_cut(project):
     """A cut between two files of an export reads the index file that it falls in."""
     graph = project.graph()
-    stream = open_stream(graph.store, graph.built("mixture/all").folder)
+    stream = graph.stages["mixture/all"].built().stream(graph.store)
     started = time.process_time()
     stream.boundary(stream.tokens // 2)
     print(f"      cut: {(time.process_time() - started) / len(stream) * 1e6:.4f} us a document")

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tokassets.compute.pool import InlinePool
-from tokassets.errors import DataError
-from tokassets.exports.megatron import encode_index
-from tokassets.inspection.verifying import verify_key
+from tokassets.core.errors import DataError
+from tokassets.core.pool import InlinePool
+from tokassets.engine.verify import verify_key
+from tokassets.exports.formats.megatron import encode_index
 from tokassets_tests.kit import BOS, EOS, PAD, SHORTEST, Project, texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

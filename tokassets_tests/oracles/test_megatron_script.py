@@ -23,7 +23,7 @@ def test_bin_and_idx_are_those_of_megatrons_script(project, tokenizer):
     )
     outcomes = project.build()
     for name in ("eod", "bare"):
-        assert outcomes[f"megatron/{name}"].manifest.settings["dtype"] == cases[name]["dtype"]
+        assert outcomes[f"megatron/{name}"].manifest.settings.dtype == cases[name]["dtype"]
         for suffix in ("bin", "idx"):
             content = (project.path(f"megatron/{name}") / f"train_00000.{suffix}").read_bytes()
             assert hashlib.sha256(content).hexdigest() == cases[name][f"{suffix}_sha256"]

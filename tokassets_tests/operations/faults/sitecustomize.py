@@ -15,7 +15,7 @@ FAULT = json.loads(os.environ["FAULT"])
 
 
 def _meet(event, arguments):
-    if event != "os.rename" or "tokassets.compute.worker" not in sys.orig_argv:
+    if event != "os.rename" or "pool.serve(" not in sys.orig_argv[-1]:
         return
     for number, pattern in enumerate(FAULT["patterns"]):
         if re.search(pattern, os.fspath(arguments[1])):

@@ -1,0 +1,84 @@
+"""The recipe's JSON Schema and reference page, made from the settings themselves.
+
+`python scripts/reference.py docs` writes both.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from tokassets.core.settings import Settings, groups_in
+from tokassets.engine.graph import Recipe
+from tokassets.exports.format import FORMATS, Export
+
+PAGE, SCHEMA = "recipe.md", "recipe.schema.json"
+_TABLES_START = "<!-- The rest is written by `python scripts/reference.py docs`. -->\n"
+
+
+def schema() -> str:
+    document = Recipe.model_json_schema()
+    tokenizers = document["properties"]["tokenizers"]
+    tokenizers["additionalProperties"] = {
+        "anyOf": [{"type": "string"}, tokenizers["additionalProperties"]]
+    }
+    for format in FORMATS.values():
+        own = format.settings_type.model_json_schema()["properties"]
+        document["$defs"]["Export"]["properties"] |= own
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | document, indent=1) + "\n"
+
+
+def page(present: str) -> str:
+    """`present` with its tables written anew."""
+    return present.partition(_TABLES_START)[0] + _TABLES_START + "".join(_sections(Recipe, ""))
+
+
+def _sections(group: type[Settings], path: str) -> Iterator[str]:
+    yield f"\n## {f'`{path}`' if path else 'Top level'}\n\n{group.__doc__}\n\n"
+    yield "| Key | Default | Meaning |\n|---|---|---|\n"
+    fields = {field.alias or name: field for name, field in group.model_fields.items()}
+    for key, field in fields.items():
+        choices = ", ".join(
+            f"`{choice}`" for choice in _choices(field.annotation) or _listed(field)
+        )
+        meaning = f"{field.description} One of {choices}." if choices else field.description
+        yield f"| `{key}` | {_default(field)} | {meaning} |\n"
+    for key, field in fields.items():
+        for inner in groups_in(field.annotation):
+            entry = ".NAME" if "dict[" in str(field.annotation) else ""
+            yield from _sections(inner, f"{path}.{key}{entry}".lstrip("."))
+    for name, format in FORMATS.items():
+        if group is Export and format.settings_type is not Export:
+            yield from _sections(format.settings_type, f"{path}, format {name}")
+
+
+def _listed(field: FieldInfo) -> list[str]:
+    """The choices that a field adds to its schema."""
+    schema: dict[str, Any] = {}
+    if callable(field.json_schema_extra):
+        field.json_schema_extra(schema)
+    return list(schema.get("enum", []))
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for argument in get_args(annotation) for choice in _choices(argument)]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default_factory or field.default in (None, {}):
+        return ""
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    (folder / SCHEMA).write_text(schema(), "utf-8")
+    (folder / PAGE).write_text(page((folder / PAGE).read_text("utf-8")), "utf-8")

@@ -1,0 +1,1 @@
+"""What every kind of asset is built on: settings, the store, manifests, pools and stages."""

@@ -1,1 +1,0 @@
-"""Finds corpora, cuts them into pieces and reads their rows."""

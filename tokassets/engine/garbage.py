@@ -1,0 +1,176 @@
+"""Garbage: what the store's own manifests own and no project needs, and abandoned partial writes.
+
+Whatever cannot be read might need anything, so nothing is deleted then.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokassets.core.errors import DamagedError, DataError
+from tokassets.core.leases import holding, leases
+from tokassets.core.manifest import MANIFEST, OBJECT_KINDS, Manifest
+from tokassets.core.refs import REGISTRATION, Ref, Registration
+from tokassets.core.shard_file import shard_name
+from tokassets.core.store import PARTIAL, Store
+from tokassets.engine.graph import Graph
+from tokassets.exports.folder import ElsewhereManifest
+
+_OBJECT = re.compile(r"((\w+)/(?:\w+/)?[0-9a-f]{32})/(.+)")
+_REF = re.compile(r"(refs/[^/]+)/(.+)/([0-9a-f]{32})\.json")
+_OTHER_FOLDERS = ("refs", "shards", "receipts", "previews", "leases", PARTIAL)
+
+Candidate = tuple[str, str, list[str]]  # what, why, and its files, which may be gone already
+
+
+@dataclass
+class Garbage:
+    what: str
+    why: str
+    files: list[str]  # in an order that is safe to stop at
+    bytes: int
+
+
+@dataclass
+class GarbageReport:
+    garbage: list[Garbage]
+    running_builds: int  # while there are any, nothing is looked at
+
+
+def collect(graph: Graph, *, delete: bool, products: bool) -> GarbageReport:
+    """`products` includes outdated exports, models and evaluations."""
+    store = graph.store
+    if not store.children("refs"):
+        return GarbageReport([], 0)
+    with holding(store, "gc") if delete else nullcontext():
+        try:
+            report = _survey(graph, products)
+        except (DataError, PermissionError) as error:
+            raise DataError(
+                f"Nothing was deleted, since what some project needs is unknown. {error}"
+                + (". Ask its owner for the right to read it." * isinstance(error, OSError))
+            ) from error
+        for item in report.garbage if delete else []:
+            store.remove(*item.files)
+            _remove_empty_folders(store, item.files)
+    return report
+
+
+def _survey(graph: Graph, products: bool) -> GarbageReport:
+    store = graph.store
+    builds = leases(store, "build")
+    if running := sum(builds.values()):
+        return GarbageReport([], running)
+    sizes = {
+        f"{folder}/{name}": size
+        for folder in (*OBJECT_KINDS, *_OTHER_FOLDERS)
+        for name, size in store.sizes(folder).items()
+    }
+    lapsed = [name for name, is_live in (builds | leases(store, "gc")).items() if not is_live]
+    abandoned = [name for name in sizes if name.startswith(f"{PARTIAL}/tokassets-")]
+    candidates = [
+        *_unneeded(graph, sizes, products),
+        ("leases", "left by a killed run", lapsed),
+        (PARTIAL, "abandoned writes", abandoned),
+    ]
+    garbage = [
+        Garbage(what, why, present, sum(sizes[name] for name in present))
+        for what, why, files in candidates
+        if (present := [name for name in files if name in sizes])
+    ]
+    return GarbageReport(garbage, 0)
+
+
+def _refs(graph: Graph, names: Iterable[str]) -> tuple[dict[str, Ref], set[str]]:
+    """Every reference by its file, and the files of those that some project needs.
+
+    An asset that was not yet built with its recipe's present settings keeps its last build,
+    which the next one is likely to reuse.
+    """
+    store = graph.store
+    refs: dict[str, Ref] = {}
+    by_asset: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for match in filter(None, map(_REF.fullmatch, names)):
+        if ref := store.read_json(match[0], Ref):
+            refs[match[0]] = ref
+            by_asset[match[1], match[2]].append(match[0])
+    settings = {graph.refs.folder: graph.digests}
+    for folder in {folder for folder, _ in by_asset} - {graph.refs.folder}:
+        if (registration := store.read_json(f"{folder}/{REGISTRATION}", Registration)) is None:
+            raise DataError(
+                f"{store.location(folder)} has lost its {REGISTRATION}. Build that project again, "
+                "or delete the folder if the project is gone."
+            )
+        settings[folder] = registration.settings
+    needed = set()
+    for (folder, key), files in by_asset.items():
+        if digest := settings[folder].get(key):
+            present = f"{folder}/{key}/{digest}.json"
+            needed.add(present if present in refs else max(files, key=lambda n: refs[n].time))
+    return refs, needed
+
+
+def _kind_of(folder: str) -> type[Manifest]:
+    if (kind := OBJECT_KINDS.get(folder.partition("/")[0])) is None:
+        raise DataError(f"{folder} is of a kind that is new to this tokassets. Upgrade it.")
+    return kind
+
+
+def _shard_names(store: Store, manifest: Manifest) -> set[str]:
+    return {shard_name(link.fingerprint) for link in manifest.shards(store)}
+
+
+def _unneeded(graph: Graph, sizes: dict[str, int], products: bool) -> Iterator[Candidate]:
+    store = graph.store
+    refs, needed = _refs(graph, sizes)
+    files: dict[str, list[str]] = defaultdict(list)
+    for match in filter(None, map(_OBJECT.fullmatch, sizes)):
+        if match[2] in OBJECT_KINDS:
+            files[match[1]].append(match[3])
+    manifests = {folder: Manifest.read(store, folder) for folder in files}
+
+    def is_spared(folder: str) -> bool:
+        return _kind_of(folder).IS_PRODUCT and not products
+
+    kept = [ref for name, ref in refs.items() if is_spared(ref.folder) or name in needed]
+    waiting = [folder for ref in kept for folder in (ref.folder, *ref.upstream.values())]
+    waiting += filter(is_spared, files)
+    live: set[str] = set()
+    live_shards: set[str] = set()
+    while waiting:
+        if (folder := waiting.pop()) not in live:
+            stand_in = f"{ElsewhereManifest.KIND}/{folder.rpartition('/')[2]}"
+            live |= {folder}
+            waiting += [stand_in] * (stand_in in files)
+            if manifest := manifests.get(folder):
+                waiting += manifest.lineage()
+                live_shards |= _shard_names(store, manifest)
+    dead = [folder for folder in files if folder not in live]
+    shards: set[str] = set()
+    for manifest in filter(None, map(manifests.get, dead)):
+        with suppress(DamagedError):  # a damaged table owns nothing
+            shards |= _shard_names(store, manifest)
+    # Shards go before the manifests that own them, so that a stopped collection can be finished.
+    yield "shards", "of pieces that no recipe has now", sorted(shards - live_shards)
+    for folder in dead:
+        name = folder.rpartition("/")[2]
+        caches = [f"receipts/{name}/{receipt}" for receipt in store.sizes(f"receipts/{name}")]
+        if manifest := manifests[folder]:
+            own = [*manifest.files, *manifest.unlisted_files(), MANIFEST]
+            caches.append(f"previews/{name}.json")
+            yield folder, "outdated", [*caches, *(f"{folder}/{file}" for file in own)]
+        else:
+            own = _kind_of(folder).unfinished_files(store, folder, files[folder])
+            yield folder, "never finished", [*(f"{folder}/{file}" for file in own), *caches]
+    yield "refs", "to what is outdated", [n for n, ref in refs.items() if ref.folder not in live]
+
+
+def _remove_empty_folders(store: Store, names: list[str]) -> None:
+    if store.is_local:
+        folders = {parent for name in names for parent in list(Path(name).parents)[:-2]}
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):  # it is not empty
+                Path(store.location(str(folder))).rmdir()

@@ -1,0 +1,272 @@
+"""The whole recipe, its stages as a graph, and whether each is up to date."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from itertools import islice
+from typing import Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from tokassets.core.cluster import DaskPool
+from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.core.pool import LocalPool, Pool
+from tokassets.core.settings import Name, Positive, SettingError, Settings, Text, Texts, no_such
+from tokassets.core.stage import Context, Project, Stage
+from tokassets.engine.recipe_file import RecipeFile, Where, explain, find_recipe
+from tokassets.exports.format import Export
+from tokassets.exports.stage import ExportStage
+from tokassets.mixtures.manifest import Mixture
+from tokassets.mixtures.stage import MixtureStage
+from tokassets.models.evaluation import EvaluationStage
+from tokassets.models.model import ModelStage
+from tokassets.models.settings import Evaluation, Model
+from tokassets.packings.manifest import Packing
+from tokassets.packings.stage import PackingStage
+from tokassets.rows.stage import IndexStage
+from tokassets.rows.stream import Dataset
+from tokassets.sources.settings import Source
+from tokassets.sources.stage import SourceStage
+from tokassets.tokenizers.frozen import Tokenizer
+from tokassets.tokenizers.stage import TokenizerStage
+
+MAX_PARTITIONS = 64
+# Each has its `section` among the fields of `Recipe`. Other stages exist as the inputs of these.
+KINDS: list[type[Stage[Any]]] = [
+    TokenizerStage,
+    SourceStage,
+    MixtureStage,
+    PackingStage,
+    ExportStage,
+    ModelStage,
+    EvaluationStage,
+]
+_MOST_PROBLEMS = 10
+State = Literal["fresh", "stale", "partial", "missing"]
+
+
+class Schedule(Settings):
+    """When to build whatever is missing or stale."""
+
+    cron: Text = Field(description="Five cron fields, such as `0 2 * * *`.")
+    timezone: Text = Field("UTC", description="An IANA name, such as `Europe/Paris`.")
+    select: Texts | None = Field(
+        None, description="Asset keys. By default all but models, evaluations and pushes."
+    )
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, cron: str) -> str:
+        from croniter import croniter
+
+        if len(cron.split()) > 5 or not croniter.is_valid(cron, strict=True):
+            raise ValueError(f'{cron!r} is not a cron line; "0 2 * * *" is every day at 02:00')
+        return cron
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_timezone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not a time zone; write it like Europe/Paris") from None
+        return name
+
+
+class Compute(Settings):
+    """Where the heavy work runs."""
+
+    workers: Positive | None = Field(None, description="Local processes; by default the cores.")
+    dask: Text | None = Field(None, description="The address of a Dask scheduler.")
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if self.workers and self.dask:
+            raise SettingError("give either `workers` or `dask`")
+        return self
+
+
+class Recipe(Settings):
+    """Sections, whose entries are described below, and settings of the whole build."""
+
+    name: Text | None = Field(
+        None,
+        description="Who owns this recipe's builds in a shared store. By default, the place of "
+        "the recipe's file.",
+    )
+    store: Text = Field("./store", description="A folder or any fsspec URL.")
+    partitions: Positive = Field(1, description="Of every asset; at most 64.")
+    schedule: Schedule | None = Field(None, description="Build unattended.")
+    compute: Compute = Field(default_factory=Compute, description="Where the heavy work runs.")
+    tokenizers: dict[Name, Tokenizer] = Field({}, description="By name.")
+    sources: dict[Name, Source] = Field({}, description="By name.")
+    mixtures: dict[Name, Mixture] = Field({}, description="By name.")
+    packings: dict[Name, Packing] = Field({}, description="By name.")
+    exports: dict[Name, Export] = Field({}, description="By name.")
+    models: dict[Name, Model] = Field({}, description="By name.")
+    evaluations: dict[Name, Evaluation] = Field({}, description="By name.")
+
+    @model_validator(mode="after")
+    def _has_few_partitions(self) -> Self:
+        if self.partitions > MAX_PARTITIONS:
+            problem = f"at most {MAX_PARTITIONS}; partitions do not limit parallelism"
+            raise SettingError(problem, "partitions")
+        return self
+
+
+class Graph(Project):
+    """Making one reads the recipe and nothing else."""
+
+    def __init__(self, given: str | os.PathLike[str] | None = None) -> None:
+        """`given` is a recipe or its folder; see `find_recipe`."""
+        document = RecipeFile(find_recipe(given))
+
+        def refuse(problems: Iterable[tuple[Where, str]]) -> None:
+            if first := list(islice(problems, _MOST_PROBLEMS)):
+                raise RecipeError("\n".join(document.describe(*problem) for problem in first))
+
+        try:
+            self.recipe = recipe = Recipe.model_validate(document.expanded)
+        except ValidationError as error:
+            refuse(explain(error.errors(), Recipe, document.expanded))
+        super().__init__(document.file, recipe.store, recipe.name, recipe.partitions)
+        self.redact = document.redactor
+        for kind in KINDS:
+            self.declared[kind] = {
+                name: kind(self, name, settings, document.written[kind.section][name])
+                for name, settings in getattr(recipe, kind.section).items()
+            }
+        # A kind follows the links of those before it, so it waits until they are right.
+        for entries in self.declared.values():
+            refuse(filter(None, map(_linked, entries.values())))
+        refuse(self._sort())
+        refuse(
+            (("schedule", "select", place), no_such("asset", key, self.stages))
+            for place, key in enumerate((recipe.schedule and recipe.schedule.select) or [])
+            if key not in self.stages
+        )
+
+    def _sort(self) -> list[tuple[Where, str]]:
+        """Fills `stages`, or gives the circle that prevents it."""
+        stages: dict[str, Stage[Any]] = {}
+        for declared in (stage for entries in self.declared.values() for stage in entries.values()):
+            for stage in (*(s for s in declared.inputs if not s.section), declared):
+                stages.setdefault(stage.key, stage)
+        order = TopologicalSorter({key: [s.key for s in stages[key].inputs] for key in stages})
+        try:
+            self.stages = {key: stages[key] for key in order.static_order()}
+        except CycleError as error:
+            cycle = [stages[key] for key in error.args[1]]
+            names = " -> ".join(stage.name for stage in cycle)
+            return [((cycle[0].section, cycle[0].name), f"needs itself ({names})")]
+        return []
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {key: stage.digest for key, stage in self.stages.items()}
+
+    def stage(self, key: str) -> Stage[Any]:
+        key = key.strip("/")
+        if key not in self.stages:
+            named = [known for known, stage in self.stages.items() if stage.name == key]
+            raise RecipeError(f"In {self.file}, {no_such('asset', key, named or self.stages)}")
+        return self.stages[key]
+
+    def with_upstream(self, keys: Iterable[str]) -> list[str]:
+        """Upstream first."""
+        wanted = {name for stage in map(self.stage, keys) for name in (stage.key, *stage.upstream)}
+        return [key for key in self.stages if key in wanted]
+
+    def open_pool(self, workers: int | None = None) -> Pool:
+        """As `compute` says, unless `workers` is given. It starts nothing until it has a task."""
+        compute = self.recipe.compute
+        if compute.dask and not workers:
+            return DaskPool(compute.dask, self.store)
+        return LocalPool(workers or compute.workers)
+
+
+def _linked(stage: Stage[Any]) -> tuple[Where, str] | None:
+    try:
+        stage.link()
+    except SettingError as problem:
+        return (stage.section, stage.name, *problem.where), str(problem)
+    return None
+
+
+def open_dataset(
+    recipe_path: str | os.PathLike[str],
+    key: str,
+    split: str = "train",
+    fingerprint: str | None = None,
+) -> Dataset:
+    """A mixture or a packing, read straight from the store.
+
+    It opens the last complete build with the recipe's present settings, or the build named by
+    `fingerprint`, and stays on it whatever is built later.
+    """
+    stage = Graph(recipe_path).stage(key)
+    if not isinstance(stage, IndexStage):
+        raise RecipeError(f"open_dataset reads mixture/NAME or packed/NAME, not {key}.")
+    if fingerprint is None:
+        return Dataset(stage.built().address(stage.store), split)
+    if not (re.fullmatch("[0-9a-f]{32}", fingerprint) and (found := stage.find_named(fingerprint))):
+        raise DataError(f"The store has no complete build of {key} with fingerprint {fingerprint}.")
+    return Dataset(found.address(stage.store), split)
+
+
+@dataclass(frozen=True)
+class Freshness:
+    state: State
+    reasons: list[str]
+
+
+def freshness(graph: Graph, keys: Iterable[str] | None = None) -> dict[str, Freshness]:
+    """Of `keys` and their upstream. It lists the sources, and needs no cluster and no write."""
+    states: dict[str, Freshness] = {}
+    with closing(LocalPool(graph.recipe.compute.workers)) as pool:
+        context = Context(pool)
+        for key in graph.with_upstream(keys or graph.stages):
+            try:
+                states[key] = _judge(context, graph.stages[key], states)
+            except TokassetsError as error:
+                states[key] = Freshness("stale", [str(error)])
+    return states
+
+
+def _judge(context: Context, stage: Stage[Any], states: dict[str, Freshness]) -> Freshness:
+    ref = stage.ref()
+    behind = [other.key for other in stage.inputs if states[other.key].state != "fresh"]
+    inherited = list(
+        dict.fromkeys(
+            reason
+            for key in behind
+            for reason in (
+                states[key].reasons
+                if states[key].state == "stale"
+                else [f"{key} is {states[key].state}"]
+            )
+        )
+    )
+    manifest = stage.find(ref.folder) if ref else None
+    if ref and manifest:
+        rebuilt = [
+            f"{other.key} was rebuilt"
+            for other in stage.inputs
+            if not behind and context.ref(other).folder != ref.upstream.get(other.key)
+        ]
+        reasons = inherited or rebuilt or stage.outside_changes(context, manifest)
+        return Freshness("stale" if reasons else "fresh", reasons)
+    if ref:
+        return Freshness("partial", ["some of its files are missing, or it failed a check"])
+    if history := stage.project.refs.history(stage.key):
+        now, then = stage.setting_digests(), history[0].settings
+        changed = [name for name in now | then if now.get(name) != then.get(name)]
+        own = [f"{', '.join(changed)} changed in {stage.key}"] if changed else []
+        return Freshness("stale", own + inherited or ["settings changed upstream"])
+    if not behind and (progress := stage.unfinished(context)):
+        return Freshness("partial", [progress])
+    return Freshness("missing", ["never built"])

@@ -1,0 +1,118 @@
+"""Reads every byte of an asset or of a copied export, and names each file that is wrong."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+from tokassets.core.errors import DataError
+from tokassets.core.manifest import MANIFEST, ContentTest, FileRecord, Manifest, record_of
+from tokassets.core.pool import Pool
+from tokassets.core.shard_file import damaged_shards
+from tokassets.core.store import Store
+from tokassets.engine.graph import Graph
+
+# What Megatron, git and the Hub's client put beside an export's files.
+_LEFT_BY_READERS = re.compile(r"\w+/cache/\w+_indices/.*|\.gitattributes|\.git/.*|\.cache/.*")
+
+
+@dataclass(frozen=True)
+class FileProblem:
+    file: str
+    problem: str
+
+
+@dataclass
+class Verification:
+    files: int
+    bytes: int
+    problems: list[FileProblem]
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, other: "Verification") -> None:
+        self.files += other.files
+        self.bytes += other.bytes
+        self.problems += other.problems
+        self.warnings += other.warnings
+
+
+def verify_key(graph: Graph, key: str, pool: Pool) -> Verification:
+    """An index is verified with all that its rows are read from."""
+    stage = graph.stage(key)
+    if (ref := stage.ref()) is None:
+        raise DataError(f"{stage.key} has no complete build to verify. Run `tokassets build`.")
+    result = Verification(0, 0, [])
+    places = [stage.place(ref.folder)]
+    for root, folder in places:
+        result.add(verify_folder(root, folder, pool, is_copy=False))
+        if result.problems:
+            break
+        manifest = Manifest.load(root, folder)
+        places += [(graph.store, other) for other in manifest.read_through()]
+        links = {link.fingerprint: link for link in manifest.shards(root, used_only=True)}.values()
+        problems = [
+            FileProblem(root.location(error.name), "damaged, missing, or made again")
+            for error in damaged_shards(root, pool, links)
+        ]
+        result.add(Verification(len(links), sum(link.size for link in links), problems))
+    return result
+
+
+def verify_folder(root: Store, folder: str, pool: Pool, *, is_copy: bool = True) -> Verification:
+    root = Store(root.location(folder))
+    sizes, problems = root.sizes(""), []
+    try:
+        manifest = Manifest.read(root, "", checked=False)
+    except DataError as error:
+        return Verification(0, 0, [FileProblem(root.location(MANIFEST), f"unreadable: {error}")])
+    if manifest is None:
+        return Verification(0, 0, [FileProblem(root.location(MANIFEST), "missing")])
+    try:
+        Manifest.read(root, "")
+    except DataError:
+        problems.append(FileProblem(MANIFEST, "altered since it was written"))
+    # The settings of an altered manifest may be anything, so only its checksums are compared.
+    groups: list[tuple[list[str], ContentTest | None]] = (
+        [] if problems else [*manifest.content_tests()]
+    )
+    unlisted = {} if problems else manifest.unlisted_files()
+    absent = [name for name, is_required in unlisted.items() if is_required and name not in sizes]
+    required = {*manifest.files, *(absent if is_copy else [])}
+    problems += [
+        FileProblem(name, "extra: the manifest does not list it")
+        for name in sorted(sizes.keys() - {MANIFEST, *required, *unlisted})
+        if not (problems or _LEFT_BY_READERS.fullmatch(name))
+    ]
+    problems += [FileProblem(name, "missing") for name in sorted(required - sizes.keys())]
+    tested = {name for names, _ in groups for name in names}
+    groups += [([name], None) for name in manifest.files if name not in tested]
+    tasks = [
+        (
+            {n: manifest.files[n] for n in names if n in sizes},
+            test if {*names} <= sizes.keys() else None,
+        )
+        for names, test in groups
+    ]
+    for found in pool.map(partial(_verify_files, root), tasks):
+        problems += found
+    located = [FileProblem(root.location(problem.file), problem.problem) for problem in problems]
+    warnings = [f"{name} is missing; any build writes it again." for name in absent if not is_copy]
+    return Verification(len(sizes), sum(sizes.values()), located, warnings)
+
+
+def _verify_files(
+    root: Store, task: tuple[dict[str, FileRecord], ContentTest | None]
+) -> list[FileProblem]:
+    records, test = task
+    problems = []
+    with ExitStack() as stack:
+        paths = [stack.enter_context(root.reading(name)) for name in records]
+        for (name, record), path in zip(records.items(), paths, strict=True):
+            if (size := path.stat().st_size) != record.bytes:
+                state = "cut short" if size < record.bytes else "too long"
+                problems.append(FileProblem(name, f"{state}: {size:,} of {record.bytes:,} bytes"))
+            elif record_of(path) != record:
+                problems.append(FileProblem(name, "its SHA-256 is not the manifest's"))
+        if test and (found := test(paths)):
+            problems.append(FileProblem(problems[0].file if problems else found[0], found[1]))
+    return problems

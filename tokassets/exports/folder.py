@@ -1,0 +1,295 @@
+"""An export's folder: its data files, made by partition, and the provenance beside them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tokassets.core.manifest import (
+    MANIFEST,
+    Amount,
+    Ledger,
+    Manifest,
+    fingerprint,
+    read_listed,
+    record_of,
+    versions_of,
+)
+from tokassets.core.pool import Pool, Progress
+from tokassets.core.shard_file import Shard, damaged_shards, shard_name
+from tokassets.core.stage import Outcome, Plan, Shares, Tally
+from tokassets.core.store import Store
+from tokassets.exports import croissant
+from tokassets.exports.description import Part, ResolvedExport, cut
+from tokassets.exports.format import (
+    FORMATS,
+    TOKENIZER_FOLDER,
+    ExportDetails,
+    ExportFormat,
+    ExportManifest,
+    Receipt,
+    receipts_of,
+)
+from tokassets.exports.relay import Relayed, dispatch, received
+from tokassets.rows.gather import Bodies, FileBodies, LocalFile
+from tokassets.rows.spans import PADDING, Rows, windows
+from tokassets.rows.stream import Columns, IndexAddress, IndexManifest, ShardTable, Stream
+from tokassets.tokenizers.frozen import PRETRAINED, TokenizerManifest
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    origin: IndexAddress
+    format: ExportFormat
+    columns: list[str]
+    root: Store  # where the export goes
+    folder: str  # below `root`
+    fingerprint: str
+
+
+@lru_cache(1)
+def _stream(origin: IndexAddress, split: str, epoch: int) -> Stream:
+    return origin.stream(split, epoch)
+
+
+def rows_of(origin: IndexAddress, part: Part) -> Rows:
+    return _stream(origin, part.split, part.epoch).rows(part.start, part.stop)
+
+
+def _in_place(table: ShardTable, rows: Rows) -> FileBodies:
+    """The shards of a local store, which the stage has checked."""
+    files = {}
+    for place in np.unique(rows.spans["shard"][rows.spans["shard"] < PADDING]).tolist():
+        entry = table.shards[place]
+        masks_at = Shard.open(table.store, entry).footer.masks_at if table.framing.has_masks else 0
+        files[place] = LocalFile(table.store.location(shard_name(entry.fingerprint)), masks_at)
+    return FileBodies(files)
+
+
+def write_part(job: ExportJob, task: tuple[Part, Relayed | None]) -> Receipt:
+    part, relayed = task
+    stream = _stream(job.origin, part.split, part.epoch)
+    written, max_id = Amount(), 0
+
+    def gathered(rows: Rows, bodies: Bodies) -> Iterator[Columns]:
+        nonlocal written, max_id
+        for window in windows(rows, job.format.window_tokens):
+            columns = stream.columns(window, bodies, job.columns)
+            ids = columns["input_ids"]
+            written += Amount(len(ids.bounds) - 1, len(ids.values))
+            max_id = max(max_id, int(ids.values.max()))
+            yield columns
+
+    with ExitStack() as stack:
+        rows = rows_of(job.origin, part)
+        rows, bodies = (
+            stack.enter_context(received(relayed, rows))
+            if relayed
+            else (rows, _in_place(stream.table, rows))
+        )
+        names = [f"{job.folder}/{name}" for name in part.files]
+        paths = [stack.enter_context(job.root.writing(name, durable=True)) for name in names]
+        records = job.format.write(gathered(rows, bodies), paths) or [*map(record_of, paths)]
+    receipt = Receipt(dict(zip(part.files, records, strict=True)), max_id, part, written)
+    job.origin.store.write_json(f"receipts/{job.fingerprint}/{part.stem}.json", receipt)
+    return receipt
+
+
+@dataclass(kw_only=True)
+class ElsewhereManifest(Manifest):
+    """Stands in the store for an export at a `to`, so that `gc` keeps what traces it."""
+
+    KIND = "elsewhere"
+    IS_PRODUCT = True
+
+
+@dataclass(frozen=True)
+class ExportInputs:
+    store: Store
+    origin: IndexManifest
+    tokenizer: TokenizerManifest
+    settings: ResolvedExport
+    croissants: dict[str, Any]  # by source
+    warnings: list[str]
+
+    @property
+    def format(self) -> ExportFormat:
+        return FORMATS[self.settings.format](self.settings)
+
+    @property
+    def data_fingerprint(self) -> str:
+        return self.settings.data_fingerprint(self.origin.folder)
+
+    @property
+    def whole_fingerprint(self) -> str:
+        """Covers the provenance too. Format 1 named every export so."""
+        files = {
+            n: self.tokenizer.files[f"{PRETRAINED}/{n}"] for n in self.format.tokenizer_files()
+        }
+        decides = {"settings": self.settings.plain(), "croissants": self.croissants}
+        return fingerprint("export", origin=self.origin.fingerprint, tokenizer=files, **decides)
+
+    @cached_property
+    def copies(self) -> dict[str, bytes]:
+        """The files that the export takes over from its sources and its tokenizer."""
+        files = {croissant.source_croissant_name(s): _json(c) for s, c in self.croissants.items()}
+        for name in self.format.tokenizer_files():
+            own = f"{PRETRAINED}/{name}"
+            content = read_listed(self.store, self.tokenizer.folder, own, self.tokenizer.files[own])
+            files[f"{TOKENIZER_FOLDER}/{name}"] = content
+        return files
+
+    def has_data(self, manifest: ExportManifest) -> bool:
+        return manifest.settings.data_fingerprint(manifest.origin) == self.data_fingerprint
+
+    def has_provenance(self, manifest: ExportManifest) -> bool:
+        return manifest.settings.plain() == self.settings.plain() and all(
+            manifest.files.get(name) == record_of(content) for name, content in self.copies.items()
+        )
+
+    def streams(self) -> list[tuple[str, int]]:
+        """The split and epoch of each."""
+        return [
+            (split, epoch)
+            for split in self.origin.split_sizes()
+            for epoch in range(self.settings.epochs if split == "train" else 1)
+        ]
+
+
+def _json(content: Any) -> bytes:
+    return orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+class ExportFolder:
+    """`folder` is below `root`. `earlier` is its manifest, which has the same data."""
+
+    def __init__(
+        self, inputs: ExportInputs, root: Store, folder: str, earlier: ExportManifest | None
+    ) -> None:
+        self._inputs = inputs
+        self._store = inputs.store
+        self._earlier = earlier
+        origin = inputs.origin.address(inputs.store)
+        columns = origin.stream().column_names if inputs.format.keeps_mask else ["input_ids"]
+        name = folder.rpartition("/")[2]
+        self._job = ExportJob(origin, inputs.format, columns, root, folder, name)
+
+    def plan(self, pool: Pool, partitions: Sequence[int]) -> Plan[ExportManifest]:
+        job, earlier = self._job, self._earlier
+        is_whole = earlier and earlier.is_whole(job.root, job.folder)
+        if earlier and is_whole and self._inputs.has_provenance(earlier):
+            shares = _shares(earlier.receipts(), [], partitions)
+            return Plan(lambda _: Outcome(self._locate(earlier), shares, is_new=False))
+        parts = self._parts(pool)
+        done = self._finished(parts)
+        missing = [p for p in parts if p.partition in partitions and p not in done]
+
+        def commit(new: list[Receipt]) -> Outcome[ExportManifest]:
+            known = done | dict(zip(missing, new, strict=True))
+            if len(known) < len(parts):  # another run may have written the others meanwhile
+                known = self._finished(parts) | known
+            receipts = {part: known[part] for part in parts if part in known}
+            is_complete = len(receipts) == len(parts)
+            manifest = self._manifest(receipts, is_complete)
+            if is_complete:
+                self._describe(manifest)
+            return Outcome(manifest, _shares(receipts, missing, partitions), True, is_complete)
+
+        if not missing:
+            return Plan(commit)
+        if earlier:  # or it would pass for whole again, before its new files are checked
+            for part, receipt in done.items():
+                self._store.write_json(f"receipts/{job.fingerprint}/{part.stem}.json", receipt)
+            job.root.remove(f"{job.folder}/{MANIFEST}")
+        with ExitStack() as stack:
+            tasks = list(zip(missing, self._fetch(pool, missing, stack), strict=True))
+            weights = [part.tokens for part in missing]
+            progress = Progress(f"Writing {self._inputs.settings.name}", "tokens", sum(weights))
+            return Plan(commit, partial(write_part, job), tasks, weights, progress, stack.pop_all())
+
+    def _parts(self, pool: Pool) -> list[Part]:
+        if self._earlier:
+            return list(self._earlier.details.parts)
+        parts = []
+        for split, epoch in self._inputs.streams():
+            count = self._inputs.settings.partitions if split == "train" else 1
+            parts += cut(self._job.origin, split, epoch, count, self._job.format.file_tokens, pool)
+        return [replace(part, files=tuple(self._job.format.file_names(part))) for part in parts]
+
+    def _finished(self, parts: list[Part]) -> dict[Part, Receipt]:
+        """Those that were written, and whose files are still there at their size."""
+        sizes = self._job.root.sizes(self._job.folder)
+        receipts = {r.part: r for r in receipts_of(self._store, self._job.fingerprint) if r.part}
+        receipts |= self._earlier.receipts() if self._earlier else {}
+        return {
+            part: receipt
+            for part in parts
+            if (receipt := receipts.get(part))
+            and tuple(receipt.records) == part.files
+            and all(sizes.get(name) == record.bytes for name, record in receipt.records.items())
+        }
+
+    def _fetch(self, pool: Pool, parts: list[Part], stack: ExitStack) -> Sequence[Relayed | None]:
+        """Checks every shard that is used, and from a remote store relays its tokens."""
+        table = self._job.origin.stream().table
+        if not self._store.is_local:
+            scratch = stack.enter_context(self._store.scratch())
+            return dispatch(pool, table, scratch, parts, partial(rows_of, self._job.origin))
+        if damaged := damaged_shards(self._store, pool, table.used.values()):
+            raise damaged[0]
+        return [None] * len(parts)
+
+    def _manifest(self, receipts: dict[Part, Receipt], is_complete: bool) -> ExportManifest:
+        inputs = self._inputs
+        sizes = inputs.origin.split_sizes()
+        due = [sizes[split] for split, _ in inputs.streams()]
+        ledger = Ledger(
+            read=sum(due if is_complete else [part.amount for part in receipts], Amount()),
+            written=sum((receipt.written for receipt in receipts.values()), Amount()),
+        )
+        max_id = max((receipt.max_id for receipt in receipts.values()), default=0)
+        return ExportManifest(
+            kind=f"{ExportManifest.KIND}/{inputs.settings.format}",
+            fingerprint=self._job.fingerprint,
+            versions=versions_of("tokenizers", "transformers", "numpy", "pyarrow"),
+            settings=inputs.settings,
+            needs=[inputs.origin.folder],
+            files={name: record for r in receipts.values() for name, record in r.records.items()},
+            ledger=ledger,
+            warnings=inputs.warnings,
+            details=ExportDetails(self._job.columns, max_id, list(receipts)),
+        )
+
+    def _describe(self, manifest: ExportManifest) -> None:
+        """Write the provenance, in place of any earlier one."""
+        root, folder = self._job.root, self._job.folder
+        for name, content in (self._inputs.copies | manifest.format.sidecars(manifest)).items():
+            manifest.put(root, name, content, folder)
+        manifest.put(root, croissant.CROISSANT, _json(croissant.describe(manifest)), folder)
+        outdated = self._earlier.files.keys() - manifest.files.keys() if self._earlier else ()
+        root.remove(*(f"{folder}/{name}" for name in outdated))
+        self._locate(manifest)
+
+    def _locate(self, manifest: ExportManifest) -> ExportManifest:
+        root, folder = self._job.root, self._job.folder
+        for name, content in manifest.format.located(root, folder, manifest).items():
+            if not root.exists(f"{folder}/{name}") or root.read(f"{folder}/{name}") != content:
+                root.write(f"{folder}/{name}", content, durable=True)
+        stand_in = ElsewhereManifest(fingerprint=manifest.fingerprint, needs=manifest.needs)
+        if folder != manifest.folder and not ElsewhereManifest.read(self._store, stand_in.folder):
+            stand_in.commit(self._store)
+        return manifest
+
+
+def _shares(receipts: dict[Part, Receipt], new: list[Part], partitions: Sequence[int]) -> Shares:
+    shares = {partition: Tally() for partition in partitions}
+    written_now = set(new)
+    for part, receipt in receipts.items():
+        if tally := shares.get(part.partition):
+            size = sum(record.bytes for record in receipt.records.values())
+            tally.count(part in written_now, part.amount.rows, part.tokens, size)
+    return shares

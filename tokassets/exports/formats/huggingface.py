@@ -1,0 +1,265 @@
+"""A Hugging Face data set: Parquet files, a card, and `sae_lens.json` for fixed-length blocks.
+
+SAELens hands its `tokenizer_name` to AutoTokenizer, to compare vocabularies, and raises if that
+fails. A Hub id loads anywhere. A local tokenizer loads only by its full path, so the export
+carries a copy, and the file that points at it has no checksum.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import orjson
+
+from tokassets.core.errors import DataError, retrying
+from tokassets.core.manifest import MANIFEST, record_of
+from tokassets.core.store import Store
+from tokassets.exports.description import Part
+from tokassets.exports.format import TOKENIZER_FOLDER, ExportFormat, ExportManifest
+from tokassets.rows.spans import starts_of
+from tokassets.rows.stream import Column, Columns
+
+# What an earlier export may have left in a repository. Anything else there is not ours.
+_OURS = re.compile(
+    r"data/(train(_epoch_\d+)?|validation)-\d+-of-\d+\.parquet|sources/\w+\.croissant\.json"
+    r"|sae_lens\.json|tokenizer/tokenizer(_config)?\.json"
+)
+SAE_LENS = "sae_lens.json"
+_COLUMNS = {
+    "input_ids": "Token ids.",
+    "attention_mask": "All ones.",
+    "labels": "The ids, unshifted, with -100 where a token is not trained.",
+    "seq_lengths": "The lengths of the documents in the block.",
+}
+
+
+def _push(root: Store, folder: str, manifest: ExportManifest, repo: str, private: bool) -> str:
+    """In one commit, or in none if the repository holds it already."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    def attempt() -> str:
+        api, names = HfApi(), [*manifest.files, MANIFEST]
+        created = api.create_repo(repo, repo_type="dataset", private=private, exist_ok=True)
+        full_name = created.repo_id
+        if private and not api.dataset_info(full_name).private:
+            raise DataError(
+                f"{repo} already exists on the Hub and is public, so nothing was pushed. Make it "
+                "private there, or set `private: false`. The export itself is finished."
+            )
+        ours = filter(_OURS.fullmatch, api.list_repo_files(full_name, repo_type="dataset"))
+        with ExitStack() as stack:
+            paths = [stack.enter_context(root.reading(f"{folder}/{name}")) for name in names]
+            for (name, record), path in zip(manifest.files.items(), paths, strict=False):
+                if record_of(path) != record:
+                    raise DataError(
+                        f"{root.location(f'{folder}/{name}')} is damaged, so nothing was pushed. "
+                        "Delete it and run `tokassets build`."
+                    )
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
+                *(CommitOperationAdd(name, path) for name, path in zip(names, paths, strict=True)),
+                *(CommitOperationDelete(name) for name in ours if name not in names),
+            ]
+            message = f"tokassets export {manifest.fingerprint}"
+            return api.create_commit(
+                full_name, operations, commit_message=message, repo_type="dataset"
+            ).oid
+
+    try:
+        return retrying(attempt, f"pushing to {repo}")
+    except (HfHubHTTPError, HFValidationError) as error:
+        raise DataError(
+            f"The Hub refused the push to {repo}: {error}\nCheck the name, and log in with a write "
+            "token (`hf auth login`, or $HF_TOKEN). The export itself is finished."
+        ) from error
+
+
+class HuggingFace(ExportFormat):
+    name = "huggingface"
+    keeps_mask = True
+    media_types: ClassVar = {".parquet": "application/x-parquet"}
+    window_tokens = 1 << 21
+    push = staticmethod(_push)
+
+    def file_names(self, part: Part) -> list[str]:
+        return [f"data/{part.label}-{part.number:05}-of-{part.count:05}.parquet"]
+
+    def write(self, windows: Iterable[Columns], paths: list[Path]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with ExitStack() as stack:
+            writer = None
+            for window in windows:
+                table = pa.table(
+                    {
+                        name: pa.ListArray.from_arrays(
+                            column.bounds.astype(np.int32),
+                            column.values.astype(np.int8 if name == "attention_mask" else np.int32),
+                        )
+                        for name, column in window.items()
+                    }
+                )
+                writer = writer or stack.enter_context(
+                    pq.ParquetWriter(
+                        paths[0], table.schema, compression="zstd", write_statistics=False
+                    )
+                )
+                writer.write_table(table)
+
+    def read(self, paths: list[Path]) -> Iterator[Columns]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            with pq.ParquetFile(paths[0]) as file:
+                for group in range(file.num_row_groups):
+                    table = file.read_row_group(group)
+                    arrays = {name: table[name].combine_chunks() for name in table.column_names}
+                    yield {
+                        name: Column(
+                            a.flatten().to_numpy(), starts_of(a.value_lengths().to_numpy())
+                        )
+                        for name, a in arrays.items()
+                    }
+        except (pa.ArrowException, OSError, AttributeError) as error:
+            raise ValueError(f"it cannot be read ({error})") from error
+
+    @property
+    def _serves_sae_lens(self) -> bool:
+        return self.export.packing is not None and self.export.packing.method != "whole"
+
+    def tokenizer_files(self) -> Sequence[str]:
+        is_carried = self._serves_sae_lens and self.export.tokenizer.hub is None
+        return ("tokenizer.json", "tokenizer_config.json") if is_carried else ()
+
+    def sidecars(self, manifest: ExportManifest) -> dict[str, bytes]:
+        files = {"README.md": _card(manifest).encode()}
+        if self._serves_sae_lens and (hub := self.export.tokenizer.hub):
+            files[SAE_LENS] = _sae_lens(manifest, hub)
+        return files
+
+    def located(self, root: Store, folder: str, manifest: ExportManifest) -> dict[str, bytes]:
+        """A URL would not load as a tokenizer; with no file, SAELens goes on."""
+        if not (root.is_local and self.tokenizer_files()):
+            return {}
+        return {SAE_LENS: _sae_lens(manifest, root.location(f"{folder}/{TOKENIZER_FOLDER}"))}
+
+    def located_names(self) -> dict[str, bool]:
+        return {SAE_LENS: False} if self.tokenizer_files() else {}
+
+    def croissant_records(self, manifest: ExportManifest) -> list[tuple[Any, Any]]:
+        labels = dict.fromkeys(part.label for part in manifest.details.parts)
+        return [_parquet_split(label, manifest.details.columns) for label in labels]
+
+
+def _parquet_split(label: str, columns: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    files = f"{label}_files"
+    file_set = {
+        "@type": "cr:FileSet",
+        "@id": files,
+        "name": files,
+        "encodingFormat": "application/x-parquet",
+        "includes": f"data/{label}-*.parquet",
+    }
+    fields = [
+        {
+            "@type": "cr:Field",
+            "@id": f"{label}/{column}",
+            "name": column,
+            "description": _COLUMNS[column],
+            "dataType": "sc:Integer",
+            "isArray": True,
+            "arrayShape": "-1",
+            "source": {"fileSet": {"@id": files}, "extract": {"column": column}},
+        }
+        for column in columns
+    ]
+    return file_set, {"@type": "cr:RecordSet", "@id": label, "name": label, "field": fields}
+
+
+def _plain(text: object) -> str:
+    """`text` on one line, with nothing in it that Markdown or HTML would act on."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+    return re.sub(r"([\\`*_\[\]<>|&!#~$:@])", r"\\\1", line).replace("www.", r"www\.")
+
+
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([_plain(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _card(manifest: ExportManifest) -> str:
+    settings, rows, tokens = manifest.settings, Counter[str](), Counter[str]()
+    for part in manifest.details.parts:
+        rows[part.label] += part.stop - part.start
+        tokens[part.label] += part.tokens
+    config = {
+        "config_name": "default",
+        # `load_dataset` keys its cache by this, so it cannot serve the rows of another build.
+        "description": f"tokassets export {manifest.fingerprint}",
+        "data_files": [{"split": label, "path": f"data/{label}-*"} for label in rows],
+    }
+    sources = _markdown_table(
+        ["Source", "Origin", "Revision", "Licence", "Share of training tokens"],
+        (
+            [
+                name,
+                source.hub or source.url or "files",
+                source.revision or "",
+                ", ".join(source.licenses) or "not stated",
+                f"{source.share:.2%}",
+            ]
+            for name, source in settings.sources.items()
+        ),
+    )
+    splits = _markdown_table(
+        ["Split", "Rows", "Tokens"], ([s, f"{rows[s]:,}", f"{tokens[s]:,}"] for s in rows)
+    )
+    columns = ", ".join(f"`{name}`" for name in manifest.details.columns)
+    return f"""---
+configs: {orjson.dumps([config]).decode()}
+tags: [tokassets, pretokenized]
+---
+
+# {_plain(settings.name)}
+
+{_plain(settings.summary)} Columns: {columns}.
+
+{splits}
+
+## Sources
+
+{sources}
+
+Each source's own terms apply. `manifest.json` has every setting and checksum, and
+`croissant.json` the provenance; `tokassets verify FOLDER` checks a copy.
+"""
+
+
+def _sae_lens(manifest: ExportManifest, tokenizer_name: str) -> bytes:
+    packing, sources = manifest.settings.packing, manifest.settings.sources
+    assert packing is not None
+    only = next(iter(sources.values())) if len(sources) == 1 else None
+    content = {
+        "sae_lens_version": f"tokassets {manifest.versions['tokassets']}",
+        "tokenizer_name": tokenizer_name,
+        "original_dataset": ", ".join(source.hub or name for name, source in sources.items()),
+        "original_dataset_name": only and only.config,
+        "original_split": only and only.split,
+        "original_data_files": None,
+        "original_column_name": only and only.reading.get("text"),
+        "context_size": packing.seq_len,
+        "shuffled": packing.shuffle,
+        "seed": packing.seed,
+        "begin_batch_token": packing.begin_block,
+        "begin_sequence_token": manifest.settings.mixture.begin,
+        "sequence_separator_token": packing.separator,
+        "disable_concat_sequences": packing.method == "single",
+        "use_chat_formatting": False,
+    }
+    return orjson.dumps(content, option=orjson.OPT_INDENT_2)

@@ -1,0 +1,152 @@
+"""Megatron's indexed data set: a `.bin` of ids end to end, and its `.idx`.
+
+    MAGIC, version (u64), dtype code (u8), sequences S (u64), documents + 1 (u64),
+    lengths (i32[S]), byte offsets (i64[S]), document boundaries (i64[S + 1])
+
+Each row is one sequence and one document.
+"""
+
+import hashlib
+import os
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from tokassets.core.errors import without_credentials
+from tokassets.core.manifest import FileRecord, record_of
+from tokassets.core.pool import InlinePool, Pool
+from tokassets.core.store import Store
+from tokassets.exports.description import Part
+from tokassets.exports.format import ExportFormat, ExportManifest
+from tokassets.packings.manifest import Packing
+from tokassets.rows.spans import Integers, starts_of
+from tokassets.rows.stream import Column, Columns
+
+DATA_ARGS = "data_args.json"
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPE_CODES = {"int32": 4, "uint16": 8}
+_MANY_ROWS = 10_000_000
+
+
+def encode_index(lengths: NDArray[Any], dtype: str) -> bytes:
+    count, offsets = len(lengths), starts_of(lengths)[:-1] * np.dtype(dtype).itemsize
+    header = _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, count + 1)
+    arrays = (lengths.astype("<i4"), offsets.astype("<i8"), np.arange(count + 1, dtype="<i8"))
+    return header + b"".join(array.tobytes() for array in arrays)
+
+
+def decode_index(content: bytes, bin_bytes: int) -> tuple[Integers, str]:
+    """The lengths and the dtype, if the index is well formed and covers exactly `bin_bytes`."""
+    if len(content) < _HEADER.size:
+        raise ValueError("the index is cut short")
+    _, _, code, count, _ = _HEADER.unpack_from(content)
+    dtype = next((name for name, known in _DTYPE_CODES.items() if known == code), None)
+    if dtype is None or len(content) != _HEADER.size + 20 * count + 8:
+        raise ValueError("the index's header does not agree with its size")
+    lengths = np.frombuffer(content, "<i4", count, _HEADER.size).astype(np.int64)
+    if (lengths <= 0).any() or content != encode_index(lengths, dtype):
+        raise ValueError("the index's offsets do not agree with its lengths")
+    if (covered := int(lengths.sum()) * np.dtype(dtype).itemsize) != bin_bytes:
+        raise ValueError(f"the index covers {covered:,} bytes, and the data has {bin_bytes:,}")
+    return lengths, dtype
+
+
+def index_agrees_with_data(root: Store, at: str, export: ExportManifest, pool: Pool) -> str | None:
+    """Each `.idx` is well formed, and covers exactly its `.bin` and its rows."""
+    sizes = root.sizes(at)
+    tasks = [(part, sizes.get(f"{part.stem}.bin", 0)) for part in export.details.parts]
+    is_small = export.ledger.written.rows < _MANY_ROWS  # read sooner than a worker starts
+    problems = (InlinePool() if is_small else pool).map(partial(_check, root, at), tasks)
+    return next(filter(None, problems), None)
+
+
+def _check(root: Store, folder: str, task: tuple[Part, int]) -> str | None:
+    part, bin_bytes = task
+    name = f"{folder}/{part.stem}.idx"
+    try:
+        lengths, _ = decode_index(root.read(name), bin_bytes)
+        if (len(lengths), lengths.sum()) != (part.stop - part.start, part.tokens):
+            raise ValueError("it does not hold the rows that the manifest lists")
+    except ValueError as error:
+        return f"{root.location(name)}: {error}. Delete it and build again."
+    return None
+
+
+class Megatron(ExportFormat):
+    name = "megatron"
+    dtypes = ("uint16", "int32")
+    # Megatron cannot sample from a prefix shorter than its context.
+    file_tokens = (1 << 18, 1 << 30)
+    window_tokens = 1 << 22
+    checks = (index_agrees_with_data,)
+
+    def file_names(self, part: Part) -> list[str]:
+        return [f"{part.stem}.bin", f"{part.stem}.idx"]
+
+    def write(self, windows: Iterable[Columns], paths: list[Path]) -> list[FileRecord]:
+        dtype = self.export.dtype
+        lengths, digest = [], hashlib.sha256()
+        hashed: Future[None] | None = None
+        with paths[0].open("wb") as file, ThreadPoolExecutor(1) as hasher:
+            for window in windows:
+                ids = window["input_ids"].values.astype(dtype, copy=False).view(np.uint8).data
+                if hashed:
+                    hashed.result()
+                hashed = hasher.submit(digest.update, ids)
+                file.write(ids)
+                if sys.platform == "linux":
+                    # Starts writing to disk, so the final sync waits less, and frees the pages that
+                    # are there, so the next window reuses them and evicts no shard from the cache.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                lengths.append(np.diff(window["input_ids"].bounds))
+            size = file.tell()
+        index = encode_index(np.concatenate(lengths), dtype)
+        paths[1].write_bytes(index)
+        return [FileRecord(size, digest.hexdigest()), record_of(index)]
+
+    def read(self, paths: list[Path]) -> Iterator[Columns]:
+        lengths, dtype = decode_index(paths[1].read_bytes(), paths[0].stat().st_size)
+        starts, row = starts_of(lengths), 0
+        with paths[0].open("rb") as file:
+            while row < len(lengths):
+                stop = min(len(lengths), int(starts.searchsorted(starts[row] + self.window_tokens)))
+                ids = np.fromfile(file, dtype=dtype, count=starts[stop] - starts[row])
+                yield {"input_ids": Column(ids, starts[row : stop + 1] - starts[row])}
+                row = stop
+
+    @classmethod
+    def warnings(cls, packing: Packing | None) -> list[str]:
+        if packing is None:
+            return []
+        if packing.method == "whole":
+            return [
+                "Megatron's GPTDataset joins and re-cuts whatever it is given, which undoes "
+                f"`whole`. Export the mixture {packing.mixture!r} instead."
+            ]
+        return [
+            "Megatron's GPTDataset reshuffles these blocks, and keeps them aligned only with "
+            f"--seq-length {packing.seq_len}; the last label of each then comes from "
+            "another block."
+        ]
+
+    def located(self, root: Store, folder: str, manifest: ExportManifest) -> dict[str, bytes]:
+        """For `--per-split-data-args-path`. Unweighted prefixes would not be sampled by size."""
+        blends: dict[str, list[str]] = {}
+        for part in manifest.details.parts:
+            if part.epoch == 0:
+                prefix = without_credentials(root.location(f"{folder}/{part.stem}"))
+                blends.setdefault(part.split, []).extend([str(part.tokens), prefix])
+        arguments = {"train": blends["train"], "valid": blends.get("validation"), "test": None}
+        return {DATA_ARGS: orjson.dumps(arguments, option=orjson.OPT_INDENT_2)}
+
+    def located_names(self) -> dict[str, bool]:
+        return {DATA_ARGS: True}

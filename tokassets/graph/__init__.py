@@ -1,1 +1,0 @@
-"""The recipe as nodes: keys, dependencies, fingerprints and freshness."""

@@ -1,0 +1,186 @@
+"""The asset `mixture/NAME`."""
+
+import math
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from tokassets.core.settings import SettingError, no_such
+from tokassets.core.stage import Chart, Check, Context, Metadata, Table
+from tokassets.mixtures.manifest import Mixture, MixtureManifest
+from tokassets.mixtures.mix import MixtureInputs, build_mixture
+from tokassets.mixtures.supply import IndexFile
+from tokassets.rows.gather import Framing
+from tokassets.rows.stage import IndexStage
+from tokassets.rows.stream import ShardEntry
+from tokassets.shards.stage import ShardsStage
+from tokassets.sources.stage import SourceStage
+from tokassets.tokenizers.encoder import unload_encoders
+from tokassets.tokenizers.frozen import Frozen
+from tokassets.tokenizers.stage import TokenizerStage
+
+
+class MixtureStage(IndexStage[MixtureManifest]):
+    prefix = noun = "mixture"
+    section = "mixtures"
+    manifest_type = MixtureManifest
+    description = "Which documents to train on, and in what order."
+    settings: Mixture
+
+    def link(self) -> None:
+        mixture, tokenizers = self.settings, self.project.entries(TokenizerStage)
+        if mixture.tokenizer is None and len(tokenizers) != 1:
+            raise SettingError("declare one tokenizer, or choose one with `tokenizer:`")
+        chosen = mixture.tokenizer or next(iter(tokenizers))
+        self.tokenizer = self.named(TokenizerStage, chosen, "tokenizer")
+        self.sources = [
+            self.named(SourceStage, name, *["buckets", label] * bool(mixture.buckets), "sources", n)
+            for label, bucket in mixture.strata.items()
+            for n, name in enumerate(bucket.sources)
+        ]
+        self.has_masks = any(source.kind.has_mask for source in self.sources)
+        self.takes_markers = any(source.kind.takes_markers for source in self.sources)
+        self.shards = {source.name: ShardsStage(self.tokenizer, source) for source in self.sources}
+        self._excluded_splits: list[tuple[MixtureStage, str]] = []
+        for place, entry in enumerate(mixture.exclude or []):
+            self._link_excluded(entry, "exclude", place)
+        others = dict.fromkeys(other for other, _ in self._excluded_splits)
+        self.inputs = [*self.shards.values(), *others]
+
+    def _link_excluded(self, entry: str, *at: str | int) -> None:
+        sources, mixtures = self.project.entries(SourceStage), self.project.entries(MixtureStage)
+        name, _, split = entry.partition("/")
+        known = [*sources, *(f"{m}/{split}" for m in mixtures for split in ("train", "validation"))]
+        if entry not in known:
+            raise SettingError(no_such("source or split", entry, known), *at)
+        if entry in self.settings.source_names:
+            raise SettingError(f"{entry!r} is also one of its sources; remove one", *at)
+        if split == "validation" and not mixtures[name].settings.holdout:
+            raise SettingError(f"{entry!r} is empty; give that mixture a `holdout`", *at)
+        if split:
+            self._excluded_splits.append((mixtures[name], split))
+        else:
+            self.shards[name] = ShardsStage(self.tokenizer, sources[name])
+
+    def identity(self) -> dict[str, Any]:
+        return self.settings.identity() | {"order of buckets": list(self.settings.strata)}
+
+    def framing(self, frozen: Frozen) -> Framing:
+        """Refuses a marker that the tokenizer lacks, if any document would take it."""
+        begin = end = None
+        if self.takes_markers:
+            with self.naming():
+                begin = frozen.marker(self.settings.begin_document, "begin_document")
+                end = frozen.marker(self.settings.end_document, "end_document")
+        return Framing(frozen.dtype, begin, end, self.has_masks)
+
+    def check_tokenizer(self, frozen: Frozen) -> None:
+        self.framing(frozen)
+
+    def _inputs(self, context: Context) -> MixtureInputs:
+        def entries(source: str, bucket: int) -> list[ShardEntry]:
+            names = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
+            return [
+                ShardEntry(source, bucket=bucket, **{name: getattr(shard, name) for name in names})
+                for shard in context.manifest(self.shards[source]).details.shards
+            ]
+
+        frozen = self.tokenizer.frozen(context)
+        unmarked = {source.name for source in self.sources if not source.kind.takes_markers}
+        inputs = MixtureInputs(self.settings, self.framing(frozen), frozen.folder, [], unmarked)
+        for place, bucket in enumerate(self.settings.strata.values()):
+            inputs.shards.extend(e for source in bucket.sources for e in entries(source, place))
+        for name in (name for name in self.settings.exclude or [] if name in self.shards):
+            inputs.excluded_shards.extend(entries(name, 0))
+        for stage, split in self._excluded_splits:
+            other = context.manifest(stage)
+            inputs.excluded_files.extend(
+                IndexFile(other.folder, file.name, other.files[file.name])
+                for file in other.details.splits[split].files
+            )
+        return inputs
+
+    def make(self, context: Context) -> tuple[MixtureManifest, bool]:
+        inputs = self._inputs(context)
+        found = self.find_named(inputs.fingerprint)
+        context.pool.tell_idle(unload_encoders)
+        with self.naming():
+            return found or build_mixture(self.store, context.pool, inputs), not found
+
+    def outside_changes(self, context: Context, manifest: MixtureManifest) -> list[str]:
+        is_same = self._inputs(context).fingerprint == manifest.fingerprint
+        return [] if is_same else [f"a shard of {self.key} was made again"]
+
+    @property
+    def checks(self) -> list[Check]:
+        return [*super().checks, shares_match_weights]
+
+    def metadata(self, context: Context, manifest: MixtureManifest) -> Metadata:
+        unit = manifest.settings.unit
+        splits = manifest.details.splits
+        rows = []
+        for bucket in manifest.settings.buckets:
+            result = splits["train"].buckets[bucket.name]
+            achieved = result.counted_in(unit)
+            supply = manifest.details.supply[bucket.name]
+            rows.append(
+                {
+                    "bucket": bucket.name,
+                    "requested": f"{float(Fraction(bucket.share)):.3%}",
+                    "achieved": f"{achieved / splits['train'].counted_in(unit):.3%}",
+                    unit: f"{achieved:,}",
+                    "miss": f"{result.miss:,}",
+                    "passes": f"{achieved / supply:.2f}",
+                    "unused": f"{supply - result.first_pass:,}",
+                }
+            )
+        sizes = {f"{name}_tokens": split.tokens for name, split in splits.items()}
+        return sizes | {"shares": Table(rows)} | super().metadata(context, manifest)
+
+    def charts(self, manifest: MixtureManifest) -> dict[str, Chart]:
+        charts: dict[str, Chart] = {"lengths": partial(_draw_lengths, manifest)}
+        if len(manifest.settings.buckets) > 1:
+            charts["shares_along_stream"] = partial(_draw_shares, manifest)
+        return charts
+
+
+def shares_match_weights(context: Context, manifest: MixtureManifest) -> str | None:
+    """Targets follow the weights, and each bucket is within one document of its target."""
+    settings = manifest.settings
+    for name, split in manifest.details.splits.items():
+        budget = sum(result.target for result in split.buckets.values())
+        for bucket in settings.buckets:
+            result = split.buckets[bucket.name]
+            achieved = result.counted_in(settings.unit)
+            due = Fraction(bucket.share) * budget
+            is_near = 0 <= result.target - achieved < manifest.details.longest
+            if abs(result.target - due) >= settings.align or not is_near:
+                return f"bucket {bucket.name!r} of {name} has {achieved:,} of {float(due):,.0f}"
+    return None
+
+
+def _draw_lengths(manifest: MixtureManifest, axes: Any) -> None:
+    train = manifest.details.splits["train"]
+    axes.set_title("Lengths of documents", loc="left")
+    counts: dict[int, int] = {}
+    for length, count in train.lengths:
+        half_octave = int(2 * math.log2(length + 0.5))
+        counts[half_octave] = counts.get(half_octave, 0) + count
+    axes.bar([n / 2 for n in counts], list(counts.values()), width=0.46, align="edge")
+    powers = range(min(counts) // 2, max(counts) // 2 + 2, 1 + (max(counts) - min(counts)) // 16)
+    axes.set_xticks(powers, [f"{2**power:,}" for power in powers])
+    axes.set(xlabel="tokens", ylabel="documents", yscale="log", ylim=(0.5, None))
+
+
+def _draw_shares(manifest: MixtureManifest, axes: Any) -> None:
+    train = manifest.details.splits["train"]
+    axes.set_title("Shares along the stream", loc="left")
+    points = [point for point in train.curve if sum(point)]
+    along = [100 * sum(point) / train.counted_in(manifest.settings.unit) for point in points]
+    for place, bucket in enumerate(manifest.settings.buckets):
+        shares = [100 * point[place] / sum(point) for point in points]
+        [line] = axes.plot(along, shares, label=bucket.name)
+        axes.axhline(100 * float(Fraction(bucket.share)), color=line.get_color(), linestyle=":")
+    axes.figure.subplots_adjust(right=0.78)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+    axes.set(xlabel="% of the stream (dotted: the weight)", ylabel="% so far", ylim=(0, None))

@@ -1,0 +1,303 @@
+"""The asset `evaluation/NAME`: shards scored in a child, merged, and set side by side.
+
+A model's scores are an object of their own, so a model added to a table is the only one scored.
+"""
+
+import io
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import orjson
+from pydantic import Field, TypeAdapter
+
+from tokassets.core.errors import DataError
+from tokassets.core.manifest import (
+    Manifest,
+    Record,
+    fingerprint,
+    read_listed,
+    record_of,
+    versions_of,
+)
+from tokassets.core.pool import InlinePool
+from tokassets.core.settings import SettingError
+from tokassets.core.stage import Context, Markdown, Metadata, markdown_image
+from tokassets.core.store import Store
+from tokassets.mixtures.stage import MixtureStage
+from tokassets.models.child import (
+    ChildStage,
+    Draft,
+    Say,
+    advance,
+    announce,
+    rank_and_count,
+    run_in_child,
+)
+from tokassets.models.items import (
+    Figures,
+    Items,
+    Scores,
+    items_identity,
+    merge,
+    read_questions,
+    read_texts,
+    split_texts,
+    summarize,
+)
+from tokassets.models.model import ModelStage, fetch, folder_of, sole_use, workspace
+from tokassets.models.settings import Evaluation
+from tokassets.sources.inventory import pin_source
+from tokassets.sources.pieces import Origin, Piece
+from tokassets.sources.reader import Corpus
+from tokassets.sources.settings import Source
+from tokassets.sources.stage import SourceStage
+
+# Each figure's heading and format.
+_COLUMNS = {
+    "accuracy": ("Accuracy", ".3f"),
+    "accuracy_per_token": ("Accuracy, per token", ".3f"),
+    "accuracy_per_character": ("Accuracy, per character", ".3f"),
+    "bits_per_byte": ("Bits per byte", ".4f"),
+    "nll_per_token": ("NLL per token", ".4f"),
+    "perplexity": ("Perplexity", ",.2f"),
+    "tokens": ("Tokens", ","),
+}
+_PLOTTED = ("accuracy", "accuracy_per_token", "accuracy_per_character", "bits_per_byte")
+SCORES, MARKDOWN, JSON, PLOT = "scores.json", "results.md", "results.json", "results.png"
+
+
+def markdown(table: dict[str, Figures]) -> str:
+    first = next(iter(table.values()))
+    columns = [name for name in _COLUMNS if name in first]
+    rows = [
+        ["Model", *(_COLUMNS[name][0] for name in columns)],
+        ["---", *("--:" for _ in columns)],
+        *([model, *(_cell(row, name) for name in columns)] for model, row in table.items()),
+    ]
+    notes = ["± is one standard error."]
+    if "questions" in first:
+        notes.append(f"Questions: {first['questions']:,}.")
+    if "documents" in first:
+        notes.append(
+            f"Documents: {first['documents']:,}, with {first['bytes']:,} bytes. Across tokenizers "
+            "only bits per byte compares; NLL and perplexity do not."
+        )
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{' '.join(notes)}\n"
+
+
+def _cell(figures: Figures, name: str) -> str:
+    form = _COLUMNS[name][1]
+    parts = (figures[name], figures.get(f"{name}_stderr"))
+    return " ± ".join(format(part, form) for part in parts if part is not None)
+
+
+def plot(table: dict[str, Figures]) -> bytes:
+    """A PNG with a panel for each figure that compares across tokenizers."""
+    from matplotlib.figure import Figure
+
+    names = [name for name in _PLOTTED if name in next(iter(table.values()))]
+    figure = Figure(figsize=(1.2 + 2.6 * len(names), 1.2 + 0.35 * len(table)), layout="constrained")
+    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    for panel, name in zip(panels, names, strict=True):
+        values = [row[name] for row in table.values()]
+        errors = [row[f"{name}_stderr"] or 0 for row in table.values()]
+        panel.errorbar(values, list(table), xerr=errors, fmt="o", capsize=3)
+        panel.set_title(_COLUMNS[name][0], fontsize=10)
+        panel.set_xlabel("lower is better" if name == "bits_per_byte" else "higher is better")
+        panel.grid(axis="x", alpha=0.3)
+    panels[0].set_ylim(len(table) - 0.5, -0.5)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    return image.getvalue()
+
+
+class EvaluationOrigin(Record):
+    """What decided a table. One model's scores have only `model`, its folder."""
+
+    models: list[tuple[str, str]] = Field([])  # names and folders, in the order of the rows
+    questions: str | None = None
+    text: str | None = None
+
+
+class EvaluationReport(Record):
+    models: dict[str, Figures] = Field({})
+
+
+@dataclass(kw_only=True)
+class EvaluationManifest(Manifest):
+    KIND = "evaluations"
+    IS_PRODUCT = True
+
+    settings: EvaluationOrigin = field(default_factory=EvaluationOrigin)
+    details: EvaluationReport = field(default_factory=EvaluationReport)
+
+    def lineage(self) -> list[str]:
+        return [*self.needs, *(folder for _, folder in self.settings.models)]
+
+
+def evaluate(
+    store: Store,
+    manifest: EvaluationManifest,
+    settings: Evaluation,
+    say: Say,
+    *,
+    models: dict[str, str],
+    items: Items,
+) -> EvaluationManifest:
+    """Fill and commit `manifest` with the table of `models`, which are folders by name."""
+    content = record_of(orjson.dumps(items)).sha256
+    table = {}
+    for name, model in models.items():
+        key = fingerprint("scores", model=model, items=content, max_length=settings.max_length)
+        scored = EvaluationManifest.find(store, f"{EvaluationManifest.KIND}/{key}") or _score_model(
+            store, key, name, model, items, settings, say
+        )
+        scores = _parse(read_listed(store, scored.folder, SCORES, scored.files[SCORES]))
+        table[name] = summarize(scores)
+        manifest.needs.append(scored.folder)
+        if lossy := sum(not score.lossless for score in scores.texts):
+            manifest.warnings.append(
+                f"The tokenizer of {name!r} changes or drops part of {lossy:,} of the "
+                f"{len(scores.texts):,} texts, which can flatter its bits per byte."
+            )
+    manifest.details = EvaluationReport(models=table)
+    manifest.put(store, MARKDOWN, markdown(table).encode())
+    manifest.put(store, JSON, orjson.dumps(table, option=orjson.OPT_INDENT_2))
+    manifest.put(store, PLOT, plot(table))
+    return manifest.commit(store)
+
+
+def _score_model(
+    store: Store, key: str, name: str, model: str, items: Items, settings: Evaluation, say: Say
+) -> EvaluationManifest:
+    folder = folder_of(key)
+    count = min(settings.shards, max(len(items.questions), len(items.texts)))
+    files = [f"{folder}/shard-{place + 1}-of-{count}.json" for place in range(count)]
+    with sole_use(store, folder), workspace(store) as work:
+        scored = EvaluationManifest.find(
+            store, f"{EvaluationManifest.KIND}/{key}"
+        )  # by a build that this one waited for
+        if scored is None:
+            shards = [(file, items.shard(place, count)) for place, file in enumerate(files)]
+            if waiting := [shard for shard in shards if not _is_scored(store, *shard)]:
+                local = fetch(store, model, work)
+                task = partial(_score_shards, store, name, local, settings.max_length, waiting)
+                run_in_child(task, f"Scoring {name}", say, min(settings.processes, len(waiting)))
+            scored = EvaluationManifest(
+                fingerprint=key, settings=EvaluationOrigin.model_validate({"model": model})
+            )
+            scored.versions = versions_of("torch", "transformers")
+            scored.put(store, SCORES, orjson.dumps(merge([_parse(store.read(f)) for f in files])))
+            scored.commit(store)
+        store.remove_folder(folder)
+    return scored
+
+
+def _is_scored(store: Store, file: str, items: Items) -> bool:
+    scores = store.recall(file, Scores) or Scores()
+    return (len(scores.questions), len(scores.texts)) == (len(items.questions), len(items.texts))
+
+
+def _parse(content: bytes) -> Scores:
+    return TypeAdapter(Scores).validate_json(content)
+
+
+def _score_shards(
+    store: Store, name: str, model: Path, max_length: int, shards: list[tuple[str, Items]]
+) -> None:
+    """In a child: score this process's share of the shards, and keep each as it is done."""
+    from tokassets.models.scorer import Scorer, device_of
+
+    rank, processes = rank_and_count()
+    scorer = Scorer(model, max_length, device_of(rank))
+    total = sum(items.bytes for _, items in shards)
+    advance(0, total, "bytes")
+    for file, items in shards[rank::processes]:
+        scores = Scores([*map(scorer.question, items.questions)], [*map(scorer.text, items.texts)])
+        nats = [sum(s.nats) for s in scores.questions] + [s.nats for s in scores.texts]
+        if not all(map(math.isfinite, nats)):
+            raise DataError(f"Model {name!r} gives likelihoods that are not finite. Check it.")
+        store.write_json(file, asdict(scores), durable=True)
+        advance(items.bytes, total, "bytes")
+        announce(f"{name}: scored {Path(file).stem.replace('-', ' ')}")
+
+
+class EvaluationStage(ChildStage[EvaluationManifest]):
+    prefix = noun = "evaluation"
+    section = "evaluations"
+    manifest_type = EvaluationManifest
+    description = "A table of the models' accuracy and bits per byte on held-out data."
+    settings: Evaluation
+
+    def link(self) -> None:
+        settings, sources = self.settings, self.project.entries(SourceStage)
+        self._models = [self.named(ModelStage, name, "models") for name in settings.models]
+        self.rows = len(self._models)
+        name, _, split = (settings.text or "").partition("/")
+        mixture = self.project.entries(MixtureStage).get(name)
+        self._split = (mixture, split) if mixture and split in ("train", "validation") else None
+        if mixture and split == "validation" and not mixture.settings.holdout:
+            raise SettingError(f"{settings.text!r} is empty; give that mixture a `holdout`", "text")
+        read = dict.fromkeys([settings.questions, settings.text])
+        named = [sources[name] for name in read if name and name in sources]
+        self.inputs = [*self._models, *named, *(self._split[:1] if self._split else [])]
+
+    def identity(self) -> dict[str, Any]:
+        return self.settings.identity("shards", "processes")
+
+    def draft(self, context: Context) -> Draft[EvaluationManifest]:
+        settings = self.settings
+        models = {model.name: context.manifest(model).folder for model in self._models}
+        # As pairs, since the order of the table's rows is part of it.
+        decides = self.identity() | {"models": [*models.items()]}
+        readers: dict[str, Callable[[], Any]] = {}
+        if settings.questions:
+            corpus = self._corpus(context, settings.questions)
+            decides["questions"] = items_identity(*corpus)
+            readers["questions"] = partial(read_questions, *corpus)
+        if self._split:
+            mixture, split = context.manifest(self._split[0]), self._split[1]
+            decides["text"] = f"{mixture.folder}/{split}"
+            readers["texts"] = partial(split_texts, mixture.stream(self.store, split))
+        elif settings.text:
+            corpus = self._corpus(context, settings.text)
+            decides["text"] = items_identity(*corpus)
+            readers["texts"] = partial(read_texts, *corpus)
+        draft = EvaluationManifest(
+            fingerprint=fingerprint("evaluations", **decides), settings=EvaluationOrigin(**decides)
+        )
+
+        def make() -> EvaluationManifest:
+            items = Items(**{name: read() for name, read in readers.items()})
+            return evaluate(self.store, draft, settings, context.say, models=models, items=items)
+
+        return draft, make
+
+    def _corpus(self, context: Context, name: str) -> tuple[Corpus, list[Piece]]:
+        """A source of the recipe as it was pinned, or else a file as it is now."""
+        if stage := self.project.entries(SourceStage).get(name):
+            pinned = context.manifest(stage).details
+            return stage.corpus(pinned.origin), pinned.pieces
+        label, source = self.project.redact(name), Source(path=[name])
+        corpus = Corpus(label, source, self.project.folder, Origin())
+        inventory = pin_source(corpus.name, corpus.source, corpus.folder, self.store, InlinePool())
+        return corpus, inventory.pieces
+
+    def outside_changes(self, context: Context, manifest: EvaluationManifest) -> list[str]:
+        now = self.draft(context)[0].settings
+        return [
+            f"the {name} of evaluation {self.name} changed"
+            for name in ("questions", "text")
+            if getattr(now, name) != getattr(manifest.settings, name)
+        ]
+
+    def metadata(self, context: Context, manifest: EvaluationManifest) -> Metadata:
+        plot = self.store.read(f"{manifest.folder}/{PLOT}")
+        return {
+            "table": Markdown(self.store.read(f"{manifest.folder}/{MARKDOWN}").decode()),
+            "plot": Markdown(markdown_image("Results", plot)),
+            "figures": manifest.details.models,
+        }

@@ -1,0 +1,102 @@
+"""Settings of models and their evaluations."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from tokassets.core.settings import Arguments, Positive, SettingError, Settings, Text, Texts
+
+# TrainingArguments that would break resuming, or the isolation of packed documents.
+_RESERVED_ARGS = (
+    "output_dir",
+    "resume_from_checkpoint",
+    "save_only_model",
+    "remove_unused_columns",
+    "use_cache",
+    "push_to_hub",
+)
+
+
+class Remap(Settings):
+    """Embeddings rebuilt for another tokenizer."""
+
+    always_hashed = "method donor shrink special_tokens"
+
+    tokenizer: Text = Field(description="The new tokenizer, by its name in the recipe.")
+    method: Literal["v2", "ridge"] = Field("v2", description="How new rows are filled.")
+    donor: Text | None = Field(None, description="For `ridge`: a model with the new tokenizer.")
+    shrink: float = Field(1.0, gt=0, le=1, description="Scales new rows' distance from the mean.")
+    special_tokens: dict[str, str] = Field(
+        {}, description="New special tokens, each with the old token whose row it takes."
+    )
+
+    @model_validator(mode="after")
+    def _has_donor(self) -> Self:
+        if (self.method == "ridge") != (self.donor is not None):
+            raise SettingError("`method: ridge` and `donor` go together", "method")
+        return self
+
+
+class Train(Settings):
+    """A training run."""
+
+    always_hashed = "processes args"
+
+    data: Text = Field(description="The packing to train on.")
+    processes: Positive = Field(1, description="More than one trains data-parallel.")
+    args: Arguments = Field({}, description="Passed to transformers' TrainingArguments.")
+
+    @model_validator(mode="after")
+    def _leaves_ours(self) -> Self:
+        if reserved := [name for name in _RESERVED_ARGS if name in self.args]:
+            raise SettingError(f"tokassets sets `{reserved[0]}`; remove it", "args", reserved[0])
+        return self
+
+
+class Model(Settings):
+    """A causal language model: loaded, remapped or trained."""
+
+    always_hashed = "path revision parent remap train"
+
+    path: Text | None = Field(None, description="A Hub id or a folder.")
+    revision: Text = Field("main", description="Resolved at each build and recorded.")
+    parent: Text | None = Field(None, alias="from", description="The model to start from.")
+    remap: Remap | None = Field(None, description="Give it another tokenizer.")
+    train: Train | None = Field(None, description="Train it.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.given("path", "parent", "remap", "train") not in (
+            ["path"],
+            ["parent", "remap"],
+            ["parent", "train"],
+        ):
+            raise SettingError("give `path` alone, or `from` with either `remap` or `train`")
+        if self.path is None and self.given("revision"):
+            raise SettingError("`revision` needs `path`", "revision")
+        return self
+
+
+class Evaluation(Settings):
+    """A comparison of models on held-out data."""
+
+    always_hashed = "questions text max_length"
+
+    models: Texts = Field(description="The models to compare.")
+    questions: Text | None = Field(
+        None, description="A file or source whose rows have `question`, `choices` and `answer`."
+    )
+    text: Text | None = Field(None, description="A file, source or split, like `cpt/validation`.")
+    max_length: Positive = Field(
+        2048, description="The most tokens that a model reads at once, if its context allows."
+    )
+    shards: Positive = Field(8, description="Parts scored and kept one by one; no figure changes.")
+    processes: Positive = Field(1, description="Shards scored at once, each on a GPU if there are.")
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not self.given("questions", "text"):
+            raise SettingError("give `questions`, `text` or both")
+        if twice := [name for name in self.models if self.models.count(name) > 1]:
+            raise SettingError(f"model {twice[0]!r} is listed twice", "models")
+        return self

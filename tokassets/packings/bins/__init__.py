@@ -1,0 +1,1 @@
+"""Bin packing of whole samples, planned on the histogram of their lengths."""

@@ -1,0 +1,164 @@
+"""A packing's settings, its manifest, and its blocks as a stream in any epoch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from tokassets.core.manifest import Amount, Record, map_listed
+from tokassets.core.randomness import derive_seed, permutation
+from tokassets.core.settings import Count, Marker, Positive, SettingError, Settings, Text
+from tokassets.core.store import Store
+from tokassets.mixtures.manifest import MixtureManifest
+from tokassets.packings import methods
+from tokassets.packings.bins.packer import repack
+from tokassets.packings.methods import Method, Overlong
+from tokassets.rows.spans import PADDING, SPAN, Integers, Rows, starts_of
+from tokassets.rows.stream import IndexManifest, Stream
+
+MAX_SEQ_LEN = 2**24
+
+
+class Packing(Settings):
+    """A mixture cut or packed into blocks."""
+
+    always_hashed = "method begin_block separator overlong max_documents pad_multiple shuffle seed"
+
+    mixture: Text = Field(alias="from", description="The mixture to pack.")
+    seq_len: Positive = Field(description="Tokens in a block, markers included.")
+    method: Method | None = Field(
+        None,
+        description="`concat`, or `whole` if there are chats. `stratified`: one bucket a block. "
+        "`whole`: bin packing. `single`: one document a block.",
+    )
+    begin_block: Marker | None = Field(None, description="Starts each block. Not for `whole`.")
+    separator: Marker | None = Field(
+        None, description="A marker between documents, for `concat` and `stratified`."
+    )
+    overlong: Overlong | None = Field(
+        None,
+        description="What `whole` does with a document longer than a block. By default it splits "
+        "text and drops chats; a chat is never split.",
+    )
+    max_documents: Positive | None = Field(None, description="Per block, for `whole`.")
+    pad_multiple: Positive = Field(1, description="`whole` pads each document to a multiple of it.")
+    epochs: Positive = Field(1, description="How many epochs to export.")
+    shuffle: bool = Field(True, description="Shuffle the blocks, anew in each epoch.")
+    seed: Count | None = Field(None, description="By default the mixture's.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.seq_len > MAX_SEQ_LEN:
+            raise SettingError(f"`seq_len` is at most {MAX_SEQ_LEN:,}", "seq_len")
+        if self.seq_len == 1 and self.begin_block is not None:
+            raise SettingError("`begin_block` would fill a block of 1; raise `seq_len`", "seq_len")
+        if self.seq_len % self.pad_multiple:
+            raise SettingError("`seq_len` must be a multiple of `pad_multiple`", "pad_multiple")
+        return self
+
+
+class ResolvedPacking(Record):
+    """The settings that decide the blocks, with defaults applied and markers as ids."""
+
+    seq_len: int
+    method: Method
+    begin_block: int | None
+    separator: int | None
+    overlong: Overlong | None
+    max_documents: int | None
+    pad_multiple: int
+    shuffle: bool
+    seed: int
+    pad: int | None
+
+
+class PackingSplit(Record):
+    blocks: int
+    tokens: int
+    efficiency: float
+    fill: list[int]  # a histogram of how full the blocks are
+    lower_bound: int | None = None  # for `whole`, as is `solver`
+    solver: str | None = None
+    bucket_blocks: dict[str, int] | None = None  # for `stratified`, as is `deviation`
+    deviation: float | None = None
+
+
+@dataclass(frozen=True)
+class PackingDetails:
+    splits: dict[str, PackingSplit]
+
+
+@dataclass(kw_only=True)
+class PackingManifest(IndexManifest):
+    KIND = "packings"
+
+    settings: ResolvedPacking
+    details: PackingDetails
+
+    def split_sizes(self) -> dict[str, Amount]:
+        return {name: Amount(s.blocks, s.tokens) for name, s in self.details.splits.items()}
+
+    def stream(self, store: Store, split: str = "train", epoch: int = 0) -> "BlockStream":
+        return BlockStream(store, self, split, epoch)
+
+    def read_through(self) -> list[str]:
+        return self.needs
+
+
+class BlockStream(Stream):
+    """The store holds one set of blocks, and each epoch is a pure function of it and the seed."""
+
+    is_packed = True
+
+    def __init__(self, store: Store, manifest: PackingManifest, split: str, epoch: int) -> None:
+        [mixture] = manifest.needs
+        super().__init__(MixtureManifest.load(store, mixture).table(store), manifest, split)
+        self._manifest = manifest
+        self._settings = manifest.settings
+        self._epoch = epoch if split == "train" else 0
+        self._seed = derive_seed(self._settings.seed, split, self._epoch)
+        self.has_sequence_lengths = self._settings.method == "whole"
+        self.has_labels |= self._settings.pad_multiple > 1
+
+    @cached_property
+    def _blocks(self) -> Rows:
+        store, settings = self.table.store, self._settings
+        spans = np.frombuffer(map_listed(store, self._manifest, f"{self.split}.spans"), dtype=SPAN)
+        bounds = np.frombuffer(map_listed(store, self._manifest, f"{self.split}.bounds"), "<i8")
+        if not (self.has_sequence_lengths and self._epoch and settings.shuffle):
+            return Rows(spans, bounds)
+        is_document, multiple = spans["shard"] != PADDING, settings.pad_multiple
+        bin_of = np.repeat(np.arange(len(self)), np.diff(bounds))[is_document]
+        spans, capacity = spans.compress(is_document), settings.seq_len // multiple
+        seats = methods.seats(spans, multiple)
+        bin_of = repack(seats, bin_of, capacity, self._seed, settings.max_documents)
+        return methods.fill(spans, bin_of, multiple, settings.pad or 0)
+
+    @cached_property
+    def _order(self) -> Integers:
+        if self.has_sequence_lengths or not self._settings.shuffle:
+            return np.arange(len(self))  # bins are shuffled as they are packed
+        order = permutation(self._seed, len(self))
+        if self._settings.method != "stratified":
+            return order
+        # Blocks change places only within their bucket, so every prefix keeps its ratios.
+        buckets = self._blocks.spans["bucket"][self._blocks.bounds[:-1]]
+        dealt = np.empty_like(order)
+        dealt[np.argsort(buckets, kind="stable")] = order[np.argsort(buckets[order], kind="stable")]
+        return dealt
+
+    @cached_property
+    def _starts(self) -> Integers:
+        return starts_of(self._blocks.lengths()[self._order])
+
+    def rows(self, start: int, stop: int) -> Rows:
+        return self._blocks.take(self._order[start:stop])
+
+    def boundary(self, token: int) -> tuple[int, int]:
+        if not self.has_sequence_lengths:
+            row = -(-token // self._settings.seq_len)
+            return row, row * self._settings.seq_len
+        row = int(np.searchsorted(self._starts, token))
+        return row, int(self._starts[row])

@@ -1,0 +1,236 @@
+"""The packing methods: blocks of a fixed length by SAELens's rules, and of whole documents."""
+
+import math
+from array import array
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokassets.core.manifest import Amount, Ledger
+from tokassets.rows.spans import (
+    MARKER,
+    PADDING,
+    SPAN,
+    Integers,
+    Records,
+    Rows,
+    amount_of,
+    as_spans,
+    ranges,
+    starts_of,
+)
+
+Method = Literal["concat", "stratified", "whole", "single"]
+Overlong = Literal["split", "drop", "truncate"]
+_Cuts = tuple[Integers, Integers, Integers]  # for each span, its document, start and length
+SHARD_BITS = 40  # a token's address is its shard's place, then its offset in this many bits
+
+
+@dataclass(frozen=True)
+class Markers:
+    begin_block: int | None = None
+    separator: int | None = None
+    end_document: int | None = None
+    # Addresses of the tokens of bodies that are `begin_block`, which is never added before itself.
+    occurrences: Container[int] = frozenset()
+
+
+def concatenate(documents: Records, seq_len: int, markers: Markers, ledger: Ledger) -> Rows:
+    """Every token is in a block, but for one tail that is shorter than a block."""
+    if markers.begin_block is None and markers.separator is None:
+        owners, starts, lengths = _cut(documents["length"].astype(np.int64), seq_len)
+    else:
+        owners, starts, lengths = _cut_with_markers(documents, seq_len, markers)
+    places = starts_of(lengths)
+    bounds = np.searchsorted(places, np.arange(0, places[-1] + 1, seq_len))
+    end, is_marker = bounds[-1], starts < 0
+    in_tail = ~is_marker[end:]
+    whole_documents = int((starts[end:] == 0).sum())
+    ledger.drop("tail", Amount(whole_documents, int(lengths[end:][in_tail].sum())))
+    ledger.add("markers", Amount(0, int(is_marker[:end].sum())))
+    return Rows(_spans(documents, owners[:end], starts[:end], lengths[:end]), bounds)
+
+
+def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: Ledger) -> Rows:
+    """The start of each document that fills a block."""
+    is_marked = np.zeros(len(documents), dtype=np.bool_)
+    if begin is not None:
+        is_marked = documents["first"] != begin
+    needed, lengths = seq_len - is_marked.astype(np.int64), documents["length"].astype(np.int64)
+    fills = lengths >= needed
+    ledger.drop("shorter_than_block", Amount(int((~fills).sum()), int(lengths[~fills].sum())))
+    ledger.drop("truncated", Amount(0, int((lengths - needed)[fills].sum())))
+    ledger.add("markers", Amount(0, int(is_marked[fills].sum())))
+    counts = 1 + is_marked[fills]
+    bounds, owners = starts_of(counts), np.repeat(np.flatnonzero(fills), counts)
+    starts, span_lengths = np.zeros(len(owners), dtype=np.int64), needed[owners]
+    marker_places = bounds[:-1][is_marked[fills]]
+    starts[marker_places], span_lengths[marker_places] = ~(begin or 0), 1
+    return Rows(_spans(documents, owners, starts, span_lengths), bounds)
+
+
+def _spans(documents: Records, owners: Integers, starts: Integers, lengths: Integers) -> Records:
+    """A start below 0 stands for the marker whose id is its complement."""
+    spans = as_spans(documents).take(owners)
+    is_marker = starts < 0
+    marks = np.zeros(int(is_marker.sum()), dtype=SPAN)
+    marks["shard"], marks["offset"] = MARKER, ~starts[is_marker]
+    marks["bucket"] = spans["bucket"][is_marker]
+    spans["start"] = np.maximum(starts, 0)
+    spans[is_marker] = marks
+    spans["length"] = lengths
+    return spans
+
+
+def _cut(lengths: Integers, seq_len: int) -> _Cuts:
+    firsts = starts_of(lengths)
+    edges = np.sort(np.concatenate([firsts, np.arange(0, firsts[-1], seq_len)]), kind="stable")
+    edges = edges[np.append(True, edges[1:] != edges[:-1])]
+    owners = np.searchsorted(firsts, edges[:-1], side="right") - 1
+    return owners, edges[:-1] - firsts[owners], np.diff(edges)
+
+
+def _cut_with_markers(documents: Records, seq_len: int, markers: Markers) -> _Cuts:
+    """Whether a marker is added depends on where the last block ended, so this goes in order."""
+    begin_block = markers.begin_block
+    separator = markers.separator
+    occurrences = markers.occurrences
+    ends_with_begin = markers.end_document == begin_block
+    shards, offsets = (documents[name].astype(np.int64) for name in ("shard", "offset"))
+    bodies = (shards << SHARD_BITS) + offsets
+    columns = (documents["length"], documents["first"], bodies - documents["begins"])
+    body_ends = documents["body"] + documents["begins"]
+    spans, used = array("q"), 0
+    for owner, (length, first, address, body_end) in enumerate(
+        zip(*(column.tolist() for column in (*columns, body_ends)), strict=True)
+    ):
+        if used and separator is not None and first != separator:
+            spans.extend((owner, ~separator, 1))
+            used = (used + 1) % seq_len
+        at = 0
+        while at < length:
+            if not used and begin_block is not None:
+                if at == 0:
+                    is_next = first == begin_block
+                else:
+                    is_next = ends_with_begin if at >= body_end else address + at in occurrences
+                if not is_next:
+                    spans.extend((owner, ~begin_block, 1))
+                    used = 1
+            taken = min(length - at, seq_len - used)
+            spans.extend((owner, at, taken))
+            at, used = at + taken, (used + taken) % seq_len
+    owners, starts, lengths = np.frombuffer(spans, dtype=np.int64).reshape(-1, 3).T
+    return owners, starts, lengths
+
+
+def interleave(counts: Sequence[int], shares: Sequence[Fraction]) -> tuple[Integers, float]:
+    """The bucket of each block, and the furthest that any prefix is from `shares`, in blocks.
+
+    Where the blocks at hand cannot follow `shares` to within one block, as when the unit is not
+    tokens, the order follows their own proportions instead.
+    """
+    total = sum(counts)
+    tight = Fraction(1, max(2, 2 * len(counts) - 2))
+    attempts = [([Fraction(count, total) for count in counts], tight)]
+    if all(abs(count - share * total) < 1 for count, share in zip(counts, shares, strict=True)):
+        # With next to no margin, the rule finds an order within one block if there is any.
+        attempts[:0] = [(list(shares), tight), (list(shares), Fraction(1, 2**20))]
+    found = []
+    for followed, margin in attempts:
+        order = _earliest_deadline(counts, followed, margin)
+        found.append((order, deviation(order, shares)))
+        if found[-1][1] < 1:
+            break
+    return min(found, key=lambda result: result[1])
+
+
+def deviation(order: Integers, shares: Sequence[Fraction]) -> float:
+    steps = np.arange(1, len(order) + 1)
+    return max(
+        float(np.abs(np.cumsum(order == bucket) - steps * float(share)).max())
+        for bucket, share in enumerate(shares)
+    )
+
+
+def _earliest_deadline(counts: Sequence[int], shares: list[Fraction], margin: Fraction) -> Integers:
+    """Tijdeman's rule, in integers: of the buckets that are `margin` behind, the most urgent."""
+    live = [bucket for bucket, count in enumerate(counts) if count]
+    periods = {bucket: 1 / shares[bucket] for bucket in live}
+    scale = math.lcm(*(period.denominator for period in periods.values()), 1) * margin.denominator
+    # All are times, in steps multiplied by `scale`.
+    period = {bucket: int(periods[bucket] * scale) for bucket in live}
+    release = {bucket: int(periods[bucket] * margin * scale) for bucket in live}
+    deadline = {bucket: period[bucket] - release[bucket] for bucket in live}
+    left, order = list(counts), []
+    for now in range(scale, scale * sum(counts) + 1, scale):
+        due = [bucket for bucket in live if release[bucket] <= now]
+        chosen = min(due, key=deadline.__getitem__) if due else min(live, key=release.__getitem__)
+        order.append(chosen)
+        release[chosen] += period[chosen]
+        deadline[chosen] += period[chosen]
+        left[chosen] -= 1
+        if not left[chosen]:
+            live.remove(chosen)
+    return np.array(order, dtype=np.int64)
+
+
+def fit(
+    documents: Records,
+    seq_len: int,
+    overlong: Overlong | None,
+    has_trained: Callable[[Records], NDArray[np.bool_]],
+    ledger: Ledger,
+) -> Records:
+    """Spans of at most `seq_len`. Unless told otherwise it splits, but never what has a mask."""
+    spans = as_spans(documents)
+    is_long, has_mask = spans["length"] > seq_len, spans["has_mask"] == 1
+    if overlong == "truncate":
+        cut_masked = np.flatnonzero(is_long & has_mask)
+        kept = spans.copy()
+        kept["length"][is_long] = seq_len
+        is_dropped = np.zeros(len(spans), dtype=np.bool_)
+        is_dropped[cut_masked] = ~has_trained(kept.take(cut_masked))
+        ledger.drop("nothing_trained", amount_of(spans.compress(is_dropped), "length"))
+        lost = (spans["length"] - kept["length"])[~is_dropped]
+        ledger.drop("truncated", Amount(0, int(lost.sum())))
+        return kept.compress(~is_dropped)
+    is_dropped = is_long if overlong == "drop" else is_long & has_mask
+    ledger.drop("longer_than_block", amount_of(spans.compress(is_dropped), "length"))
+    counts = np.where(is_dropped, 0, -(-spans["length"].astype(np.int64) // seq_len))
+    parts = spans.take(np.repeat(np.arange(len(spans)), counts))
+    parts["start"] = ranges(np.zeros(len(spans)), counts) * seq_len
+    parts["length"] = np.minimum(parts["length"] - parts["start"], seq_len)
+    return parts
+
+
+def seats(spans: Records, pad_multiple: int) -> Integers:
+    """The room that each span takes, in multiples."""
+    return -(-spans["length"].astype(np.int64) // pad_multiple)
+
+
+def fill(spans: Records, bin_of: NDArray[Any], pad_multiple: int, pad_id: int) -> Rows:
+    """A block for each bin, in which each span is followed by its padding."""
+    order = np.argsort(bin_of, kind="stable")
+    spans, bounds = spans.take(order), starts_of(np.bincount(bin_of))
+    padding = seats(spans, pad_multiple) * pad_multiple - spans["length"]
+    is_padded = padding > 0
+    if not is_padded.any():
+        return Rows(spans, bounds)
+    places = starts_of(1 + is_padded)
+    padded = np.zeros(places[-1], dtype=SPAN)
+    padded["shard"], padded["offset"] = PADDING, pad_id
+    padded[places[:-1]] = spans
+    padded["length"][places[:-1][is_padded] + 1] = padding[is_padded]
+    return Rows(padded, places[bounds])
+
+
+def in_order_of_appearance(bin_of: NDArray[Any]) -> Integers:
+    """The same bins, numbered as their first documents come."""
+    firsts = np.unique(bin_of, return_index=True)[1]
+    numbers: Integers = np.argsort(np.argsort(firsts))[bin_of]
+    return numbers

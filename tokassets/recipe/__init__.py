@@ -1,1 +1,0 @@
-"""The recipe: its YAML, its typed settings, and the rules between them."""

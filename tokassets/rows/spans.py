@@ -1,0 +1,124 @@
+"""Rows of spans: the one representation of documents and of blocks.
+
+A framed document is its begin marker, if it takes one, its body in a shard, and its end marker,
+if it takes one. A span is a slice of a framed document, or a run of one of a block's own markers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokassets.core.manifest import Amount
+
+Records = NDArray[np.void]
+Integers = NDArray[np.int64]
+
+_SPAN_FIELDS = [
+    ("row", "<u8"),  # in the raw file
+    ("offset", "<u8"),  # of the body in its shard, in tokens; for a block's marker, its id
+    ("shard", "<u4"),  # a place in the mixture's table of shards, or MARKER, or PADDING
+    ("body", "<u4"),  # the body's length
+    ("start", "<u4"),  # in the framed document
+    ("length", "<u4"),
+    ("bucket", "<u2"),
+    ("begins", "u1"),  # 1 if the framed document has a begin marker
+    ("has_mask", "u1"),  # 1 if its shard has masks
+]
+SPAN = np.dtype(_SPAN_FIELDS)
+# The span of a whole framed document, with what mixing decides by.
+DOCUMENT = np.dtype(
+    [
+        *_SPAN_FIELDS,
+        ("trained", "<u4"),
+        ("first", "<u4"),  # the framed document's first id
+        ("hash_high", "<u8"),
+        ("hash_low", "<u8"),
+        ("key", "<u8"),  # its place in the order of its bucket
+    ]
+)
+MARKER = 2**32 - 1
+PADDING = 2**32 - 2
+_WINDOW_ROWS = 1 << 15
+
+
+def starts_of(lengths: NDArray[Any]) -> Integers:
+    """Where each of consecutive runs starts, then where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, dtype=np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=starts[1:])
+    return starts
+
+
+def ranges(starts: NDArray[Any], counts: NDArray[Any]) -> Integers:
+    """`range(start, start + count)` for each pair, end to end."""
+    places = np.repeat(starts.astype(np.int64) - starts_of(counts)[:-1], counts)
+    places += np.arange(len(places))
+    return places
+
+
+def joined(parts: list[Records], dtype: np.dtype[np.void]) -> Records:
+    """Concatenates as bytes, which NumPy does many times faster than by field."""
+    raw = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
+    return np.concatenate(raw or [np.empty(0, np.uint8)]).view(dtype)
+
+
+def as_spans(documents: Records) -> Records:
+    raw = np.ascontiguousarray(documents).view(np.uint8).reshape(-1, documents.dtype.itemsize)
+    return np.array(raw[:, : SPAN.itemsize]).view(SPAN).reshape(-1)
+
+
+def amount_of(documents: Records, field: str = "body") -> Amount:
+    return Amount(len(documents), int(documents[field].sum()))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Row `i` is `spans[bounds[i]:bounds[i + 1]]`."""
+
+    spans: Records
+    bounds: Integers
+
+    @classmethod
+    def of_documents(cls, documents: Records) -> "Rows":
+        return cls(as_spans(documents), np.arange(len(documents) + 1))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def lengths(self) -> Integers:
+        """In tokens, of each row."""
+        return np.diff(starts_of(self.spans["length"])[self.bounds])
+
+    def take(self, places: NDArray[Any]) -> "Rows":
+        counts = self.bounds[places + 1] - self.bounds[places]
+        return Rows(self.spans.take(ranges(self.bounds[places], counts)), starts_of(counts))
+
+    def slice(self, start: int, stop: int) -> "Rows":
+        bounds = self.bounds[start : stop + 1]
+        return Rows(self.spans[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def clipped(self, start: int, stop: int) -> Records:
+        """The spans of the tokens `start:stop` of all the rows end to end."""
+        places = starts_of(self.spans["length"])
+        first, last = np.clip(places[:-1], start, stop), np.clip(places[1:], start, stop)
+        spans = self.spans.copy()
+        spans["start"], spans["length"] = spans["start"] + first - places[:-1], last - first
+        return spans.compress(last > first)
+
+    def sequence_lengths(self) -> tuple[Integers, Integers]:
+        """The length of each document with its padding, and the rows' bounds among them."""
+        is_document = self.spans["shard"] != PADDING
+        edges = starts_of(self.spans["length"])[np.append(is_document, True)]
+        return np.diff(edges), starts_of(is_document)[self.bounds]
+
+
+def windows(rows: Rows, tokens: int) -> Iterator[Rows]:
+    """Consecutive runs of about `tokens` tokens, which bound a writer's memory."""
+    starts = starts_of(rows.lengths())
+    edges = np.searchsorted(starts, np.arange(0, starts[-1], tokens))
+    edges = np.union1d(edges, np.append(np.arange(0, len(rows), _WINDOW_ROWS), len(rows)))
+    for start, stop in pairwise(edges.tolist()):
+        yield rows.slice(start, stop)

@@ -1,0 +1,309 @@
+"""Streams: the rows of an index (a mixture or a packing) as columns, text or a data set."""
+
+import operator
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.sharedctypes import RawValue
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from tokassets.core.errors import RecipeError
+from tokassets.core.manifest import Amount, FileRecord, Manifest, read_listed
+from tokassets.core.store import Store
+from tokassets.rows.gather import (
+    Bodies,
+    CheckedBodies,
+    Framing,
+    body_slices,
+    gather_ids,
+    gather_mask,
+)
+from tokassets.rows.spans import PADDING, Integers, Records, Rows, starts_of
+from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
+
+IGNORED_LABEL = -100
+SHARD_TABLE = "shards.json"
+
+
+@dataclass
+class ShardEntry:
+    """A span's `shard` is a place in the list of these: by bucket, source, file and piece."""
+
+    source: str
+    path: str
+    identity: str  # of the piece
+    fingerprint: str
+    first_row: int
+    documents: int
+    tokens: int
+    size: int
+    bucket: int
+    checksum: str | None = None
+
+
+@dataclass(frozen=True)
+class ShardList:
+    """The content of `SHARD_TABLE`."""
+
+    shards: list[ShardEntry]
+    used: list[int]  # the places of those that some document of some split is in
+
+
+@lru_cache(4)
+def _read_shard_list(store: Store, folder: str, record: FileRecord) -> ShardList:
+    content = orjson.loads(read_listed(store, folder, SHARD_TABLE, record))
+    return ShardList([ShardEntry(**entry) for entry in content["shards"]], content["used"])
+
+
+@dataclass(frozen=True)
+class ShardTable:
+    """What a mixture's spans refer to."""
+
+    store: Store
+    folder: str  # the mixture's
+    record: FileRecord
+    framing: Framing
+    bucket_names: list[str]
+    tokenizer_folder: str
+
+    @property
+    def shards(self) -> list[ShardEntry]:
+        return _read_shard_list(self.store, self.folder, self.record).shards
+
+    @property
+    def used(self) -> dict[int, ShardEntry]:
+        listed = _read_shard_list(self.store, self.folder, self.record)
+        return {place: listed.shards[place] for place in listed.used}
+
+    @cached_property
+    def tokenizer(self) -> Frozen:
+        return Frozen.of(self.store, TokenizerManifest.load(self.store, self.tokenizer_folder))
+
+    @cached_property
+    def bodies(self) -> CheckedBodies:
+        return CheckedBodies(self.store, lambda place: self.shards[place])
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row `i` is `values[bounds[i]:bounds[i + 1]]`."""
+
+    values: NDArray[Any]
+    bounds: Integers
+
+
+Columns = dict[str, Column]
+
+
+class Stream(ABC):
+    """One epoch of one split of an index, as rows of spans."""
+
+    has_sequence_lengths = False
+    is_packed = False
+
+    def __init__(self, table: ShardTable, manifest: "IndexManifest", split: str) -> None:
+        sizes = manifest.split_sizes()
+        if split not in sizes:
+            remedy = ". Give the mixture a `holdout`" if split == "validation" else ""
+            raise RecipeError(f"There is no split {split!r}, only {', '.join(sizes)}{remedy}.")
+        self.table = table
+        self.split = split
+        self.tokens = sizes[split].tokens
+        self.has_labels = table.framing.has_masks
+        self._rows = sizes[split].rows
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Rows: ...
+
+    @abstractmethod
+    def boundary(self, token: int) -> tuple[int, int]:
+        """The first row that starts at or after the stream's `token`, and where it starts."""
+
+    def slices(self, count: int) -> list[tuple[int, int]]:
+        """The `count + 1` boundaries of slices of about equal tokens."""
+        return [self.boundary(self.tokens * place // count) for place in range(count + 1)]
+
+    @property
+    def column_names(self) -> list[str]:
+        present = {
+            "input_ids": True,
+            "attention_mask": self.has_labels and not self.is_packed,
+            "labels": self.has_labels,
+            "seq_lengths": self.has_sequence_lengths,
+        }
+        return [name for name, is_present in present.items() if is_present]
+
+    def columns(self, rows: Rows, bodies: Bodies, names: list[str]) -> Columns:
+        """What trainers read."""
+        ids = gather_ids(rows.spans, self.table.framing, bodies)
+        bounds = starts_of(rows.spans["length"])[rows.bounds]
+        columns = {"input_ids": Column(ids, bounds)}
+        if "attention_mask" in names:
+            columns["attention_mask"] = Column(np.ones(len(ids), dtype=np.int8), bounds)
+        if "labels" in names:
+            labels = np.where(gather_mask(rows.spans, bodies), ids.astype(np.int32), IGNORED_LABEL)
+            columns["labels"] = Column(labels, bounds)
+        if "seq_lengths" in names:
+            columns["seq_lengths"] = Column(*rows.sequence_lengths())
+        return columns
+
+
+@dataclass(kw_only=True)
+class RowsManifest(Manifest, ABC):
+    """Of an object that has rows: an index or an export."""
+
+    @abstractmethod
+    def stream(self, store: Store, split: str = "train", epoch: int = 0) -> Stream:
+        """Epochs count from 0, and change only `train`."""
+
+
+@dataclass(kw_only=True)
+class IndexManifest(RowsManifest):
+    @abstractmethod
+    def split_sizes(self) -> dict[str, Amount]: ...
+
+    def address(self, store: Store) -> "IndexAddress":
+        return IndexAddress(type(self), store, self.folder)
+
+    @classmethod
+    def unfinished_files(cls, store: Store, folder: str, names: list[str]) -> list[str]:
+        return [n for n in names if re.fullmatch(r"\w+\.(documents|spans|bounds)|shards\.json", n)]
+
+
+@dataclass(frozen=True)
+class IndexAddress:
+    """An index, small enough to send with every task."""
+
+    kind: type[IndexManifest]
+    store: Store
+    folder: str
+
+    def stream(self, split: str = "train", epoch: int = 0) -> Stream:
+        return self.kind.load(self.store, self.folder).stream(self.store, split, epoch)
+
+
+class Dataset:
+    """Rows are dicts of int64 arrays, with the columns of an export.
+
+    It stays on the build that it opened, and checks every token that it reads.
+    """
+
+    def __init__(self, index: IndexAddress, split: str = "train") -> None:
+        self._index = index
+        self._split = split
+        self._epoch = RawValue("q", 0)  # shared, so that running DataLoader workers see it change
+        self._streams = {0: index.stream(split)}
+
+    @property
+    def fingerprint(self) -> str:
+        """Pass it to `open_dataset` to open this very build again."""
+        return self._index.folder.rpartition("/")[2]
+
+    @property
+    def epoch(self) -> int:
+        return int(self._epoch.value)
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._index.kind.load(self._index.store, self._index.folder).split_sizes())
+
+    @property
+    def tokenizer(self) -> Frozen:
+        return self._stream().table.tokenizer
+
+    def set_epoch(self, epoch: int) -> None:
+        """Epochs count from 0. The length stays the same."""
+        if not 0 <= operator.index(epoch) < 2**63:
+            raise ValueError(f"epoch is {epoch}; epochs count from 0")
+        self._epoch.value = epoch
+
+    def _stream(self) -> Stream:
+        epoch = self.epoch
+        if epoch not in self._streams:
+            self._streams = {epoch: self._index.stream(self._split, epoch)}
+        return self._streams[epoch]
+
+    def __len__(self) -> int:
+        return len(self._stream())
+
+    def __getitem__(self, index: int) -> dict[str, NDArray[np.int64]]:
+        stream = self._stream()
+        if not -len(stream) <= operator.index(index) < len(stream):
+            raise IndexError(f"there is no row {index} among {len(stream):,}")
+        row = int(index) % len(stream)
+        rows = stream.rows(row, row + 1)
+        columns = stream.columns(rows, stream.table.bodies, stream.column_names)
+        return {name: column.values.astype(np.int64) for name, column in columns.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Shared memory can be pickled only for a process that is starting; a copy gets its own.
+        epoch = self._epoch if get_spawning_popen() else self.epoch
+        return vars(self) | {"_streams": {}, "_epoch": epoch}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_epoch"], int):
+            self._epoch = RawValue("q", state["_epoch"])
+
+    def __repr__(self) -> str:
+        return f"<tokassets data set {self._index.folder} {self._split}: {len(self):,} rows>"
+
+
+@dataclass
+class TracedSpan:
+    """Some consecutive tokens of a row. A block's own markers and padding have no source."""
+
+    source: str | None
+    file: str | None
+    row: int | None  # from 0 in its file
+    start: int  # in the traced row
+    length: int
+    text: str
+    bucket: str | None
+    document_start: int | None  # in its document, markers included
+
+
+def spans_of(stream: Stream, row: int) -> Records:
+    if not 0 <= row < len(stream):
+        raise RecipeError(f"There is no row {row:,}; {stream.split} has 0 to {len(stream) - 1:,}.")
+    return stream.rows(row, row + 1).spans
+
+
+def trace_spans(table: ShardTable, spans: Records) -> list[TracedSpan]:
+    ids, starts = gather_ids(spans, table.framing, table.bodies), starts_of(spans["length"])
+    traced = []
+    for span, (start, stop) in zip(spans, pairwise(starts.tolist()), strict=True):
+        text = table.tokenizer.decode(ids[start:stop].tolist())
+        if span["shard"] >= PADDING:
+            traced.append(TracedSpan(None, None, None, start, stop - start, text, None, None))
+            continue
+        shard, bucket = table.shards[span["shard"]], table.bucket_names[span["bucket"]]
+        row, offset = int(span["row"]), int(span["start"])
+        origin = (shard.source, shard.path, row)
+        traced.append(TracedSpan(*origin, start, stop - start, text, bucket, offset))
+    return traced
+
+
+def runs_of(table: ShardTable, span: Records) -> list[dict[str, Any]]:
+    """One span as runs of tokens of one `kind`, each with its `ids` and `text`."""
+    ids = gather_ids(span, table.framing, table.bodies)
+    kinds = np.full(len(ids), "padding" if span["shard"][0] == PADDING else "marker", dtype=object)
+    [leading], _, [count] = body_slices(span)
+    body = slice(leading, leading + count)
+    kinds[body] = np.where(gather_mask(span, table.bodies)[body], "text", "untrained")
+    edges = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1).tolist(), len(ids)]
+    runs = [ids[start:stop].tolist() for start, stop in pairwise(edges)]
+    return [
+        {"kind": str(kinds[start]), "text": text, "ids": run}
+        for start, run, text in zip(edges, runs, table.tokenizer.decode_runs(runs), strict=False)
+    ]

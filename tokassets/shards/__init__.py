@@ -1,0 +1,1 @@
+"""Shards: a source under one tokenizer, as a file of bare ids for each of its pieces."""

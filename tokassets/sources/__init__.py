@@ -1,0 +1,1 @@
+"""Sources: finds corpora, cuts them into pieces, and reads their rows as documents."""

@@ -1,0 +1,157 @@
+"""Rows of Parquet and Arrow. Only the wanted columns are decoded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from tokassets.sources import formats
+from tokassets.sources.pieces import BadFile, BadRow, Cursor, Piece, RawRow
+
+_BATCH_ROWS = 256  # a dictionary hides how long its values are, so stored sizes are not enough
+
+
+@contextmanager
+def _parsing(format: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        # Arrow reports damage as a bare OSError; a file system's has a number or a subclass.
+        foreign = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
+        if isinstance(error, MemoryError) or (foreign and not isinstance(error, pa.ArrowException)):
+            raise
+        raise BadFile(
+            f"it is not whole, valid {format} ({str(error).strip().rstrip('.')}). "
+            "Fetch it again, or set `format:` on the source"
+        ) from None
+
+
+def _byte_ranges(group: Any) -> Iterator[tuple[Any, int, int]]:
+    for column in map(group.column, range(group.num_columns)):
+        start = column.data_page_offset
+        if column.has_dictionary_page and column.dictionary_page_offset:
+            start = min(start or column.dictionary_page_offset, column.dictionary_page_offset)
+        yield column, start, column.total_compressed_size
+
+
+def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:
+    """The rows and stored bytes of each row group."""
+    with _parsing("Parquet"):
+        metadata = pq.read_metadata(file)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return [(group.num_rows, sum(size for *_, size in _byte_ranges(group))) for group in groups]
+
+
+def hash_row_groups(file: IO[bytes], piece: Piece) -> str:
+    with _parsing("Parquet"):
+        parquet = pq.ParquetFile(file)
+    hasher = xxhash.xxh3_128(parquet.schema_arrow.remove_metadata().serialize().to_pybytes())
+    for number in range(piece.start, min(piece.stop or 0, parquet.num_row_groups)):
+        for column, start, size in _byte_ranges(parquet.metadata.row_group(number)):
+            hasher.update(f"{column.compression} {column.num_values} {size}".encode())
+            file.seek(start)
+            while size and (chunk := file.read(min(size, 1 << 20))):
+                hasher.update(chunk)
+                size -= len(chunk)
+    return hasher.hexdigest()
+
+
+def _columns(schema: Any, wanted: Sequence[str]) -> list[str]:
+    """Each wanted field's column, followed down through structs as far as it goes."""
+    columns = set()
+    for field in wanted:
+        path: list[str] = []
+        parent = schema
+        for part in [field] if field in schema.names else field.split("."):
+            if part not in parent.names:
+                break
+            if parent.names.count(part) > 1:
+                raise BadFile(f"several columns are named {part!r}. Rename all but one")
+            path.append(part)
+            parent = parent.field(part).type
+            if not pa.types.is_struct(parent):
+                break
+        if path:
+            columns.add(".".join(path))
+    return sorted(columns)
+
+
+def parquet_rows(
+    file: IO[bytes], piece: Piece, cursor: Cursor, wanted: Sequence[str] | None, seen: set[str]
+) -> Iterator[RawRow]:
+    """Rows with the `wanted` fields, or all. The file's own fields are added to `seen`."""
+    with _parsing("Parquet"):
+        parquet = pq.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        seen.update(parquet.schema_arrow.names)
+        columns = None if wanted is None else _columns(parquet.schema_arrow, wanted)
+        numbers = range(piece.start, parquet.num_row_groups if piece.stop is None else piece.stop)
+        groups = [parquet.metadata.row_group(number) for number in numbers]
+        total, done = sum(group.num_rows for group in groups), 0
+        for number, group in zip(numbers, groups, strict=True):
+            if not group.num_rows:
+                continue
+            fitting = cursor.chunk_bytes * group.num_rows // max(1, group.total_byte_size)
+            count = max(1, min(_BATCH_ROWS, fitting))
+            for batch in parquet.iter_batches(count, [number], columns, use_threads=False):
+                done += batch.num_rows
+                cursor.read = cursor.covered = piece.size * done // total
+                yield from _records(batch)
+        if done != total:
+            raise BadFile(f"it holds {done:,} of the {total:,} rows that it lists. Fetch it again")
+
+
+def arrow_rows(
+    file: IO[bytes], piece: Piece, cursor: Cursor, wanted: Sequence[str] | None, seen: set[str]
+) -> Iterator[RawRow]:
+    """As `parquet_rows`, for Arrow's file and stream forms."""
+    size = file.seek(0, 2)
+    file.seek(max(0, size - 8))
+    closed = file.read(8) == b"\xff\xff\xff\xff\0\0\0\0"
+    file.seek(0)
+    indexed = file.read(6) == b"ARROW1"
+    file.seek(0)
+    with _parsing("Arrow"):
+        reader = pa.ipc.open_file(file) if indexed else pa.ipc.open_stream(file)
+        if not (indexed or closed):  # a stream cut between batches reads without an error
+            raise BadFile("its Arrow stream has no end marker, so it is cut short. Fetch it again")
+        seen.update(reader.schema.names)
+        names = reader.schema.names
+        if wanted is not None:
+            found = _columns(reader.schema, wanted)
+            names = sorted({name if name in names else name.split(".")[0] for name in found})
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
+        done = 0
+        for whole in batches:
+            before, done = done, max(done, file.tell() * piece.size // size)
+            batch, cursor.read = whole.select(names), done
+            batch.validate(full=True)  # Arrow trusts offsets, and would read past a damaged one
+            fitting = cursor.chunk_bytes * whole.num_rows // max(1, batch.nbytes)
+            count = max(1, min(_BATCH_ROWS, fitting))
+            for start in range(0, whole.num_rows, count):
+                stop = min(start + count, whole.num_rows)
+                cursor.covered = before + (done - before) * stop // whole.num_rows
+                yield from _records(batch.slice(start, stop - start))
+
+
+def _records(batch: Any) -> Iterator[RawRow]:
+    if not batch.num_columns:
+        yield from ((None, {}) for _ in range(batch.num_rows))
+        return
+    try:
+        if batch.nbytes > formats.MAX_ROW_BYTES:
+            raise ValueError(formats.TOO_LONG)
+        records = batch.to_pylist(maps_as_pydicts="strict")
+    except (ValueError, OverflowError, KeyError) as error:
+        if batch.num_rows > 1:
+            for row in range(batch.num_rows):
+                yield from _records(batch.slice(row, 1))
+            return
+        invalid = isinstance(error, UnicodeDecodeError)
+        records = [BadRow("a string is not valid UTF-8" if invalid else str(error))]
+    for record in records:
+        yield None, record

@@ -1,0 +1,86 @@
+"""Pieces, the parts of files that are read and reused as a whole, and the rows that they yield."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import xxhash
+
+from tokassets.core.manifest import Record
+
+RAW_BYTES = 2048  # of a rejected row
+# A row's first line within its piece, from 1, or None; and its value, or a `BadRow`.
+RawRow = tuple[int | None, Any]
+
+
+class BadRow(Exception):
+    """One row cannot be used, and the next can be found."""
+
+    def __init__(self, reason: str, raw: bytes | str = "") -> None:
+        super().__init__(reason)
+        start = raw[:RAW_BYTES]
+        if isinstance(start, str):
+            start = start.encode(errors="backslashreplace")
+        self.reason, self.raw = reason, start.decode(errors="backslashreplace")
+
+
+class BadFile(Exception):
+    """The rest of a file cannot be read, so skipping would lose an unknown number of rows."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line
+
+
+@dataclass
+class Cursor:
+    """How far a parser has come in its piece."""
+
+    chunk_bytes: int = 1 << 20  # how much to read at a time
+    read: int = 0  # stored bytes fetched
+    covered: int = 0  # stored bytes behind the rows that have been, or are being, yielded
+    lines: int = 0
+    notes: Counter[str] = field(default_factory=Counter)  # what was mended or passed over
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A whole file, the lines that start in a range of its bytes, or a range of its row groups."""
+
+    path: str  # unique within the source, and free of any root folder
+    index: int  # its place in the file
+    size: int  # stored bytes
+    identity: str  # of the content and its format; empty until identified
+    format: str = "jsonl"
+    start: int = 0  # a byte, or for Parquet a row group
+    stop: int | None = None  # None: the whole file
+    first_row: int = 0  # Parquet only
+    version: str = ""  # from the server's ETag or blob hash; empty where content is hashed
+    # The file is `member` below the source's path number `entry`, less its last `depth` parts.
+    entry: int | None = 0  # None: below the root of a Hub repository
+    depth: int = 0
+    member: str = ""
+
+
+class Origin(Record):
+    """What a source says of itself. All but `croissant` are for data sets on the Hub."""
+
+    hub: str | None = None
+    revision: str | None = None
+    config: str | None = None
+    split: str | None = None
+    license: Any = None
+    description: str | None = None
+    url: str | None = None
+    creator: str | None = None
+    croissant: dict[str, Any] | None = None
+
+
+def digest(*parts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts))
+
+
+def identity_of(piece: Piece, content: str) -> str:
+    """A piece's identity, given the hash of its bytes. Only a file's start may hold a BOM."""
+    return digest(piece.format, piece.start == 0, piece.stop is None, content)

@@ -1,0 +1,271 @@
+"""Reads a piece into batches of documents, and accounts for every row."""
+
+import bisect
+import reprlib
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokassets.core.errors import DataError, without_credentials
+from tokassets.sources import storage
+from tokassets.sources.fields import MISSING, Dropped, cleaned, encodable, is_filtered, look_up
+from tokassets.sources.files import location_of
+from tokassets.sources.formats import COLUMNAR
+from tokassets.sources.kinds import DocumentKind, kind_of
+from tokassets.sources.parser import CHANGED, Parser, has_changed
+from tokassets.sources.pieces import RAW_BYTES, BadFile, BadRow, Cursor, Origin, Piece
+from tokassets.sources.settings import Source
+
+BATCH_CHARACTERS = 1 << 20
+MAX_REJECTS = 1000  # recorded for a piece; all are counted
+_MAX_FIELDS = 100
+
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxdict, _brief.maxlist = RAW_BYTES // 2, 20, 20
+Scope = Callable[[Piece], bool]  # of a correction
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A source, with all that a worker needs to find its files."""
+
+    name: str
+    source: Source
+    folder: Path
+    origin: Origin
+
+    @property
+    def kind(self) -> DocumentKind:
+        return kind_of(self.name, self.source)
+
+    def locate(self, piece: Piece) -> str:
+        """The path or URL to open. It may hold credentials."""
+        if piece.entry is None:
+            return f"hf://datasets/{self.origin.hub}@{self.origin.revision}/{piece.member}"
+        entry = (self.source.path or [])[piece.entry]
+        return location_of(entry, self.folder, piece.depth, piece.member)
+
+
+@dataclass
+class Batch:
+    rows: list[int] = field(default_factory=list)  # from 0 in the piece
+    documents: list[Any] = field(default_factory=list)  # of the source's kind
+
+
+class PieceReader:
+    """Yields each row of a piece once, or counts it in `dropped`.
+
+    That the content is what was pinned is known only at the end: publish nothing before.
+    """
+
+    def __init__(self, corpus: Corpus, piece: Piece) -> None:
+        self.corpus, self.piece = corpus, piece
+        self.dropped: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
+        self.rejects: list[dict[str, Any]] = []  # by row; `line` counts from 1 in the piece
+        self.fields: list[str] = []
+        self._location = corpus.locate(piece)
+        self._kind = kind = corpus.kind
+        self._filters = [*corpus.source.keep, *corpus.source.drop]
+        self._templates = kind.templates()
+        self._content_fields = [name for part in self._templates.values() for name in part.fields]
+        if not self._templates:
+            self._content_fields = [kind.field, *kind.other_fields]
+        is_plain = kind.is_bare_string and not (self._templates or self._filters)
+        self._plain_field = kind.field if is_plain else None
+        self._line_of = array("q")  # by row; 0 for none
+        self._lines_before: int | None = None
+        self.parser = Parser(
+            self._location,
+            piece,
+            corpus.source.encoding,
+            list(dict.fromkeys([*self._content_fields, *self._filters])),
+            exact_numbers=self._plain_field is None,
+            cursor=Cursor(notes=self.notes),
+        )
+
+    @property
+    def rows(self) -> int:
+        return len(self._line_of)
+
+    @property
+    def lines(self) -> int:
+        return self.parser.cursor.lines
+
+    def __iter__(self) -> Iterator[Batch]:
+        batch = Batch()
+        size = 0
+        size_of = self._kind.size
+        for row, document in self.documents():
+            if size >= BATCH_CHARACTERS:
+                yield batch
+                batch, size = Batch(), 0
+            if document is not None:
+                batch.rows.append(row)
+                batch.documents.append(document)
+                size += size_of(document)
+        if batch.rows:
+            yield batch
+
+    def documents(self) -> Iterator[tuple[int, Any]]:
+        """Each row's number and document, or None where it was dropped."""
+        plain, notes = self._plain_field, self.notes
+        for row, record in enumerate(self.records()):
+            if plain and type(record) is dict and type(text := record.get(plain)) is str and text:
+                yield row, text if text.isascii() else encodable(text, notes)
+                continue
+            document = None
+            try:
+                document = self._document(record)
+            except Dropped as dropped:
+                self.dropped[dropped.args[0]] += 1
+                if dropped.args[0] in ("missing_field", "filtered"):
+                    self._note_fields(record)
+            except BadRow as bad:
+                self._refuse(row, bad, record)
+            yield row, document
+
+    def _document(self, record: Any) -> Any:
+        """Raises `Dropped` where there is none, and `BadRow` where the row is malformed."""
+        if self._is_filtered(record):
+            raise Dropped("filtered")
+        if self._templates:
+            parts = {
+                part: encodable(template.render(record, self._content_fields), self.notes)
+                for part, template in self._templates.items()
+            }
+            return self._kind.from_parts(parts)
+        value = look_up(record, self._kind.field)
+        if value is MISSING:
+            raise Dropped("missing_field")
+        if value is None:
+            raise Dropped("null")
+        return self._kind.from_field(value, record, self.notes, self.piece.format in COLUMNAR)
+
+    def _is_filtered(self, record: Any) -> bool:
+        if isinstance(record, BadRow):
+            raise record
+        if not isinstance(record, dict):
+            raise BadRow(f"the row is of type {type(record).__name__}, not an object with fields")
+        for name in self._filters:
+            if look_up(record, name) is MISSING:  # a misspelled `drop` would otherwise be silent
+                self.notes["filter_field_missing"] += 1
+        return bool(self._filters) and is_filtered(record, self.corpus.source)
+
+    def records(self) -> Iterator[Any]:
+        """Each row as parsed, or a `BadRow`."""
+        if self._line_of:
+            raise RuntimeError("A PieceReader reads once.")
+        with self._explaining():
+            note_line = self._line_of.append
+            for line, record in self.parser:
+                note_line(line or 0)
+                yield record
+
+    def kept_records(self) -> Iterator[dict[str, Any]]:
+        """Whole rows, after `keep` and `drop`."""
+        self.parser.whole_rows = self.parser.exact_numbers = True
+        for row, record in enumerate(self.records()):
+            try:
+                if self._is_filtered(record):
+                    self.dropped["filtered"] += 1
+                else:
+                    yield cleaned(record, self.notes)
+            except BadRow as bad:
+                self._refuse(row, bad, record)
+
+    def where(self, row: int) -> str:
+        """The file and line of a row that has been read; without lines, its row from 0."""
+        if line := self._line_of[row]:
+            return self._at(line)
+        return f"{self._at(None)}, row {self.piece.first_row + row}"
+
+    def reject(self, row: int, reason: str, document: Any = None) -> None:
+        """Refuse a row that was yielded, as if it had been malformed."""
+        self._refuse(row, BadRow(reason), document and self._kind.shown(document))
+
+    def _refuse(self, row: int, bad: BadRow, value: Any) -> None:
+        if self.corpus.source.on_bad_row == "fail":
+            self._require_unchanged()
+            raise DataError(
+                f"{self.where(row)}: {bad.reason.rstrip('.')}. Mend the row, or set "
+                f"`on_bad_row: skip` on source {self.corpus.name!r} to count and skip such rows."
+            ) from None
+        self.dropped["malformed"] += 1
+        # An encoder refuses rows that were read a while ago, how long ago depending on its threads.
+        if len(self.rejects) < MAX_REJECTS or row < self.rejects[-1]["row"]:
+            raw = bad.raw
+            if not raw and value is not None and value is not bad:
+                raw = BadRow("", value if isinstance(value, str) else _brief.repr(value)).raw
+            line, reason = self._line_of[row] or None, encodable(bad.reason, Counter())
+            reject = {"row": row, "line": line, "reason": reason, "raw": raw}
+            bisect.insort(self.rejects, reject, key=lambda other: other["row"])
+            del self.rejects[MAX_REJECTS:]
+
+    def _note_fields(self, record: dict[str, Any]) -> None:
+        for name in sorted(self.parser.columns) or record:
+            if len(self.fields) < _MAX_FIELDS:
+                name = encodable(name[:200], Counter())
+                if name not in self.fields:
+                    self.fields.append(name)
+
+    def _at(self, line: int | None) -> str:
+        file = without_credentials(self._location)
+        if line is None:
+            return file
+        if self._lines_before is None:
+            self._lines_before = storage.lines_before(self._location, self.piece)
+        return f"{file}, line {self._lines_before + line}"
+
+    def _require_unchanged(self) -> None:
+        """A file that is being rewritten looks malformed; the change is the thing to report."""
+        with storage.explaining(self._location):
+            try:
+                changed = has_changed(self._location, self.piece)
+            except BadFile:
+                changed = True
+        if changed:
+            raise DataError(f"{self._at(None)}: {CHANGED}.") from None
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            with storage.explaining(self._location):
+                yield
+        except BadFile as bad:
+            self._require_unchanged()
+            raise DataError(f"{self._at(bad.line)}: {bad.reason}.") from None
+
+
+def read_row(corpus: Corpus, piece: Piece, row: int) -> Any:
+    """The row of a piece with all its fields. The piece is read to its end, to check it."""
+    reader = PieceReader(corpus, piece)
+    reader.parser.whole_rows = reader.parser.exact_numbers = True
+    found = [record for place, record in enumerate(reader.records()) if place == row]
+    if not found:
+        raise DataError(f"{piece.path} has no row {row} in its piece {piece.index}. Build again.")
+    return found[0].raw if isinstance(found[0], BadRow) else cleaned(found[0], Counter())
+
+
+def _random_templates(corpus: Corpus) -> Scope:
+    """`random` and `lipsum` gave other text on every reading."""
+    draws = any(template.draws_at_random for template in corpus.kind.templates().values())
+    return lambda piece: draws
+
+
+# Faults in how a release read sources, each with the pieces that it could have got wrong. Its name
+# enters the fingerprints of those pieces' shards and of no others. Never rename or remove one.
+CORRECTIONS: dict[str, Callable[[Corpus], Scope]] = {"random_templates": _random_templates}
+
+
+def corrected_identities(corpus: Corpus, pieces: Iterable[Piece]) -> list[str]:
+    """Each piece's identity, with the corrections that apply to it."""
+    scopes = {name: scope_in(corpus) for name, scope_in in sorted(CORRECTIONS.items())}
+    return [
+        " ".join([piece.identity, *(name for name, covers in scopes.items() if covers(piece))])
+        for piece in pieces
+    ]

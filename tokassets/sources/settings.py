@@ -1,0 +1,131 @@
+"""The settings of a source."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from tokassets.core.settings import ByteCount, SettingError, Settings, Text, Texts, as_list
+
+FileFormat = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "lines", "files"]
+
+
+DESCRIPTIVE = ("creator", "description", "license", "url")
+# These decide which pieces there are and their formats, which a piece's own identity covers.
+_LOCATING = ("path", "hub", "config", "split", "files", "revision", "format", "limit")
+
+
+class Bounds(Settings):
+    """A range of numbers for `keep` and `drop`, ends included."""
+
+    always_hashed = "min max"
+
+    min: float | None = Field(None, description="The least value that matches.")
+    max: float | None = Field(None, description="The greatest value that matches.")
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min is None and self.max is None:
+            raise SettingError("give `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise SettingError(f"min {self.min:g} is above max {self.max:g}", "min")
+        return self
+
+
+def _condition(value: Any) -> Any:
+    return value if isinstance(value, dict | Bounds) else as_list(value)
+
+
+# Listed values stay as typed: `3` matches the number 3 and the text "3".
+_AS_CONDITION = BeforeValidator(_condition, json_schema_input_type=Any)
+Condition = Annotated[Bounds | list[str | None], _AS_CONDITION]
+
+
+class ChatFields(Settings):
+    """A one-exchange chat made from a row's fields."""
+
+    always_hashed = "system"
+
+    system: Text | None = Field(None, description="A Jinja template; left out where it is empty.")
+    user: Text = Field(description="A Jinja template for the user's turn.")
+    assistant: Text = Field(description="A Jinja template for the reply.")
+
+
+class Limit(Settings):
+    """How much of a source to use."""
+
+    bytes: ByteCount = Field(description="Stored bytes, such as `20GB`; met by whole pieces.")
+
+
+class Source(Settings):
+    """A corpus."""
+
+    always_hashed = (
+        "path hub config split files revision format encoding text template chat train_on keep "
+        "drop limit on_bad_row"
+    )
+
+    path: Texts | None = Field(None, description="A file, folder, glob or URL, or a list of them.")
+    hub: Text | None = Field(None, description="A data set on the Hub, in place of `path`.")
+    config: Text | None = Field(None, description="The Hub data set's config.")
+    split: Text = Field("train", description="The split of a Hub or `save_to_disk` data set.")
+    files: Texts | None = Field(
+        None, description="A glob inside the Hub repository, in place of `config` and `split`."
+    )
+    revision: Text = Field("main", description="On the Hub; pinned to a commit at each build.")
+    format: FileFormat | None = Field(
+        None,
+        description="By default from the extension. `lines`: a document a line. `files`: a "
+        "document a file.",
+    )
+    encoding: Text | None = Field(
+        None, description="Of text files. By default UTF-8, or what a byte order mark says."
+    )
+    text: Text = Field("text", description="The field that holds the text; `meta.body` is nested.")
+    template: Text | None = Field(None, description="Jinja that makes the text from a row.")
+    chat: ChatFields | Text | None = Field(
+        None, description="The field that holds role/content or ShareGPT turns, or templates."
+    )
+    train_on: Literal["assistant", "last", "all"] = Field(
+        "assistant",
+        description="Which tokens of a chat are trained: replies, the last one, or all.",
+    )
+    keep: dict[str, Condition] = Field(
+        {}, description="Keep a row only if every field has a listed value or is within bounds."
+    )
+    drop: dict[str, Condition] = Field({}, description="Drop a row if any field matches.")
+    limit: Limit | None = Field(None, description="Use a fixed pseudo-random choice of pieces.")
+    on_bad_row: Literal["fail", "skip"] = Field(
+        "fail", description="`skip` counts a malformed row and writes it to a rejects file."
+    )
+    license: Text | None = Field(None, description="For provenance, such as `ODC-By-1.0`.")
+    description: Text | None = Field(None, description="For provenance.")
+    url: Text | None = Field(None, description="For provenance: the corpus's home page.")
+    creator: Text | None = Field(None, description="For provenance.")
+
+    def reading(self) -> dict[str, Any]:
+        """The settings that decide which documents a piece yields."""
+        return self.identity(*_LOCATING, *DESCRIPTIVE, "train_on")
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(codecs.lookup(encoding or "utf-8").name)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding; try cp1252 or gb18030") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len(self.given("path", "hub")) != 1:
+            raise SettingError("give either `path` or `hub`")
+        if self.hub is None and (stray := self.given("config", "files", "revision")):
+            raise SettingError(f"`{stray[0]}` needs `hub`; remove it", stray[0])
+        if self.files and (stray := self.given("config", "split")):
+            raise SettingError(f"give either `files` or `{stray[0]}`", stray[0])
+        if len(content := self.given("text", "template", "chat")) > 1:
+            raise SettingError(f"give either `{content[0]}` or `{content[1]}`", content[1])
+        if self.chat is None and self.given("train_on"):
+            raise SettingError("`train_on` needs `chat`; all of a text is trained", "train_on")
+        return self

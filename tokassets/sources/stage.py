@@ -1,0 +1,170 @@
+"""The asset `raw/SOURCE`: the pinned list of a source's pieces."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from tokassets.core.errors import DataError
+from tokassets.core.manifest import Manifest, fingerprint
+from tokassets.core.pool import InlinePool, Pool
+from tokassets.core.randomness import derive_seed
+from tokassets.core.settings import typed
+from tokassets.core.stage import Context, Metadata, Outcome, Plan, Stage, Tally
+from tokassets.sources.inventory import Inventory, pin_source
+from tokassets.sources.kinds import DocumentKind, kind_of
+from tokassets.sources.pieces import Origin, Piece
+from tokassets.sources.reader import Corpus
+from tokassets.sources.settings import DESCRIPTIVE, Source
+
+_MOST_CHANGES_NAMED = 3
+
+
+def partition_of(path: str, partitions: int) -> int:
+    return derive_seed("partition", path) % partitions
+
+
+@dataclass(frozen=True)
+class SourceDetails:
+    origin: Origin
+    available_bytes: int  # before `limit`
+    pieces: list[Piece]
+
+
+@dataclass(kw_only=True)
+class SourceManifest(Manifest):
+    KIND = "raw"
+
+    details: SourceDetails
+
+
+class SourceStage(Stage[SourceManifest]):
+    prefix = "raw"
+    noun = "source"
+    section = "sources"
+    manifest_type = SourceManifest
+    rows_are = "pieces"
+    has_ledger = False
+    description = "The pinned list of the source's pieces. It holds no copy of the text."
+    settings: Source
+
+    @cached_property
+    def kind(self) -> DocumentKind:
+        return kind_of(self.name, self.settings)
+
+    def identity(self) -> dict[str, Any]:
+        return self.settings.identity(*DESCRIPTIVE)
+
+    def corpus(self, origin: Origin) -> Corpus:
+        """What a worker needs to read the pieces that were pinned with `origin`."""
+        restore = self.project.redact.restore
+        hub = Origin(hub=restore(origin.hub or ""), revision=restore(origin.revision or ""))
+        return Corpus(self.name, self.settings, self.project.folder, hub)
+
+    def credit(self, origin: Origin) -> dict[str, Any]:
+        """What is stated of the source: by the recipe, else by its card, else by its Croissant."""
+        written = self.project.redact.deeply(typed(self.written))
+        croissant = origin.croissant or {}
+        return {name: getattr(origin, name) for name in ("hub", "revision", "config", "split")} | {
+            name: written.get(name) or getattr(origin, name) or _as_text(croissant.get(name))
+            for name in DESCRIPTIVE
+        }
+
+    def pin(self, pool: Pool, *, identify: bool = True) -> Inventory:
+        pin = partial(pin_source, self.name, self.settings, self.project.folder, self.store)
+        if identify and not pool.is_local and self.settings.path:
+            corpus = self.corpus(Origin())
+            pieces = pin(InlinePool(), identify=False).pieces
+            one_of_each = {piece.entry: corpus.locate(piece) for piece in pieces}
+            pool.require_visible(f"source {self.name!r}", list(one_of_each.values()))
+        inventory = pin(pool, identify=identify)
+        if failure := inventory.croissant_failure:
+            self._keep_croissant(inventory, failure)
+        return inventory
+
+    def _keep_croissant(self, inventory: Inventory, failure: str) -> None:
+        """A request that failed does not say that there is none."""
+        history = self.project.refs.history(self.key)
+        last = next(filter(None, (self.find(ref.folder) for ref in history)), None)
+        if last and last.details.origin.hub == self.project.redact(str(inventory.origin.hub)):
+            known = {"croissant": last.details.origin.croissant}
+            inventory.origin = inventory.origin.model_copy(update=known)
+            inventory.warnings.append("The Hub gave no Croissant now, so the last build's is kept.")
+        elif self.credit(inventory.origin)["license"]:
+            inventory.warnings.append("The Hub gave no Croissant now; the next build asks again.")
+        else:
+            raise DataError(
+                f"Source {self.name!r}: {failure} Its licence may be stated only there; to build "
+                "without it, give the source a `license:`."
+            )
+
+    def _manifest(self, inventory: Inventory) -> SourceManifest:
+        origin = self.project.redact.deeply(inventory.origin.plain())
+        details = SourceDetails(Origin(**origin), inventory.available_bytes, inventory.pieces)
+        pieces = [vars(piece) for piece in inventory.pieces]
+        name = fingerprint("raw", **vars(details) | {"origin": origin, "pieces": pieces})
+        return SourceManifest(fingerprint=name, details=details)
+
+    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[SourceManifest]:
+        return Plan(lambda _: self._list(context, partitions))
+
+    def _list(self, context: Context, partitions: Sequence[int]) -> Outcome[SourceManifest]:
+        """Pins the whole source, since every partition must be of the same listing."""
+        inventory = self.pin(context.pool)
+        manifest = self._manifest(inventory)
+        found = self.find(manifest.folder)
+        earlier = found or (self.find(ref.folder) if (ref := self.ref()) else None)
+        known = {piece.identity for piece in earlier.details.pieces} if earlier else set()
+        shares = {partition: Tally() for partition in partitions}
+        for piece in inventory.pieces:
+            if tally := shares.get(partition_of(piece.path, self.project.partitions)):
+                tally.count(piece.identity not in known, 1, 0, piece.size)
+        return Outcome(found or manifest, shares, not found, warnings=inventory.warnings)
+
+    def outside_changes(self, context: Context, manifest: SourceManifest) -> list[str]:
+        """New and resized files show in a listing, so they are reported without being hashed."""
+        for attribute, identify in (("size", False), ("identity", True)):
+            inventory = self.pin(context.pool, identify=identify)
+            now = _by_file(inventory.pieces, attribute)
+            then = _by_file(manifest.details.pieces, attribute)
+            changes = [
+                f"{self.name}/{path} "
+                + ("is new" if path not in then else "changed" if path in now else "is gone")
+                for path in sorted(now | then)
+                if now.get(path) != then.get(path)
+            ]
+            if more := changes[_MOST_CHANGES_NAMED:]:
+                return [*changes[:_MOST_CHANGES_NAMED], f"{len(more):,} more files differ"]
+            if changes:
+                return changes
+        if self._manifest(inventory).fingerprint != manifest.fingerprint:
+            return [f"the revision, description or unused files of {self.name} changed"]
+        return []
+
+    def metadata(self, context: Context, manifest: SourceManifest) -> Metadata:
+        details = manifest.details
+        return {
+            "hub": details.origin.hub,
+            "revision": details.origin.revision,
+            "files": len({piece.path for piece in details.pieces}),
+            "available_bytes": details.available_bytes,
+        }
+
+
+def _by_file(pieces: list[Piece], attribute: str) -> dict[str, list[Any]]:
+    files = defaultdict(list)
+    for piece in pieces:
+        files[piece.path].append(getattr(piece, attribute))
+    return files
+
+
+def _as_text(value: Any) -> str | list[str] | None:
+    """A Croissant property may be text, an object, or a list of either."""
+    if isinstance(value, list):
+        texts = [_as_text(item) for item in value]
+        names = [text for text in texts if text and isinstance(text, str)]
+        return names if names and names == texts else None  # a part would pass for the whole
+    if isinstance(value, dict):
+        value = value.get("name") or value.get("url") or value.get("@value")
+    return value if isinstance(value, str) else None

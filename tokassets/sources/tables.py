@@ -1,0 +1,140 @@
+"""Rows of CSV and TSV, as spreadsheets and scripts write them. Every value stays text."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from tokassets.sources import formats
+from tokassets.sources.formats import Chunks, line_runs
+from tokassets.sources.pieces import BadFile, BadRow, Cursor, RawRow
+
+_HEADER_LINES = 50  # how far down the header may be
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def table_rows(
+    chunks: Chunks, cursor: Cursor, format: str, wanted: Sequence[str]
+) -> Iterator[RawRow]:
+    csv.field_size_limit(formats.MAX_ROW_BYTES)
+    lines = _lines(chunks, cursor)
+    top = list(islice(lines, _HEADER_LINES))
+    if not any(line.strip() for line in top):
+        top += islice((line for line in lines if line.strip()), 1)
+    above, delimiter = _find_header(top, "\t,;|" if format == "tsv" else ",;\t|", wanted)
+    if titles := sum(1 for line in top[:above] if line.strip(f"{delimiter} \t\r\n")):
+        cursor.notes["lines_above_header"] += titles
+    record: list[str] = []  # the lines of the row being read
+    number = above + 1
+
+    def feed() -> Iterator[str]:
+        size = 0
+        for line in chain(top[above:], lines):
+            size = size + len(line) if record else len(line)
+            if size > formats.MAX_ROW_BYTES:
+                raise BadFile(f"{formats.TOO_LONG}, or close its quote", number)
+            record.append(line)
+            yield line
+
+    # "a, b" in the header shows that the space is part of the separator.
+    line = "".join(top[above : above + 1])
+    spaced = 0 < line.count(f"{delimiter} ") == line.count(delimiter)
+    reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    header: list[str] = []
+    names: list[str] = []
+    while True:
+        number += len(record)
+        record.clear()
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            reason = f'its quotes do not pair ({error}); quote the cell, and write " in it as ""'
+            if len(record) > 1 or not header or "end of data" in str(error):
+                raise BadFile(f"{reason}. Or the file is cut short", number) from None
+            if delimiter != "\t":
+                yield number, BadRow(reason, record[0])
+                continue
+            cells = record[0].rstrip("\r\n").split("\t")  # most TSV has no quoting
+        if cells is None:
+            return
+        raw = "".join(record)
+        if not raw.strip(f"{delimiter} \t\r\n\x1a") or (len(cells) > 1 and not any(cells)):
+            continue
+        if not raw.isascii() and _UNDECODED.search(raw):
+            if not header:
+                raise BadFile(formats.NOT_TEXT, number)
+            yield number, BadRow(formats.NOT_TEXT, raw)
+        elif not header:
+            header, names = cells, _names(cells, wanted, number)
+        elif len(header) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+            cursor.notes["repeated_headers"] += 1  # files were joined
+        elif len(cells) < len(names) or any(cells[len(names) :]):
+            reason = (
+                f"it has {len(cells)} cells and the header has {len(names)}; "
+                f"quote any cell that holds {delimiter!r} or a line break"
+            )
+            yield number, BadRow(reason, raw)
+        else:
+            yield number, dict(zip(names, cells, strict=False))
+
+
+def _lines(chunks: Chunks, cursor: Cursor) -> Iterator[str]:
+    for run in line_runs(chunks):
+        if isinstance(run, BadRow):
+            raise BadFile(run.reason, cursor.lines + 1)
+        for stored in run:
+            for line in stored.splitlines(keepends=True):  # of bytes: only at CR and LF
+                cursor.lines += 1
+                yield line.decode(errors="surrogateescape")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _find_header(top: list[str], delimiters: str, wanted: Sequence[str]) -> tuple[int, str]:
+    """The header's line and separator: the first that names most wanted fields, or the widest."""
+    first = 0
+    if top and (declared := re.fullmatch(r'"?sep=(.)"?\s*', top[0], re.IGNORECASE)):
+        first, delimiters = 1, declared[1]
+    sought = {_plain(name) for name in wanted}
+    named, widths = [], []
+    for place in range(first, len(top)):
+        for rank, delimiter in enumerate(delimiters):
+            cells = next(csv.reader([top[place][:65536]], delimiter=delimiter), [])
+            names = {_plain(cell.strip().strip('"')) for cell in cells} - {""}
+            if found := len(sought & names):
+                named.append((-found, place, -len(names), rank, delimiter))
+            if names:
+                widths.append((place, -len(names), rank, delimiter))
+    if named:
+        _, place, _, _, delimiter = min(named)
+        # Below as wide a line, and with no gap, the field's name is only a cell's value.
+        width = max(2, *(-w[1] for w in widths if (w[0], w[3]) == (place, delimiter)))
+        filled = {w[0] for w in widths}
+        rivals = [w[0] for w in widths if w[0] < place and w[3] == delimiter and -w[1] >= width]
+        if not rivals or place - 1 not in filled:
+            return place, delimiter
+    # A title has one cell; a table of one column has no wider line among its first few.
+    wide = [width for width in widths if width[1] < -1 and width[0] <= widths[0][0] + 4]
+    if wide and all(len(name) < 64 for name in top[min(wide)[0]].split(min(wide)[3])):
+        widths = wide
+    return (min(widths)[0], min(widths)[3]) if widths else (first, delimiters[0])
+
+
+def _names(header: list[str], wanted: Sequence[str], line: int) -> list[str]:
+    """The columns' names, spelled as the recipe spells them where only case or spaces differ."""
+    names = [cell.strip() for cell in header]
+    while len(names) > 1 and not names[-1]:
+        names.pop()
+    for field in wanted:
+        places = [place for place, name in enumerate(names) if name == field] or [
+            place
+            for place, name in enumerate(names)
+            if _plain(name) == _plain(field) and name not in wanted
+        ]
+        if len(places) > 1:
+            raise BadFile(f"{len(places)} columns are named {field!r}. Rename all but one", line)
+        if places:
+            names[places[0]] = field
+    return names

@@ -1,1 +1,0 @@
-"""The content-addressed store: files, manifests, shards, references and leases."""

@@ -1,0 +1,1 @@
+"""Frozen tokenizers, and the engines and chat templates that turn documents into ids."""

@@ -1,0 +1,290 @@
+"""Texts to bare ids, and the audit that checks a fast engine as it works."""
+
+import ctypes
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
+from typing import Any, Protocol
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from tokassets.core.pool import grouped
+from tokassets.tokenizers.engines import (
+    ENGINES,
+    REFERENCE,
+    Encode,
+    EngineError,
+    Ids,
+    Lengths,
+    load_engine,
+)
+from tokassets.tokenizers.frozen import Frozen, any_of, vocabulary
+
+PART_CHARACTERS = 1 << 18
+LONG_CHARACTERS = 2 * PART_CHARACTERS
+MAX_RUN_CHARACTERS = 1 << 22
+_CONTEXT_CHARACTERS = 256
+_WORD_END = re.compile(r"\w\W|\S\s")
+SKIP_REMEDY = "or set `on_bad_row: skip`"
+
+
+class UnbrokenRunError(Exception):
+    """A text has no place to cut it within the limit."""
+
+
+def encode_long(text: str, encode: Encode, part_characters: int = PART_CHARACTERS) -> Ids:
+    """The ids of `text`, part by part. Raises `UnbrokenRunError` without encoding the run.
+
+    A part ends after a word, where a token ends whether or not the text goes on. The next part is
+    encoded with the text before it as context, and the context's ids are dropped. Both parts must
+    agree on the token before the cut, so each pair of neighbouring ids was seen side by side.
+    """
+    parts: list[Ids] = []
+    context: Ids = np.empty(0, np.uint32)
+    start = stop = 0
+    while start < len(text):
+        limit = start + part_characters + MAX_RUN_CHARACTERS
+        stop, next_context = _next_cut(text, stop + part_characters, limit, encode)
+        ids = encode([text[max(0, start - _CONTEXT_CHARACTERS) : stop]])[0]
+        if not np.array_equal(ids[: len(context)], context):
+            raise EngineError(f"its tokens near character {start:,} depend on distant text")
+        if stop == len(text) or np.array_equal(ids[-1:], next_context[-1:]):
+            parts.append(ids[len(context) :])
+            start, context = stop, next_context
+    return np.concatenate(parts)
+
+
+def _next_cut(text: str, place: int, limit: int, encode: Encode) -> tuple[int, Ids]:
+    """The first cut from `place` on, or the text's end, and the ids of the context before it."""
+    while found := _WORD_END.search(text, place, limit):
+        cut = found.start() + 1
+        first = max(0, cut - _CONTEXT_CHARACTERS)
+        ids, (count, _) = encode([text[first:cut], text[first : cut + _CONTEXT_CHARACTERS]])
+        if count and np.array_equal(ids[:count], ids[count : 2 * count]):
+            return cut, ids[:count]
+        # Coprime steps, so that periodic text does not fail at the same phase every time.
+        place = cut + 4 * _CONTEXT_CHARACTERS + cut % 61
+    if len(text) > limit:
+        raise UnbrokenRunError
+    return len(text), np.empty(0, np.uint32)
+
+
+@dataclass
+class Chat:
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+    def canonical(self) -> bytes:
+        """Equal for equal chats, however their files spelled them."""
+        return json.dumps(
+            [self.messages, self.tools],
+            ensure_ascii=False,
+            sort_keys=True,
+            separators=(",", ":"),
+            default=str,
+        ).encode()
+
+
+@dataclass
+class Encoded:
+    """A batch's ids, end to end."""
+
+    ids: NDArray[np.integer[Any]]
+    lengths: NDArray[np.int64]  # one for each input; 0 if it gave no token or was refused
+    mask: NDArray[np.uint8] | None = None  # one for each token of a chat; 1 is trained
+    refused: dict[int, str] = field(default_factory=dict)  # place in the batch: reason and remedy
+    notes: Counter[str] = field(default_factory=Counter)
+
+
+class EngineMismatch(Exception):
+    """A fast engine gave other ids than the reference."""
+
+
+class TextEncoder:
+    """Thread-safe. Ids and refusals do not depend on the engine or on the batching."""
+
+    def __init__(self, frozen: Frozen, engine: str) -> None:
+        self.frozen, self.engine = frozen, engine
+        self._batch_characters = ENGINES[engine].batch_characters
+        self._encode = load_engine(frozen, ENGINES[engine])
+        self._reference = load_engine(frozen, ENGINES[REFERENCE])
+        added = vocabulary(frozen).get_added_tokens_decoder().values()
+        controls = sorted({token.content for token in added if token.special} - {""})
+        self.controls = any_of(controls)
+        by_initial = groupby(controls, key=itemgetter(0))
+        self._control_starts = [commonprefix(list(group)) for _, group in by_initial]  # noqa: RUF071
+
+    def encode(self, texts: list[str]) -> Encoded:
+        """Bare ids, without markers. Counts the control tokens that the texts spell."""
+        encoded = self.encode_uncounted(texts)
+        if count := self.count_controls(texts):
+            encoded.notes["control_tokens_in_text"] = count
+        return encoded
+
+    def encode_uncounted(self, texts: list[str]) -> Encoded:
+        """`encode` for text whose control tokens are meant, as a chat template's are."""
+        encoded = Encoded(np.empty(0, np.uint32), np.zeros(len(texts), np.int64))
+        most = self._batch_characters
+        # A long text outweighs any batch, and so is alone in its group.
+        weights = [size if size <= LONG_CHARACTERS else most + 1 for size in map(len, texts)]
+        parts: list[Ids] = []
+        start = 0
+        for group in [texts] if 0 < sum(weights) <= most else grouped(texts, weights, most):
+            ids, encoded.lengths[start : start + len(group)] = self._group(group, start, encoded)
+            parts.append(ids)
+            start += len(group)
+        if parts:
+            encoded.ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return encoded
+
+    def count_controls(self, texts: Iterable[str]) -> int:
+        starts, count = self._control_starts, 0
+        for text in texts:
+            for start in starts:
+                if start[0] in text and start in text:  # each far cheaper than the next test
+                    count += len(self.controls.findall(text))
+                    break
+        return count
+
+    def reference_ids(self, text: str) -> Ids:
+        return self._reference([text])[0]
+
+    def engine_ids(self, text: str) -> Ids:
+        return self._group([text], 0, Encoded(np.empty(0, np.uint32), np.zeros(1, np.int64)))[0]
+
+    def _group(self, texts: list[str], start: int, report: Encoded) -> tuple[Ids, Lengths]:
+        if len(texts) == 1:
+            ids = self._one(texts[0], start, report)
+            return ids, np.array([len(ids)], np.int64)
+        try:
+            return self._encode(texts)
+        except EngineError:
+            rows = [self._one(text, place, report) for place, text in enumerate(texts, start)]
+            return np.concatenate(rows), np.fromiter(map(len, rows), np.int64)
+
+    def _one(self, text: str, place: int, report: Encoded) -> Ids:
+        fallbacks = [] if self.engine == REFERENCE else [self._reference]
+        for attempt, encode in enumerate([self._encode, *fallbacks]):
+            try:
+                is_long = len(text) > LONG_CHARACTERS
+                ids = encode_long(text, encode) if is_long else encode([text])[0]
+            except UnbrokenRunError:
+                reason = (
+                    f"it runs for more than {MAX_RUN_CHARACTERS:,} characters without a break "
+                    f"between words. Split or remove the document, {SKIP_REMEDY}"
+                )
+            except EngineError as error:
+                reason = f"the tokenizer cannot encode it ({error}). Mend the text, {SKIP_REMEDY}"
+            else:
+                if attempt:
+                    report.notes["reference_fallbacks"] += 1
+                return ids
+        report.refused[place] = reason
+        return np.empty(0, np.uint32)
+
+    # What an audit needs; see `Encoder`.
+
+    @property
+    def plain(self) -> "TextEncoder":
+        return self
+
+    def sizes(self, items: Sequence[str], encoded: Encoded) -> Lengths:
+        return np.fromiter(map(len, items), np.int64, len(items))
+
+    def text_of(self, item: str) -> str:
+        return item
+
+
+@lru_cache(maxsize=2)
+def text_encoder(frozen: Frozen, engine: str) -> TextEncoder:
+    """This process's encoder for the tokenizer."""
+    return TextEncoder(frozen, engine)
+
+
+class Encoder(Protocol):
+    """Of one kind of document. An audit needs each document as the text that it stands for."""
+
+    def encode(self, documents: list[Any], /) -> Encoded: ...
+
+    @property
+    def plain(self) -> TextEncoder: ...
+
+    def sizes(self, items: Sequence[Any], encoded: Encoded) -> Lengths:
+        """About how many characters each input has."""
+
+    def text_of(self, item: Any) -> str: ...
+
+
+class Audit:
+    """Re-encodes a thousandth of one shard with the reference, and some of even the smallest.
+
+    The same batches give the same sample. A check costs at least one short document or excerpt,
+    and that debt is paid off before the next.
+    """
+
+    _SHARE = 0.001
+    _WHOLE_CHARACTERS = 1024
+    _EXCERPT_CHARACTERS = (384, 4096)
+    _EDGE_TOKENS = 8  # an excerpt's first and last ids depend on where it was cut
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._credit = 0.0
+        self.characters_checked = 0
+
+    def check(self, items: Sequence[Any], encoded: Encoded) -> None:
+        """Raise `EngineMismatch` if the sample of this batch is not what the reference gives."""
+        if self._encoder.plain.engine == REFERENCE or not items:
+            return
+        sizes = self._encoder.sizes(items, encoded)
+        sizes[list(encoded.refused)] = 0
+        ends, token_ends = np.cumsum(sizes), np.cumsum(encoded.lengths)
+        total = int(ends[-1])
+        self._credit += total * self._SHARE
+        while total and self._credit > 0:
+            draw = xxh3_64_intdigest(orjson.dumps([total, self.characters_checked]))
+            place = int(np.searchsorted(ends, draw % total, side="right"))
+            ids = encoded.ids[token_ends[place] - encoded.lengths[place] : token_ends[place]]
+            cost = self._compare(self._encoder.text_of(items[place]), ids, draw >> 24)
+            self._credit -= cost
+            self.characters_checked += cost
+
+    def _compare(self, text: str, ids: NDArray[np.integer[Any]], draw: int) -> int:
+        """Check `ids` against `text`, or part of it, and return the characters that took."""
+        plain = self._encoder.plain
+        least, most = self._EXCERPT_CHARACTERS
+        size = min(max(least, int(self._credit)), most)
+        if len(text) > max(size, self._WHOLE_CHARACTERS):
+            start = draw % (len(text) - size + 1)
+            excerpt = text[start : start + size]
+            inner = self._expected(excerpt)[self._EDGE_TOKENS : -self._EDGE_TOKENS]
+            if len(inner) and inner.astype(ids.dtype).tobytes() in ids.tobytes():
+                return size
+            # Inside a long word or number an excerpt may rightly differ, so this proves nothing.
+            if len(text) > LONG_CHARACTERS // 8:
+                text, ids = excerpt, plain.engine_ids(excerpt)
+        if not np.array_equal(ids, self._expected(text)):
+            raise EngineMismatch(f"{plain.engine} and the reference differ on {text[:60]!r}")
+        return max(1, len(text))
+
+    def _expected(self, text: str) -> Ids:
+        try:
+            return self._encoder.plain.reference_ids(text)
+        except EngineError as error:
+            raise EngineMismatch(f"only the reference rejects {text[:60]!r}: {error}") from error
+
+
+def unload_encoders() -> None:
+    """Give their memory back, which would add to that of mixing and exporting."""
+    for cached in (text_encoder, load_engine, vocabulary):
+        cached.cache_clear()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc alone keeps what is freed

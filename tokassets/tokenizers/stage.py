@@ -1,0 +1,241 @@
+"""The asset `tokenizer/NAME`: freezes a tokenizer into the store, and admits an engine for it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+from xxhash import xxh3_128_hexdigest
+
+from tokassets.core.errors import RecipeError
+from tokassets.core.manifest import fingerprint, record_of, versions_of
+from tokassets.core.pool import LocalPool, Pool
+from tokassets.core.settings import locate
+from tokassets.core.stage import Context, M, Metadata, Outcome, Plan, Stage, Tally
+from tokassets.core.store import Store
+from tokassets.core.version import installed_version
+from tokassets.tokenizers.engines import ENGINES, PARTS, PROBE_VERSION, REFERENCE, probe_part
+from tokassets.tokenizers.frozen import Frozen, Tokenizer, TokenizerManifest, TokenizerMode
+from tokassets.tokenizers.published import SIDE_FILES, FreezeRequest, load_apart
+from tokassets.tokenizers.revisions import resolve_revision
+
+_FREEZING_VERSION = 1  # raise it when the same tokenizer could freeze to other files
+_TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe", ".codes"}
+
+
+@dataclass(frozen=True)
+class _Seen:
+    folder: Annotated[str, Field(pattern="^tokenizers/[0-9a-f]{32}$")]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    admitted: bool
+    reason: str
+
+
+def request_for(settings: Tokenizer, folder: Path) -> FreezeRequest:
+    """Pins what the settings name now. `folder` is the recipe's."""
+    local = _local_path(settings, folder)
+    commit = None if local else resolve_revision(settings.path, settings.revision)
+    return FreezeRequest(settings, local, commit, _read_template(settings, folder))
+
+
+def frozen_folder(request: FreezeRequest, store: Store) -> str:
+    """Where `freeze` would put it. It needs no right to write."""
+    known = store.recall(_seen_name(request), _Seen)
+    return known.folder if known else _load(request, store)[0].folder
+
+
+def freeze(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, bool]:
+    """The frozen tokenizer's manifest, and whether it is new."""
+    known = store.recall(_seen_name(request), _Seen)
+    if known and (found := TokenizerManifest.find(store, known.folder)):
+        return replace(found, warnings=known.warnings), False
+    manifest, files = _load(request, store)
+    if found := TokenizerManifest.find(store, manifest.folder):
+        return replace(found, warnings=manifest.warnings), False
+    for name, content in sorted(files.items()):
+        manifest.put(store, name, content)
+    return manifest.commit(store), True
+
+
+def _load(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, dict[str, bytes]]:
+    """transformers runs in a process of its own, so that no worker carries it."""
+    with closing(LocalPool(1)) as apart:
+        [loaded] = apart.map(load_apart, [request])
+    mode = TokenizerMode(request.settings.special_tokens_in_text)
+    hashes = {name: record_of(content).sha256 for name, content in loaded.files.items()}
+    details = vars(loaded.details)
+    name = fingerprint("tokenizers", files=hashes, settings=vars(mode), details=details)
+    manifest = TokenizerManifest(
+        fingerprint=name,
+        versions=versions_of("tokenizers", "transformers"),
+        settings=mode,
+        warnings=loaded.warnings,
+        details=loaded.details,
+    )
+    store.remember(_seen_name(request), _Seen(manifest.folder, loaded.warnings))
+    return manifest, loaded.files
+
+
+def _seen_name(request: FreezeRequest) -> str:
+    return f"seen/tokenizers/{_request_key(request)}.json"
+
+
+def admit_engine(frozen: Frozen, settings: Tokenizer, pool: Pool) -> tuple[str, str]:
+    """The fastest engine that passes the probe for this tokenizer, and the reason in words."""
+    if settings.engine == "reference":
+        return REFERENCE, "the recipe asks for it"
+    objections = []
+    for engine in [name for name in ENGINES if name != REFERENCE]:
+        verdict = _verdict(frozen, engine, pool)
+        if verdict.admitted:
+            return engine, verdict.reason
+        objections.append(verdict.reason)
+    return REFERENCE, "; ".join(objections)
+
+
+def _verdict(frozen: Frozen, engine: str, pool: Pool) -> _Verdict:
+    versions = [installed_version(ENGINES[name].package) for name in (engine, REFERENCE)]
+    decides = {"engine": engine, "versions": versions, "probe": PROBE_VERSION}
+    key = fingerprint("probe", text=frozen.text_key, **decides)
+    seen = f"seen/engines/{key}.json"
+    if known := frozen.store.recall(seen, _Verdict):
+        return known
+    findings = pool.map(partial(probe_part, frozen, engine), range(PARTS))
+    compared = sum(finding.compared for finding in findings)
+    objection = next((finding.objection for finding in findings if finding.objection), None)
+    if objection is None and sum(finding.raised for finding in findings) > compared:
+        objection = "fails on most of the probe"
+    reason = f"{engine} {objection or f'agrees with the reference on {compared:,} probe texts'}"
+    verdict = _Verdict(objection is None, reason)
+    frozen.store.remember(seen, verdict)
+    return verdict
+
+
+def _local_path(settings: Tokenizer, folder: Path) -> Path | None:
+    location = locate(settings.path, folder)
+    if "://" in location:
+        raise RecipeError(
+            "A tokenizer's `path` cannot be a URL. Give a Hub id, or download the tokenizer and "
+            "give its folder."
+        )
+    return Path(location) if Path(location).exists() else None
+
+
+def _read_template(settings: Tokenizer, folder: Path) -> str | None:
+    if settings.chat_template is None:
+        return None
+    file = Path(locate(settings.chat_template, folder))
+    try:
+        template = file.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise RecipeError(
+            f"Cannot read the `chat_template` {settings.chat_template[:80]!r} "
+            f"({getattr(error, 'strerror', error)}). Give a UTF-8 Jinja file, relative to the "
+            "recipe."
+        ) from error
+    if not template.strip():
+        raise RecipeError(f"The `chat_template` {file} is empty. Fill it, or remove the setting.")
+    return template
+
+
+def _request_key(request: FreezeRequest) -> str:
+    """Covers all that freezing reads."""
+    settings, local = request.settings, request.local
+    origin: Any = [settings.path, request.commit]
+    if local is not None:
+        if local.is_file():
+            files = {"": local} | {name: local.with_name(name) for name in SIDE_FILES}
+        else:
+            listed = [*local.iterdir(), *local.glob("additional_chat_templates/*")]
+            files = {
+                str(file.relative_to(local)): file
+                for file in listed
+                if _TOKENIZER_SUFFIXES & set(file.suffixes)
+            }
+        present = {name: file for name, file in files.items() if file.is_file()}
+        origin = {name: xxh3_128_hexdigest(file.read_bytes()) for name, file in present.items()}
+    return fingerprint(
+        "freezing",
+        origin=origin,
+        # As text, because a template can see the order of an argument's keys.
+        settings=settings.model_dump_json(exclude={"path", "revision", "chat_template", "engine"}),
+        template=request.template,
+        versions=[_FREEZING_VERSION, *map(installed_version, ("tokenizers", "transformers"))],
+    )
+
+
+class TokenizerStage(Stage[TokenizerManifest]):
+    prefix = noun = "tokenizer"
+    section = "tokenizers"
+    manifest_type = TokenizerManifest
+    rows_are = "ids"
+    is_partitioned = False
+    has_ledger = False
+    description = "The frozen tokenizer, and the engine admitted for it."
+    settings: Tokenizer
+
+    def identity(self) -> dict[str, Any]:
+        return self.settings.identity("engine")
+
+    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[TokenizerManifest]:
+        return Plan(lambda _: self._freeze(context))
+
+    def _freeze(self, context: Context) -> Outcome[TokenizerManifest]:
+        request = request_for(self.settings, self.project.folder)
+        manifest, is_new = freeze(request, self.store)
+        frozen = Frozen.of(self.store, manifest)
+        for stage in self.project.stages.values():
+            if isinstance(stage, TokenizerUser) and stage.tokenizer is self:
+                stage.check_tokenizer(frozen)
+        engine, reason = admit_engine(frozen, self.settings, context.pool)
+        facts = {
+            "hub": None if request.local else self.settings.path,
+            "revision": request.commit,
+            "name": request.local.name if request.local else self.settings.path,
+            "engine": engine,
+            "engine_reason": reason,
+        }
+        tally = Tally().count(is_new, frozen.vocab_size, 0, manifest.size)
+        return Outcome(manifest, {0: tally}, is_new=False, facts=facts)  # `freeze` committed it
+
+    def frozen(self, context: Context) -> Frozen:
+        return Frozen.of(self.store, context.manifest(self))
+
+    def engine(self, context: Context) -> str:
+        admitted = context.ref(self).facts.get("engine")
+        is_wanted = admitted in ENGINES and self.settings.engine == "auto"
+        return str(admitted) if is_wanted else REFERENCE
+
+    def hub_revision(self, context: Context) -> tuple[str | None, str | None]:
+        """The Hub id and the commit that it was frozen from; None for local files."""
+        facts = context.ref(self).facts
+        return facts.get("hub"), facts.get("revision")
+
+    def outside_changes(self, context: Context, manifest: TokenizerManifest) -> list[str]:
+        request = request_for(self.settings, self.project.folder)
+        if frozen_folder(request, self.store) != manifest.folder:
+            return [f"the files of tokenizer {self.name} changed"]
+        if request.commit != self.hub_revision(context)[1]:
+            return [f"{self.settings.path} has a new revision"]
+        return []
+
+    def metadata(self, context: Context, manifest: TokenizerManifest) -> Metadata:
+        return {"special_tokens": manifest.details.specials}
+
+
+class TokenizerUser(Stage[M]):
+    """A stage whose settings a tokenizer may be unable to serve."""
+
+    tokenizer: TokenizerStage
+
+    @abstractmethod
+    def check_tokenizer(self, frozen: Frozen) -> None:
+        """Refuse such settings. It is called as the tokenizer is frozen, before any long work."""
