@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bars
 
-from tokassets.cli.terminal import in_bytes, in_time, print_json, print_table, scaled, warn
+from tokassets.cli.terminal import in_bytes, in_time, print_json, scaled, tabulate, warn
 from tokassets.core.errors import RecipeError, TokassetsError, without_credentials
 from tokassets.core.pool import Progress, WorkUnit, listening
 from tokassets.core.refs import SITE_FILE
@@ -193,7 +193,7 @@ def _print_summary(graph: Graph, assets: dict[str, Any], summary: dict[str, Any]
             ]
         )
     header = ["Asset", "Holds", "Tokens", "Left out", "Size", "Work"]
-    print_table(header, rows, right=header[2:5])
+    tabulate(header, rows, right=header[2:5])
     tokenized = _counted(summary["pieces_tokenized"], "pieces")
     seconds, reused = in_time(summary["seconds"]), summary["pieces_reused"]
     print(f"\nDone in {seconds}: {tokenized} tokenized, {reused:,} reused.")

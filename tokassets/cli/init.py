@@ -80,7 +80,6 @@ def _flow(value: Any) -> str:
 
 
 def _propose(paths: list[str], tokenizer: str | None, folder: Path) -> str:
-
     sources = propose_sources(paths, folder)
     has_chats = any("chat" in settings for settings in sources.values())
     has_text = any("chat" not in settings for settings in sources.values())
@@ -91,21 +90,18 @@ def _propose(paths: list[str], tokenizer: str | None, folder: Path) -> str:
     name = re.sub(r"[^a-z0-9]+", "_", Path(tokenizer).name.lower().removesuffix(".json"))
     if os.path.exists(tokenizer) and not os.path.isabs(tokenizer):
         tokenizer = os.path.relpath(tokenizer, folder)
-    return (
-        _HEAD.format(
-            name=name.lstrip("0123456789_").rstrip("_") or "main",
-            tokenizer=_flow(tokenizer),
-            sources="\n".join(f"  {name}: {_flow(settings)}" for name, settings in sources.items()),
-            names=", ".join(map(_flow, sources)),
-        )
-        + _END_DOCUMENT.format(marker) * has_text
-        + (_CHAT_TAIL if has_chats else _TEXT_TAIL)
+    head = _HEAD.format(
+        name=name.lstrip("0123456789_").rstrip("_") or "main",
+        tokenizer=_flow(tokenizer),
+        sources="\n".join(f"  {name}: {_flow(settings)}" for name, settings in sources.items()),
+        names=", ".join(map(_flow, sources)),
     )
+    tail = _CHAT_TAIL if has_chats else _TEXT_TAIL
+    return head + _END_DOCUMENT.format(marker) * has_text + tail
 
 
 def _end_marker(tokenizer: str) -> str:
     """One that the tokenizer has, so that the recipe builds."""
-
     with tempfile.TemporaryDirectory() as scratch:
         try:
             manifest, _ = freeze(request_for(Tokenizer(path=tokenizer), Path.cwd()), Store(scratch))

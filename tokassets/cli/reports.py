@@ -8,15 +8,7 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from tokassets.cli.terminal import (
-    harmless,
-    in_bytes,
-    in_time,
-    print_json,
-    print_table,
-    scaled,
-    warn,
-)
+from tokassets.cli.terminal import harmless, in_bytes, in_time, print_json, scaled, tabulate, warn
 from tokassets.core.errors import RecipeError, without_credentials
 from tokassets.core.manifest import MANIFEST
 from tokassets.core.pool import LocalPool
@@ -49,7 +41,7 @@ def print_plan(graph: Graph, as_json: bool) -> None:
         ]
         for key, source in report["sources"].items()
     )
-    print_table(header, rows, right=header[1:5])
+    tabulate(header, rows, right=header[1:5])
     for name, mixture in report["mixtures"].items():
         print(
             f"\nmixture/{name}: {scaled(mixture['tokens'])} tokens, or {mixture['steps']:,} steps "
@@ -71,7 +63,7 @@ def print_plan(graph: Graph, as_json: bool) -> None:
             ]
             for label, bucket in mixture["buckets"].items()
         )
-        print_table(header, rows, right=header[1:5])
+        tabulate(header, rows, right=header[1:5])
     print()
     for name, packing in report["packings"].items():
         print(f"packed/{name}: about {packing['blocks']:,} blocks, a step for each global batch.")
@@ -96,12 +88,11 @@ def print_status(graph: Graph, as_json: bool) -> None:
         [key, Text(state.state, _COLOURS[state.state]), "; ".join(reasons[key])]
         for key, state in states.items()
     ]
-    print_table(["Asset", "State", "Why"], rows)
+    tabulate(["Asset", "State", "Why"], rows)
     print(f"\nBuild with `tokassets build`, or with:\n  {graph.materialize_command()}")
 
 
 def print_verification(target: str, load_graph: Callable[[], Graph], as_json: bool) -> None:
-
     prefixes = [*FORMATS, *(getattr(kind, "prefix", None) for kind in (*KINDS, ShardsStage))]
     is_key = target.partition("/")[0] in prefixes and not os.path.exists(f"{target}/{MANIFEST}")
     with closing(LocalPool()) as pool:
@@ -120,16 +111,13 @@ def print_verification(target: str, load_graph: Callable[[], Graph], as_json: bo
     else:
         for problem in problems:
             print(harmless(f"{problem['file']}: {problem['problem']}"))
-        print(
-            "Not sound. Copy it again, or in a store delete these files and run `tokassets build`."
-            if problems
-            else f"Sound: {result.files:,} files, {in_bytes(result.bytes)}."
-        )
+        remedy = "Copy it again, or in a store delete these files and run `tokassets build`."
+        sound = f"Sound: {result.files:,} files, {in_bytes(result.bytes)}."
+        print(f"Not sound. {remedy}" if problems else sound)
     sys.exit(1 if problems else 0)
 
 
 def print_garbage(graph: Graph, delete: bool, products: bool, as_json: bool) -> None:
-
     collection = collect(graph, delete=delete, products=products)
     total = sum(item.bytes for item in collection.garbage)
     if as_json:
@@ -140,5 +128,5 @@ def print_garbage(graph: Graph, delete: bool, products: bool, as_json: bool) -> 
         print("There is nothing to delete.")
     else:
         rows = ([g.what, f"{len(g.files):,}", in_bytes(g.bytes), g.why] for g in collection.garbage)
-        print_table(["What", "Files", "Size", "Why"], rows, right=["Files", "Size"])
+        tabulate(["What", "Files", "Size", "Why"], rows, right=["Files", "Size"])
         print(f"\n{'Deleted' if delete else '--yes deletes these'} {in_bytes(total)}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from tokassets.cli.terminal import console, harmless, print_json, print_table
+from tokassets.cli.terminal import console, harmless, print_json, tabulate
 from tokassets.core.errors import RecipeError
 from tokassets.engine.graph import Graph
 from tokassets.engine.trace import MegatronCache, raw_rows, stream_of
@@ -75,18 +75,12 @@ def print_step(
     graph: Graph, key: str, split: str, step: int, batch: int, cache: Path, raw: bool, as_json: bool
 ) -> None:
     foreign = dict.fromkeys(("source", "file", "row", "length")) | {"start": 0, "text": ""}
-    _print(
-        [
-            {"sample": sample.number, "prefix": sample.prefix} | span
-            for sample in MegatronCache(graph, key, cache, split).samples(step, batch)
-            for span in (
-                _traced(graph, sample.stream.table, sample.spans, raw)
-                if sample.stream
-                else [foreign]
-            )
-        ],
-        as_json,
-    )
+    traced: Traced = []
+    for sample in MegatronCache(graph, key, cache, split).samples(step, batch):
+        stream, place = sample.stream, {"sample": sample.number, "prefix": sample.prefix}
+        spans = _traced(graph, stream.table, sample.spans, raw) if stream else [foreign]
+        traced += [place | span for span in spans]
+    _print(traced, as_json)
 
 
 def _print(traced: Traced, as_json: bool) -> None:
@@ -106,7 +100,7 @@ def _print(traced: Traced, as_json: bool) -> None:
         for span in traced
     )
     header = [*map(str.title, numbers), "Source", "File", "Row", "Text"]
-    print_table(header, rows, right=[*map(str.title, numbers), "Row"])
+    tabulate(header, rows, right=[*map(str.title, numbers), "Row"])
     for span in (span for span in traced if span.get("raw") is not None):
         original = json.dumps(span["raw"], ensure_ascii=False, default=str)
         print(harmless(f"\n{span['source']}/{span['file']}, row {span['row']:,}:\n{original}"))

@@ -33,9 +33,8 @@ def open_filesystem(url: str, **options: Any) -> tuple[Any, str]:
     try:
         filesystem, path = fsspec.url_to_fs(url, **options)
     except (ValueError, ImportError) as error:
-        raise errors.RecipeError(
-            errors.without_credentials(f"Cannot open {url}: {error}.")
-        ) from None
+        problem = errors.without_credentials(f"Cannot open {url}: {error}.")
+        raise errors.RecipeError(problem) from None
     return filesystem, path
 
 

@@ -151,10 +151,8 @@ class RecipeFile:
             if name not in os.environ and name in demo.VARIABLES:
                 return demo.VARIABLES[name]
             if name not in os.environ:
-                problem = (
-                    f"the environment variable {name} is not set; set it, or write ${match[0]}"
-                )
-                raise RecipeError(self.describe(where, f"{problem} for the text itself"))
+                problem = f"the environment variable {name} is not set; set it, or write $"
+                raise RecipeError(self.describe(where, f"{problem}{match[0]} for the text itself"))
             self.redactor.variables[name] = os.environ[name]
             return os.environ[name]
 
@@ -193,11 +191,10 @@ def _in_data(location: Where, data: Any) -> Where:
     """Pydantic's location without the labels that it adds for unions and keys."""
     where: list[str | int] = []
     for part in location:
-        if (isinstance(data, dict) and part in data) or (
-            isinstance(data, list) and isinstance(part, int)
-        ):
+        is_item = isinstance(data, list) and isinstance(part, int)
+        if is_item or (isinstance(data, dict) and part in data):
             where.append(part)
-            data = data[part]  # type: ignore[index]
+            data = data[part]
     return tuple(where)
 
 

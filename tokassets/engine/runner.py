@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any, Self
 
 from tokassets.core import errors
-from tokassets.core.leases import holding
 from tokassets.core.manifest import MANIFEST
 from tokassets.core.pool import Pool
-from tokassets.core.refs import Ref
+from tokassets.core.refs import Ref, holding
 from tokassets.core.shard_file import damaged_shards, shard_name
 from tokassets.core.stage import Context, Outcome, Stage, Tally
 from tokassets.engine.graph import Graph
@@ -61,6 +60,7 @@ class Runner:
         self._asked: set[str] = set()  # whose turn has come, or that were started before it
         self._ahead: dict[str, _Started] = {}
         self._lease: ExitStack | None = None
+        self._warming: object = None  # its tasks stop once nothing holds it
 
     def __enter__(self) -> Self:
         return self
@@ -84,13 +84,12 @@ class Runner:
         stage = self.graph.stages[key]
         self._asked.add(key)
         mended: dict[str, str] = {}
+        attempt = partial(self._build, stage, partitions)
         with errors.explaining_storage():
             warnings = self._enter_store()
             while True:
                 try:
-                    outcome = errors.retrying(
-                        lambda: self._build(stage, partitions), f"building {key}"
-                    )
+                    outcome = errors.retrying(attempt, f"building {key}")
                     break
                 except errors.DamagedError as damage:
                     if damage.name in mended:

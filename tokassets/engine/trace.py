@@ -21,8 +21,7 @@ from tokassets.core.errors import DataError, RecipeError
 from tokassets.core.manifest import Manifest
 from tokassets.core.store import Store
 from tokassets.engine.graph import Graph
-from tokassets.exports.description import Part
-from tokassets.exports.format import ExportManifest
+from tokassets.exports.format import ExportManifest, Part
 from tokassets.exports.formats.megatron import Megatron
 from tokassets.exports.stage import ExportStage
 from tokassets.rows.spans import PADDING, SPAN, Records, joined

@@ -13,6 +13,7 @@ from tokassets.core.store import Store
 from tokassets.engine.graph import Graph
 
 # What Megatron, git and the Hub's client put beside an export's files.
+_Test = ContentTest | None
 _LEFT_BY_READERS = re.compile(r"\w+/cache/\w+_indices/.*|\.gitattributes|\.git/.*|\.cache/.*")
 
 
@@ -72,9 +73,7 @@ def verify_folder(root: Store, folder: str, pool: Pool, *, is_copy: bool = True)
     except DataError:
         problems.append(FileProblem(MANIFEST, "altered since it was written"))
     # The settings of an altered manifest may be anything, so only its checksums are compared.
-    groups: list[tuple[list[str], ContentTest | None]] = (
-        [] if problems else [*manifest.content_tests()]
-    )
+    groups: list[tuple[list[str], _Test]] = [] if problems else [*manifest.content_tests()]
     unlisted = {} if problems else manifest.unlisted_files()
     absent = [name for name, is_required in unlisted.items() if is_required and name not in sizes]
     required = {*manifest.files, *(absent if is_copy else [])}
@@ -86,13 +85,10 @@ def verify_folder(root: Store, folder: str, pool: Pool, *, is_copy: bool = True)
     problems += [FileProblem(name, "missing") for name in sorted(required - sizes.keys())]
     tested = {name for names, _ in groups for name in names}
     groups += [([name], None) for name in manifest.files if name not in tested]
-    tasks = [
-        (
-            {n: manifest.files[n] for n in names if n in sizes},
-            test if {*names} <= sizes.keys() else None,
-        )
-        for names, test in groups
-    ]
+    tasks = []
+    for names, test in groups:
+        present = {name: manifest.files[name] for name in names if name in sizes}
+        tasks.append((present, test if len(present) == len(names) else None))
     for found in pool.map(partial(_verify_files, root), tasks):
         problems += found
     located = [FileProblem(root.location(problem.file), problem.problem) for problem in problems]
@@ -100,9 +96,7 @@ def verify_folder(root: Store, folder: str, pool: Pool, *, is_copy: bool = True)
     return Verification(len(sizes), sum(sizes.values()), located, warnings)
 
 
-def _verify_files(
-    root: Store, task: tuple[dict[str, FileRecord], ContentTest | None]
-) -> list[FileProblem]:
+def _verify_files(root: Store, task: tuple[dict[str, FileRecord], _Test]) -> list[FileProblem]:
     records, test = task
     problems = []
     with ExitStack() as stack:

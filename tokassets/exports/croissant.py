@@ -4,8 +4,7 @@ from datetime import UTC, datetime
 from pathlib import PurePosixPath
 from typing import Any
 
-from tokassets.exports.description import SourceCredit
-from tokassets.exports.format import ExportManifest
+from tokassets.exports.format import ExportManifest, SourceCredit
 
 CROISSANT = "croissant.json"
 _TERMS = (

@@ -9,31 +9,15 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tokassets.core.manifest import (
-    MANIFEST,
-    Amount,
-    Ledger,
-    Manifest,
-    fingerprint,
-    read_listed,
-    record_of,
-    versions_of,
-)
+from tokassets.core import manifest as manifests
+from tokassets.core.manifest import Amount, Ledger, Manifest
 from tokassets.core.pool import Pool, Progress
 from tokassets.core.shard_file import Shard, damaged_shards, shard_name
 from tokassets.core.stage import Outcome, Plan, Shares, Tally
 from tokassets.core.store import Store
 from tokassets.exports import croissant
-from tokassets.exports.description import Part, ResolvedExport, cut
-from tokassets.exports.format import (
-    FORMATS,
-    TOKENIZER_FOLDER,
-    ExportDetails,
-    ExportFormat,
-    ExportManifest,
-    Receipt,
-    receipts_of,
-)
+from tokassets.exports import format as formats
+from tokassets.exports.format import Part, ResolvedExport, cut
 from tokassets.exports.relay import Relayed, dispatch, received
 from tokassets.rows.gather import Bodies, FileBodies, LocalFile
 from tokassets.rows.spans import PADDING, Rows, windows
@@ -44,7 +28,7 @@ from tokassets.tokenizers.frozen import PRETRAINED, TokenizerManifest
 @dataclass(frozen=True)
 class ExportJob:
     origin: IndexAddress
-    format: ExportFormat
+    format: formats.ExportFormat
     columns: list[str]
     root: Store  # where the export goes
     folder: str  # below `root`
@@ -70,7 +54,7 @@ def _in_place(table: ShardTable, rows: Rows) -> FileBodies:
     return FileBodies(files)
 
 
-def write_part(job: ExportJob, task: tuple[Part, Relayed | None]) -> Receipt:
+def write_part(job: ExportJob, task: tuple[Part, Relayed | None]) -> formats.Receipt:
     part, relayed = task
     stream = _stream(job.origin, part.split, part.epoch)
     written, max_id = Amount(), 0
@@ -93,8 +77,10 @@ def write_part(job: ExportJob, task: tuple[Part, Relayed | None]) -> Receipt:
         )
         names = [f"{job.folder}/{name}" for name in part.files]
         paths = [stack.enter_context(job.root.writing(name, durable=True)) for name in names]
-        records = job.format.write(gathered(rows, bodies), paths) or [*map(record_of, paths)]
-    receipt = Receipt(dict(zip(part.files, records, strict=True)), max_id, part, written)
+        records = job.format.write(gathered(rows, bodies), paths) or [
+            *map(manifests.record_of, paths)
+        ]
+    receipt = formats.Receipt(dict(zip(part.files, records, strict=True)), max_id, part, written)
     job.origin.store.write_json(f"receipts/{job.fingerprint}/{part.stem}.json", receipt)
     return receipt
 
@@ -117,8 +103,8 @@ class ExportInputs:
     warnings: list[str]
 
     @property
-    def format(self) -> ExportFormat:
-        return FORMATS[self.settings.format](self.settings)
+    def format(self) -> formats.ExportFormat:
+        return formats.FORMATS[self.settings.format](self.settings)
 
     @property
     def data_fingerprint(self) -> str:
@@ -127,28 +113,29 @@ class ExportInputs:
     @property
     def whole_fingerprint(self) -> str:
         """Covers the provenance too. Format 1 named every export so."""
-        files = {
-            n: self.tokenizer.files[f"{PRETRAINED}/{n}"] for n in self.format.tokenizer_files()
-        }
+        carried = self.format.tokenizer_files()
+        files = {n: self.tokenizer.files[f"{PRETRAINED}/{n}"] for n in carried}
         decides = {"settings": self.settings.plain(), "croissants": self.croissants}
-        return fingerprint("export", origin=self.origin.fingerprint, tokenizer=files, **decides)
+        origin = self.origin.fingerprint
+        return manifests.fingerprint("export", origin=origin, tokenizer=files, **decides)
 
     @cached_property
     def copies(self) -> dict[str, bytes]:
         """The files that the export takes over from its sources and its tokenizer."""
         files = {croissant.source_croissant_name(s): _json(c) for s, c in self.croissants.items()}
         for name in self.format.tokenizer_files():
-            own = f"{PRETRAINED}/{name}"
-            content = read_listed(self.store, self.tokenizer.folder, own, self.tokenizer.files[own])
-            files[f"{TOKENIZER_FOLDER}/{name}"] = content
+            frozen, own = self.tokenizer, f"{PRETRAINED}/{name}"
+            content = manifests.read_listed(self.store, frozen.folder, own, frozen.files[own])
+            files[f"{formats.TOKENIZER_FOLDER}/{name}"] = content
         return files
 
-    def has_data(self, manifest: ExportManifest) -> bool:
+    def has_data(self, manifest: formats.ExportManifest) -> bool:
         return manifest.settings.data_fingerprint(manifest.origin) == self.data_fingerprint
 
-    def has_provenance(self, manifest: ExportManifest) -> bool:
+    def has_provenance(self, manifest: formats.ExportManifest) -> bool:
         return manifest.settings.plain() == self.settings.plain() and all(
-            manifest.files.get(name) == record_of(content) for name, content in self.copies.items()
+            manifest.files.get(name) == manifests.record_of(content)
+            for name, content in self.copies.items()
         )
 
     def streams(self) -> list[tuple[str, int]]:
@@ -168,7 +155,7 @@ class ExportFolder:
     """`folder` is below `root`. `earlier` is its manifest, which has the same data."""
 
     def __init__(
-        self, inputs: ExportInputs, root: Store, folder: str, earlier: ExportManifest | None
+        self, inputs: ExportInputs, root: Store, folder: str, earlier: formats.ExportManifest | None
     ) -> None:
         self._inputs = inputs
         self._store = inputs.store
@@ -178,7 +165,7 @@ class ExportFolder:
         name = folder.rpartition("/")[2]
         self._job = ExportJob(origin, inputs.format, columns, root, folder, name)
 
-    def plan(self, pool: Pool, partitions: Sequence[int]) -> Plan[ExportManifest]:
+    def plan(self, pool: Pool, partitions: Sequence[int]) -> Plan[formats.ExportManifest]:
         job, earlier = self._job, self._earlier
         is_whole = earlier and earlier.is_whole(job.root, job.folder)
         if earlier and is_whole and self._inputs.has_provenance(earlier):
@@ -188,7 +175,7 @@ class ExportFolder:
         done = self._finished(parts)
         missing = [p for p in parts if p.partition in partitions and p not in done]
 
-        def commit(new: list[Receipt]) -> Outcome[ExportManifest]:
+        def commit(new: list[formats.Receipt]) -> Outcome[formats.ExportManifest]:
             known = done | dict(zip(missing, new, strict=True))
             if len(known) < len(parts):  # another run may have written the others meanwhile
                 known = self._finished(parts) | known
@@ -204,7 +191,7 @@ class ExportFolder:
         if earlier:  # or it would pass for whole again, before its new files are checked
             for part, receipt in done.items():
                 self._store.write_json(f"receipts/{job.fingerprint}/{part.stem}.json", receipt)
-            job.root.remove(f"{job.folder}/{MANIFEST}")
+            job.root.remove(f"{job.folder}/{manifests.MANIFEST}")
         with ExitStack() as stack:
             tasks = list(zip(missing, self._fetch(pool, missing, stack), strict=True))
             weights = [part.tokens for part in missing]
@@ -220,10 +207,11 @@ class ExportFolder:
             parts += cut(self._job.origin, split, epoch, count, self._job.format.file_tokens, pool)
         return [replace(part, files=tuple(self._job.format.file_names(part))) for part in parts]
 
-    def _finished(self, parts: list[Part]) -> dict[Part, Receipt]:
+    def _finished(self, parts: list[Part]) -> dict[Part, formats.Receipt]:
         """Those that were written, and whose files are still there at their size."""
         sizes = self._job.root.sizes(self._job.folder)
-        receipts = {r.part: r for r in receipts_of(self._store, self._job.fingerprint) if r.part}
+        found = formats.receipts_of(self._store, self._job.fingerprint)
+        receipts = {receipt.part: receipt for receipt in found if receipt.part}
         receipts |= self._earlier.receipts() if self._earlier else {}
         return {
             part: receipt
@@ -243,7 +231,9 @@ class ExportFolder:
             raise damaged[0]
         return [None] * len(parts)
 
-    def _manifest(self, receipts: dict[Part, Receipt], is_complete: bool) -> ExportManifest:
+    def _manifest(
+        self, receipts: dict[Part, formats.Receipt], is_complete: bool
+    ) -> formats.ExportManifest:
         inputs = self._inputs
         sizes = inputs.origin.split_sizes()
         due = [sizes[split] for split, _ in inputs.streams()]
@@ -252,19 +242,19 @@ class ExportFolder:
             written=sum((receipt.written for receipt in receipts.values()), Amount()),
         )
         max_id = max((receipt.max_id for receipt in receipts.values()), default=0)
-        return ExportManifest(
-            kind=f"{ExportManifest.KIND}/{inputs.settings.format}",
+        return formats.ExportManifest(
+            kind=f"{formats.ExportManifest.KIND}/{inputs.settings.format}",
             fingerprint=self._job.fingerprint,
-            versions=versions_of("tokenizers", "transformers", "numpy", "pyarrow"),
+            versions=manifests.versions_of("tokenizers", "transformers", "numpy", "pyarrow"),
             settings=inputs.settings,
             needs=[inputs.origin.folder],
             files={name: record for r in receipts.values() for name, record in r.records.items()},
             ledger=ledger,
             warnings=inputs.warnings,
-            details=ExportDetails(self._job.columns, max_id, list(receipts)),
+            details=formats.ExportDetails(self._job.columns, max_id, list(receipts)),
         )
 
-    def _describe(self, manifest: ExportManifest) -> None:
+    def _describe(self, manifest: formats.ExportManifest) -> None:
         """Write the provenance, in place of any earlier one."""
         root, folder = self._job.root, self._job.folder
         for name, content in (self._inputs.copies | manifest.format.sidecars(manifest)).items():
@@ -274,7 +264,7 @@ class ExportFolder:
         root.remove(*(f"{folder}/{name}" for name in outdated))
         self._locate(manifest)
 
-    def _locate(self, manifest: ExportManifest) -> ExportManifest:
+    def _locate(self, manifest: formats.ExportManifest) -> formats.ExportManifest:
         root, folder = self._job.root, self._job.folder
         for name, content in manifest.format.located(root, folder, manifest).items():
             if not root.exists(f"{folder}/{name}") or root.read(f"{folder}/{name}") != content:
@@ -285,7 +275,9 @@ class ExportFolder:
         return manifest
 
 
-def _shares(receipts: dict[Part, Receipt], new: list[Part], partitions: Sequence[int]) -> Shares:
+def _shares(
+    receipts: dict[Part, formats.Receipt], new: list[Part], partitions: Sequence[int]
+) -> Shares:
     shares = {partition: Tally() for partition in partitions}
     written_now = set(new)
     for part, receipt in receipts.items():

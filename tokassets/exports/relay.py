@@ -19,7 +19,7 @@ from tokassets.core.errors import DamagedError, DataError
 from tokassets.core.pool import Pool, grouped
 from tokassets.core.shard_file import Shard, shard_name
 from tokassets.core.store import Store
-from tokassets.exports.description import Part
+from tokassets.exports.format import Part
 from tokassets.rows import gather
 from tokassets.rows.external_sort import Slice, SortRun, read_records, scatter
 from tokassets.rows.spans import SPAN, Integers, Records, Rows, starts_of, windows
@@ -96,9 +96,7 @@ def _serve(relay: Relay, task: tuple[int, ShardGroup, list[Slice]]) -> list[Toke
     wanted = read_records(store, requests, SPAN)
     needed = set(np.unique(wanted["shard"]).tolist())
     with tempfile.TemporaryDirectory(prefix="tokassets-") as folder, store.writing(name) as path:
-        files = {
-            n: _fetch(store, entry, Path(folder, str(n))) for n, entry in shards if n in needed
-        }
+        files = {n: _fetch(store, e, Path(folder, str(n))) for n, e in shards if n in needed}
         bodies = gather.FileBodies(files)
         edges = starts_of(np.array([stop - start for _, start, stop in requests]))
         with path.open("wb") as file:
@@ -157,7 +155,5 @@ def received(relayed: Relayed, rows: Rows) -> Iterator[tuple[Rows, gather.FileBo
                 file.write(content[part.tokens * width :])
                 at += part.tokens
         file.flush()
-        yield (
-            Rows(spans, rows.bounds),
-            gather.FileBodies({0: gather.LocalFile(file.name, masks_at)}),
-        )
+        bodies = gather.FileBodies({0: gather.LocalFile(file.name, masks_at)})
+        yield Rows(spans, rows.bounds), bodies

@@ -14,13 +14,15 @@ from tokassets.core.refs import Ref
 from tokassets.core.settings import SettingError, locate, no_such
 from tokassets.core.stage import Check, Context, Metadata, Plan, Project, Schema
 from tokassets.core.store import Store
-from tokassets.exports.description import ResolvedExport, SourceCredit, TokenizerCredit
 from tokassets.exports.folder import ExportFolder, ExportInputs
 from tokassets.exports.format import (
     FORMATS,
     Export,
     ExportManifest,
     FormatCheck,
+    ResolvedExport,
+    SourceCredit,
+    TokenizerCredit,
     formats_that,
     receipts_of,
 )

@@ -14,22 +14,7 @@ from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount, FileRecord, fingerprint, record_of
 from tokassets.core.pool import Pool, grouped
 from tokassets.core.store import Store, adapter_of
-from tokassets.mixtures.manifest import (
-    BucketResult,
-    BucketShare,
-    DocumentsFile,
-    Mixture,
-    MixtureDetails,
-    MixtureManifest,
-    MixtureSplit,
-    ResolvedMixture,
-    apportion,
-    positions,
-    shares_of,
-    sizes_in,
-    sums_by,
-    training_targets,
-)
+from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.selection import Segment, segments_of, select
 from tokassets.mixtures.supply import IndexFile, MixJob, screen
 from tokassets.rows.external_sort import Slice, read_records
@@ -103,7 +88,9 @@ def _merged(job: MixJob, number: int, count: int, stretches: list[_Stretch]) -> 
     parts, places = [], []
     for stretch in stretches:
         documents = read_records(job.store, stretch.slices)
-        at = positions(sizes_in(job.mixture.unit, documents), stretch.before, stretch.total)
+        at = mixtures.positions(
+            mixtures.sizes_in(job.mixture.unit, documents), stretch.before, stretch.total
+        )
         is_here = np.minimum(at * count, count - 1).astype(np.int64) == number
         parts.append(documents.compress(is_here))
         places.append(at[is_here])
@@ -123,19 +110,21 @@ def _write(
     buckets, lengths, k = documents["bucket"], documents["length"], job.buckets
     points = max(1, _CURVE_POINTS // count)
     cells = np.arange(len(documents)) * points // max(1, len(documents)) * k + buckets
-    curve = sums_by(cells, sizes_in(job.mixture.unit, documents), points * k).reshape(-1, k)
+    curve = mixtures.sums_by(
+        cells, mixtures.sizes_in(job.mixture.unit, documents), points * k
+    ).reshape(-1, k)
     shards, used = np.unique(documents["shard"], return_inverse=True)
     bins = np.searchsorted(LENGTH_EDGES, lengths, side="right") - 1
     return WrittenFile(
         name,
         record_of(content),
         {
-            unit: sums_by(buckets, sizes_in(unit, documents), k)
+            unit: mixtures.sums_by(buckets, mixtures.sizes_in(unit, documents), k)
             for unit in ("documents", "tokens", "trained_tokens")
         },
         markers=int(lengths.sum()) - int(documents["body"].sum()),
         shards=shards,
-        shard_tokens=sums_by(used, lengths, len(shards)),
+        shard_tokens=mixtures.sums_by(used, lengths, len(shards)),
         lengths=np.bincount(bins, minlength=len(LENGTH_EDGES)),
         curve=np.cumsum(curve, axis=0),
     )
@@ -143,7 +132,7 @@ def _write(
 
 @dataclass(frozen=True)
 class MixtureInputs:
-    mixture: Mixture
+    mixture: mixtures.Mixture
     framing: Framing
     tokenizer: str  # its folder
     shards: list[ShardEntry]
@@ -152,11 +141,11 @@ class MixtureInputs:
     excluded_files: list[IndexFile] = field(default_factory=list)
 
     @property
-    def settings(self) -> ResolvedMixture:
+    def settings(self) -> mixtures.ResolvedMixture:
         mixture, framing = self.mixture, self.framing
-        shares = shares_of(mixture)
+        shares = mixtures.shares_of(mixture)
         buckets = [
-            BucketShare(
+            mixtures.BucketShare(
                 name=name,
                 share=str(shares[name]),
                 passes=bucket.max_passes,
@@ -165,7 +154,7 @@ class MixtureInputs:
             for name, bucket in mixture.strata.items()
         ]
         named = ("tokenizer", "buckets", "sources", "begin_document", "end_document", "exclude")
-        return ResolvedMixture(
+        return mixtures.ResolvedMixture(
             **mixture.identity(*named),
             dtype=framing.dtype,
             begin=framing.begin,
@@ -194,7 +183,7 @@ def _content(entry: ShardEntry) -> str:
 
 def build_mixture(
     store: Store, pool: Pool, inputs: MixtureInputs, chunk: int | None = None
-) -> MixtureManifest:
+) -> mixtures.MixtureManifest:
     """Reads the shards' indexes, and neither their tokens nor any raw text."""
     mixture, shards = inputs.mixture, inputs.shards
     name = inputs.fingerprint
@@ -205,27 +194,27 @@ def build_mixture(
         job = MixJob(store, scratch, mixture, inputs.framing, inputs.unmarked, chunk)
         supply = screen(job, pool, shards, inputs.excluded_shards, inputs.excluded_files)
         supplies = dict(zip(mixture.strata, supply.sizes, strict=True))
-        targets = {"train": training_targets(mixture, supplies)}
+        targets = {"train": mixtures.training_targets(mixture, supplies)}
         orders = {"train": select(job, pool, supply, [*targets["train"].values()])}
         if not any(orders["train"]):
             size = sum(targets["train"].values())
             remedy = "Raise `size`" if mixture.size else "Lower `align`, or add sources"
             raise DataError(f"No whole document fits a size of {size:,}. {remedy}.")
         if mixture.holdout:
-            targets["validation"] = apportion(mixture, mixture.holdout)
+            targets["validation"] = mixtures.apportion(mixture, mixture.holdout)
             orders["validation"] = [
                 segments_of(job, f"held-{bucket}", documents)
                 for bucket, documents in enumerate(supply.holdout)
             ]
-        folder = f"{MixtureManifest.KIND}/{name}"
+        folder = f"{mixtures.MixtureManifest.KIND}/{name}"
         written = {split: write_split(job, pool, folder, split, orders[split]) for split in orders}
     splits = {s: _describe(inputs, written[s], orders[s], targets[s]) for s in written}
-    manifest = MixtureManifest(
+    manifest = mixtures.MixtureManifest(
         fingerprint=name,
         settings=inputs.settings,
         needs=[inputs.tokenizer],
         ledger=supply.ledger,
-        details=MixtureDetails(supplies, supply.longest, splits),
+        details=mixtures.MixtureDetails(supplies, supply.longest, splits),
     )
     manifest.ledger.read = Amount(documents, sum(entry.tokens for entry in shards))
     files = [file for of_split in written.values() for file in of_split]
@@ -251,11 +240,11 @@ def _describe(
     files: list[WrittenFile],
     orders: list[list[Segment]],
     targets: dict[str, int],
-) -> MixtureSplit:
+) -> mixtures.MixtureSplit:
     unit = inputs.mixture.unit
     totals = {key: np.sum([f.by_bucket[key] for f in files], axis=0) for key in files[0].by_bucket}
     buckets = {
-        name: BucketResult(
+        name: mixtures.BucketResult(
             **{unit: int(total[place]) for unit, total in totals.items()},
             target=target,
             miss=target - int(totals[unit][place]),
@@ -271,9 +260,9 @@ def _describe(
         curve += (before + file.curve).tolist()
         before += file.by_bucket[unit]
     lengths = np.sum([file.lengths for file in files], axis=0)
-    return MixtureSplit(
+    return mixtures.MixtureSplit(
         **_sums(totals),
-        files=[DocumentsFile(**_sums(file.by_bucket), name=file.name) for file in files],
+        files=[mixtures.DocumentsFile(**_sums(file.by_bucket), name=file.name) for file in files],
         buckets=buckets,
         source_tokens=dict(sorted(sources.items())),
         curve=curve[:: -(-len(curve) // _MAX_CURVE_POINTS)],

@@ -9,9 +9,8 @@ import numpy as np
 from tokassets.core.manifest import Amount, Ledger
 from tokassets.core.pool import Pool
 from tokassets.core.randomness import random_keys
-from tokassets.mixtures.exact_fit import WINDOW, choose
 from tokassets.mixtures.manifest import sizes_in, sums_by
-from tokassets.mixtures.supply import MixJob, Supply
+from tokassets.mixtures.supply import WINDOW, MixJob, Supply, choose
 from tokassets.rows import external_sort
 from tokassets.rows.spans import Integers, Records, amount_of, starts_of
 
@@ -78,7 +77,7 @@ def select(job: MixJob, pool: Pool, supply: Supply, targets: list[int]) -> list[
 
 def _scatter_passes(job: MixJob, pool: Pool, supply: Supply, targets: list[int]) -> _Cells:
     tasks = []
-    for bucket, slices in enumerate(external_sort.slices_by_range(supply.runs, job.buckets)):
+    for bucket, slices in enumerate(external_sort.by_range(supply.runs, job.buckets)):
         ranges = job.chunks_for(sum(stop - start for _, start, stop in slices))
         for repeat in range(max(1, -(-targets[bucket] // supply.sizes[bucket]))):
             tasks += [(bucket, repeat, ranges, one) for one in slices]
@@ -102,9 +101,7 @@ def _scatter(
     if repeat and job.mixture.shuffle:
         documents["key"] = random_keys(documents["key"], np.full(len(documents), repeat))
     ranges = external_sort.range_of(documents["key"], count)
-    run = external_sort.scatter(
-        job.store, f"{job.scratch}/keyed-{number}", documents, ranges, count
-    )
+    run = external_sort.scatter(job.store, f"{job.scratch}/keys-{number}", documents, ranges, count)
     sizes = sums_by(ranges, sizes_in(job.mixture.unit, documents), count)
     return run.name, run.bounds, sizes, sums_by(ranges, documents["body"], count)
 

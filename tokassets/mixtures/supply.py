@@ -14,22 +14,72 @@ from tokassets.core.pool import Pool, grouped
 from tokassets.core.randomness import derive_seed, random_keys
 from tokassets.core.shard_file import Shard
 from tokassets.core.store import Store
-from tokassets.mixtures.exact_fit import WINDOW, choose
 from tokassets.mixtures.manifest import Mixture, apportion, sizes_in, sums_by
-from tokassets.rows.external_sort import (
-    Slice,
-    SortRun,
-    range_of,
-    read_records,
-    scatter,
-    slices_by_range,
-)
+from tokassets.rows.external_sort import Slice, SortRun, by_range, range_of, read_records, scatter
 from tokassets.rows.gather import Framing
 from tokassets.rows.spans import DOCUMENT, Integers, Records, amount_of, joined, starts_of
 from tokassets.rows.stream import ShardEntry
 
+WINDOW = 256  # documents after the cut among which a gap is closed
+BACK_OFFS = (0, 1, 2, 4, 8, 16, 32, 64)  # documents before it that may be given back
+_WIDE_SEARCH = 1024  # documents on each side, in the last resort
+_MAX_TABLE_BITS = 2**31
 Flags = NDArray[np.bool_]
 _SHARD_COST = 1000  # what opening a shard costs, in documents
+
+
+def choose(sizes: Integers, target: int) -> NDArray[np.bool_]:
+    """Which documents to take so that their sizes sum to `target`, or come closest from below.
+
+    It is the longest prefix that fits, changed as little and as near its end as will do.
+    """
+    cut = int(np.searchsorted(np.cumsum(sizes), target, side="right"))
+    prefix = np.arange(len(sizes)) < cut
+    gap = target - int(sizes[:cut].sum())
+    best, best_miss = prefix, gap
+    for back_off in (*BACK_OFFS, None):
+        if best_miss == 0:
+            break
+        if back_off is None:
+            before = cut - 1 - _varied(sizes[:cut][::-1])[::-1]
+            after = cut + _varied(sizes[cut:])
+        else:
+            before = np.arange(max(0, cut - back_off), cut)
+            after = np.arange(cut, min(len(sizes), cut + WINDOW))
+        # The table has a bit for each sum and document, so the farthest go where it would not fit.
+        reach = np.cumsum(sizes[before][::-1])[::-1]
+        before = before[reach * (len(before) + WINDOW) < _MAX_TABLE_BITS]
+        wanted = gap + int(sizes[before].sum())
+        free = np.concatenate([before, after[sizes[after] <= wanted]])
+        free = free[: _MAX_TABLE_BITS // (wanted + 1)]
+        chosen = free[_subset_sum(sizes[free].tolist(), wanted)]
+        if (miss := wanted - int(sizes[chosen].sum())) < best_miss:
+            best, best_miss = prefix.copy(), miss
+            best[before], best[chosen] = False, True
+    return best
+
+
+def _varied(sizes: Integers) -> Integers:
+    """Ascending places: one of each size first, then a second of each, as far as there is room."""
+    order = np.argsort(sizes, kind="stable")
+    rank = np.empty(len(sizes), dtype=np.int64)
+    rank[order] = np.arange(len(sizes)) - np.searchsorted(sizes[order], sizes[order])
+    return np.sort(np.argsort(rank, kind="stable")[:_WIDE_SEARCH])
+
+
+def _subset_sum(sizes: list[int], wanted: int) -> list[int]:
+    """The places of the earliest sizes with the greatest sum up to `wanted`."""
+    reachable, limit = [1], (1 << (wanted + 1)) - 1  # bit n of each: n is a sum of those before
+    for size in sizes:
+        if reachable[-1] >> wanted:
+            break
+        reachable.append((reachable[-1] | reachable[-1] << size) & limit)
+    rest, chosen = reachable[-1].bit_length() - 1, []
+    for place in reversed(range(len(reachable) - 1)):
+        if not reachable[place] >> rest & 1:
+            chosen.append(place)
+            rest -= sizes[place]
+    return chosen
 
 
 @dataclass(frozen=True)
@@ -166,8 +216,8 @@ def screen(
     if not ranges:
         return supply
     banned = list(enumerate([*_tasks(job, excluded_shards), *excluded_files]))
-    bans = slices_by_range(pool.map(partial(_ban, job, ranges), banned), ranges)
-    cells = list(enumerate(zip(slices_by_range(supply.runs, ranges), bans, strict=True)))
+    bans = by_range(pool.map(partial(_ban, job, ranges), banned), ranges)
+    cells = list(enumerate(zip(by_range(supply.runs, ranges), bans, strict=True)))
     supply = finish(pool.map(partial(_sift, job), cells))
     if not mixture.holdout:
         return supply
@@ -176,7 +226,7 @@ def screen(
     groups = range_of(held["hash_high"], ranges)
     run = scatter(job.store, f"{job.scratch}/held", held, groups, ranges)
     whole = [[(run.name, 0, int(run.bounds[-1]))] for run in supply.runs]
-    cells = list(enumerate(zip(whole, slices_by_range([run], ranges), strict=True)))
+    cells = list(enumerate(zip(whole, by_range([run], ranges), strict=True)))
     training = finish(pool.map(partial(_withhold, job), cells))
     return replace(training, longest=supply.longest, holdout=holdout)
 
@@ -286,7 +336,7 @@ def _hold_out(job: MixJob, runs: list[SortRun]) -> list[Records]:
     """Each bucket's distinct texts with the lowest hashes, whatever the seed and the size."""
     mixture, holdout = job.mixture, []
     targets = apportion(mixture, mixture.holdout).items()
-    for (name, target), slices in zip(targets, slices_by_range(runs, job.buckets), strict=True):
+    for (name, target), slices in zip(targets, by_range(runs, job.buckets), strict=True):
         lowest = np.empty(0, dtype=DOCUMENT)
         sizes, enough = sizes_in(mixture.unit, lowest), 0
         for one_range in slices:
@@ -305,9 +355,7 @@ def _hold_out(job: MixJob, runs: list[SortRun]) -> list[Records]:
         held = lowest[:enough].compress(choose(sizes[:enough], target))
         holdout.append(held if mixture.shuffle else held.take(np.argsort(held["key"])))
     if not any(len(documents) for documents in holdout):
-        raise DataError(
-            f"No whole document fits a holdout of {mixture.holdout:,}. Raise `holdout`."
-        )
+        raise DataError(f"No whole document fits a holdout of {mixture.holdout:,}. Raise it.")
     return holdout
 
 

@@ -1,5 +1,1 @@
-"""Models and evaluations.
-
-The stages and all that they import are free of torch. They hand the work to child processes, which
-import the modules that need it.
-"""
+"""Models and evaluations. The stages import no torch: they hand the work to child processes."""

@@ -59,9 +59,8 @@ def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1)
         log = stack.enter_context(tempfile.NamedTemporaryFile("ab", prefix="tokassets-"))
         waiters = stack.enter_context(ThreadPoolExecutor(processes))
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // processes))
-        children = [
-            Worker(_ENVIRONMENT | {"OMP_NUM_THREADS": threads}, log) for _ in range(processes)
-        ]
+        environment = _ENVIRONMENT | {"OMP_NUM_THREADS": threads}
+        children = [Worker(environment, log) for _ in range(processes)]
         for child in children:
             stack.callback(child.stop)
         port = children[0].call(_serve_rendezvous) if processes > 1 else None
@@ -107,12 +106,9 @@ def _serve_rendezvous() -> int:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     listener = socket.create_server((_LOOPBACK, 0))
-    port: int = listener.getsockname()[1]
-    _rendezvous.append(
-        TCPStore(
-            _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
-        )
-    )
+    port, own = int(listener.getsockname()[1]), listener.detach()
+    server = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=own)
+    _rendezvous.append(server)
     return port
 
 

@@ -14,40 +14,17 @@ from typing import Any
 import orjson
 from pydantic import Field, TypeAdapter
 
+from tokassets.core import manifest as manifests
 from tokassets.core.errors import DataError
-from tokassets.core.manifest import (
-    Manifest,
-    Record,
-    fingerprint,
-    read_listed,
-    record_of,
-    versions_of,
-)
 from tokassets.core.pool import InlinePool
 from tokassets.core.settings import SettingError
 from tokassets.core.stage import Context, Markdown, Metadata, markdown_image
 from tokassets.core.store import Store
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.models.child import (
-    ChildStage,
-    Draft,
-    Say,
-    advance,
-    announce,
-    rank_and_count,
-    run_in_child,
-)
-from tokassets.models.items import (
-    Figures,
-    Items,
-    Scores,
-    items_identity,
-    merge,
-    read_questions,
-    read_texts,
-    split_texts,
-    summarize,
-)
+from tokassets.models import child
+from tokassets.models import items as scoring
+from tokassets.models.child import ChildStage, Draft, Say
+from tokassets.models.items import Figures, Items, Scores
 from tokassets.models.model import ModelStage, fetch, folder_of, sole_use, workspace
 from tokassets.models.settings import Evaluation
 from tokassets.sources.inventory import pin_source
@@ -114,7 +91,7 @@ def plot(table: dict[str, Figures]) -> bytes:
     return image.getvalue()
 
 
-class EvaluationOrigin(Record):
+class EvaluationOrigin(manifests.Record):
     """What decided a table. One model's scores have only `model`, its folder."""
 
     models: list[tuple[str, str]] = Field([])  # names and folders, in the order of the rows
@@ -122,12 +99,12 @@ class EvaluationOrigin(Record):
     text: str | None = None
 
 
-class EvaluationReport(Record):
+class EvaluationReport(manifests.Record):
     models: dict[str, Figures] = Field({})
 
 
 @dataclass(kw_only=True)
-class EvaluationManifest(Manifest):
+class EvaluationManifest(manifests.Manifest):
     KIND = "evaluations"
     IS_PRODUCT = True
 
@@ -148,15 +125,17 @@ def evaluate(
     items: Items,
 ) -> EvaluationManifest:
     """Fill and commit `manifest` with the table of `models`, which are folders by name."""
-    content = record_of(orjson.dumps(items)).sha256
+    content = manifests.record_of(orjson.dumps(items)).sha256
     table = {}
     for name, model in models.items():
-        key = fingerprint("scores", model=model, items=content, max_length=settings.max_length)
+        key = manifests.fingerprint(
+            "scores", model=model, items=content, max_length=settings.max_length
+        )
         scored = EvaluationManifest.find(store, f"{EvaluationManifest.KIND}/{key}") or _score_model(
             store, key, name, model, items, settings, say
         )
-        scores = _parse(read_listed(store, scored.folder, SCORES, scored.files[SCORES]))
-        table[name] = summarize(scores)
+        scores = _parse(manifests.read_listed(store, scored.folder, SCORES, scored.files[SCORES]))
+        table[name] = scoring.summarize(scores)
         manifest.needs.append(scored.folder)
         if lossy := sum(not score.lossless for score in scores.texts):
             manifest.warnings.append(
@@ -185,12 +164,16 @@ def _score_model(
             if waiting := [shard for shard in shards if not _is_scored(store, *shard)]:
                 local = fetch(store, model, work)
                 task = partial(_score_shards, store, name, local, settings.max_length, waiting)
-                run_in_child(task, f"Scoring {name}", say, min(settings.processes, len(waiting)))
+                child.run_in_child(
+                    task, f"Scoring {name}", say, min(settings.processes, len(waiting))
+                )
             scored = EvaluationManifest(
                 fingerprint=key, settings=EvaluationOrigin.model_validate({"model": model})
             )
-            scored.versions = versions_of("torch", "transformers")
-            scored.put(store, SCORES, orjson.dumps(merge([_parse(store.read(f)) for f in files])))
+            scored.versions = manifests.versions_of("torch", "transformers")
+            scored.put(
+                store, SCORES, orjson.dumps(scoring.merge([_parse(store.read(f)) for f in files]))
+            )
             scored.commit(store)
         store.remove_folder(folder)
     return scored
@@ -211,18 +194,18 @@ def _score_shards(
     """In a child: score this process's share of the shards, and keep each as it is done."""
     from tokassets.models.scorer import Scorer, device_of
 
-    rank, processes = rank_and_count()
+    rank, processes = child.rank_and_count()
     scorer = Scorer(model, max_length, device_of(rank))
     total = sum(items.bytes for _, items in shards)
-    advance(0, total, "bytes")
+    child.advance(0, total, "bytes")
     for file, items in shards[rank::processes]:
         scores = Scores([*map(scorer.question, items.questions)], [*map(scorer.text, items.texts)])
         nats = [sum(s.nats) for s in scores.questions] + [s.nats for s in scores.texts]
         if not all(map(math.isfinite, nats)):
             raise DataError(f"Model {name!r} gives likelihoods that are not finite. Check it.")
         store.write_json(file, asdict(scores), durable=True)
-        advance(items.bytes, total, "bytes")
-        announce(f"{name}: scored {Path(file).stem.replace('-', ' ')}")
+        child.advance(items.bytes, total, "bytes")
+        child.announce(f"{name}: scored {Path(file).stem.replace('-', ' ')}")
 
 
 class EvaluationStage(ChildStage[EvaluationManifest]):
@@ -256,18 +239,19 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         readers: dict[str, Callable[[], Any]] = {}
         if settings.questions:
             corpus = self._corpus(context, settings.questions)
-            decides["questions"] = items_identity(*corpus)
-            readers["questions"] = partial(read_questions, *corpus)
+            decides["questions"] = scoring.items_identity(*corpus)
+            readers["questions"] = partial(scoring.read_questions, *corpus)
         if self._split:
             mixture, split = context.manifest(self._split[0]), self._split[1]
             decides["text"] = f"{mixture.folder}/{split}"
-            readers["texts"] = partial(split_texts, mixture.stream(self.store, split))
+            readers["texts"] = partial(scoring.split_texts, mixture.stream(self.store, split))
         elif settings.text:
             corpus = self._corpus(context, settings.text)
-            decides["text"] = items_identity(*corpus)
-            readers["texts"] = partial(read_texts, *corpus)
+            decides["text"] = scoring.items_identity(*corpus)
+            readers["texts"] = partial(scoring.read_texts, *corpus)
         draft = EvaluationManifest(
-            fingerprint=fingerprint("evaluations", **decides), settings=EvaluationOrigin(**decides)
+            fingerprint=manifests.fingerprint("evaluations", **decides),
+            settings=EvaluationOrigin(**decides),
         )
 
         def make() -> EvaluationManifest:

@@ -20,15 +20,8 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from tokassets.core import manifest as manifests
 from tokassets.core.errors import RecipeError
-from tokassets.core.manifest import (
-    Manifest,
-    Record,
-    damaged_file,
-    fingerprint,
-    record_of,
-    versions_of,
-)
 from tokassets.core.pool import InlinePool
 from tokassets.core.settings import locate
 from tokassets.core.stage import Context, Markdown, Metadata, Stage, plotted
@@ -40,7 +33,7 @@ from tokassets.rows.stream import Dataset
 from tokassets.sources.inventory import identified
 from tokassets.sources.pieces import Piece, digest
 from tokassets.tokenizers.frozen import PRETRAINED
-from tokassets.tokenizers.revisions import resolve_revision
+from tokassets.tokenizers.published import resolve_revision
 from tokassets.tokenizers.stage import TokenizerStage
 
 _MARKER = "complete.json"
@@ -66,23 +59,23 @@ def workspace(store: Store) -> Iterator[Path]:
 def fetch(store: Store, folder: str, work: Path) -> Path:
     """An object's files, checked: where they are in a local store, else copied into `work`."""
     local = Path(store.location(folder)) if store.is_local else work / folder
-    for name, record in Manifest.load(store, folder).files.items():
+    for name, record in manifests.Manifest.load(store, folder).files.items():
         try:
             if not store.is_local:
                 store.download(f"{folder}/{name}", local / name)
-            is_intact = record_of(local / name) == record
+            is_intact = manifests.record_of(local / name) == record
         except FileNotFoundError:
             is_intact = False
         if not is_intact:
-            raise damaged_file(store, f"{folder}/{name}")
+            raise manifests.damaged_file(store, f"{folder}/{name}")
     return local
 
 
-def deposit(store: Store, local: Path, manifest: Manifest) -> None:
+def deposit(store: Store, local: Path, manifest: manifests.Manifest) -> None:
     """Move every file of `local` into the object's folder, and list it."""
     for path in sorted(path for path in local.rglob("*") if path.is_file()):
         name = path.relative_to(local).as_posix()
-        manifest.files[name] = record_of(path)
+        manifest.files[name] = manifests.record_of(path)
         with store.writing(f"{manifest.folder}/{name}", durable=True) as partial:
             shutil.move(path, partial)
 
@@ -104,7 +97,7 @@ def sole_use(store: Store, folder: str) -> Iterator[None]:
 
 def folder_of(fingerprint: str) -> str:
     """Where the unfinished work on an object is kept."""
-    return f"checkpoints/{fingerprint}"
+    return f"checkpoints/{manifests.fingerprint}"
 
 
 def whole_steps(store: Store, folder: str) -> set[int]:
@@ -155,7 +148,7 @@ class Checkpoints:
         return None
 
 
-class ModelOrigin(Record):
+class ModelOrigin(manifests.Record):
     """What decided a model. `parent`, `tokenizer`, `donor` and `data` are folders of the store."""
 
     hub: str | None = None
@@ -166,7 +159,7 @@ class ModelOrigin(Record):
     data: str | None = None
 
 
-class ModelReport(Record):
+class ModelReport(manifests.Record):
     """Its other fields are whatever loading, remapping or training reported."""
 
     loss: list[tuple[int, float | None]] | None = None  # by step; JSON has no NaN
@@ -174,7 +167,7 @@ class ModelReport(Record):
 
 
 @dataclass(kw_only=True)
-class ModelManifest(Manifest):
+class ModelManifest(manifests.Manifest):
     KIND = "models"
     IS_PRODUCT = True
 
@@ -273,7 +266,7 @@ def _parent_and_tokenizer(store: Store, manifest: ModelManifest, work: Path) -> 
 def _publish(store: Store, manifest: ModelManifest, work: Path, details: Details) -> ModelManifest:
     manifest.warnings += details.pop("warnings")
     manifest.details = ModelReport.model_validate_json(orjson.dumps(details))
-    manifest.versions = versions_of("torch", "transformers")
+    manifest.versions = manifests.versions_of("torch", "transformers")
     deposit(store, work / "output", manifest)
     return manifest.commit(store)
 
@@ -335,7 +328,7 @@ class ModelStage(ChildStage[ModelManifest]):
 
     def _draft(self, decides: dict[str, Any]) -> ModelManifest:
         said = {"train": self.project.redact.deeply(decides["train"])} if "train" in decides else {}
-        name = fingerprint("models", **decides)
+        name = manifests.fingerprint("models", **decides)
         return ModelManifest(fingerprint=name, settings=ModelOrigin(**decides | said))
 
     def outside_changes(self, context: Context, manifest: ModelManifest) -> list[str]:

@@ -11,18 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.core.manifest import Amount, Ledger
-from tokassets.rows.spans import (
-    MARKER,
-    PADDING,
-    SPAN,
-    Integers,
-    Records,
-    Rows,
-    amount_of,
-    as_spans,
-    ranges,
-    starts_of,
-)
+from tokassets.rows import spans as row_spans
+from tokassets.rows.spans import Integers, Records, Rows
 
 Method = Literal["concat", "stratified", "whole", "single"]
 Overlong = Literal["split", "drop", "truncate"]
@@ -45,7 +35,7 @@ def concatenate(documents: Records, seq_len: int, markers: Markers, ledger: Ledg
         owners, starts, lengths = _cut(documents["length"].astype(np.int64), seq_len)
     else:
         owners, starts, lengths = _cut_with_markers(documents, seq_len, markers)
-    places = starts_of(lengths)
+    places = row_spans.starts_of(lengths)
     bounds = np.searchsorted(places, np.arange(0, places[-1] + 1, seq_len))
     end, is_marker = bounds[-1], starts < 0
     in_tail = ~is_marker[end:]
@@ -66,7 +56,7 @@ def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: L
     ledger.drop("truncated", Amount(0, int((lengths - needed)[fills].sum())))
     ledger.add("markers", Amount(0, int(is_marked[fills].sum())))
     counts = 1 + is_marked[fills]
-    bounds, owners = starts_of(counts), np.repeat(np.flatnonzero(fills), counts)
+    bounds, owners = row_spans.starts_of(counts), np.repeat(np.flatnonzero(fills), counts)
     starts, span_lengths = np.zeros(len(owners), dtype=np.int64), needed[owners]
     marker_places = bounds[:-1][is_marked[fills]]
     starts[marker_places], span_lengths[marker_places] = ~(begin or 0), 1
@@ -75,10 +65,10 @@ def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: L
 
 def _spans(documents: Records, owners: Integers, starts: Integers, lengths: Integers) -> Records:
     """A start below 0 stands for the marker whose id is its complement."""
-    spans = as_spans(documents).take(owners)
+    spans = row_spans.as_spans(documents).take(owners)
     is_marker = starts < 0
-    marks = np.zeros(int(is_marker.sum()), dtype=SPAN)
-    marks["shard"], marks["offset"] = MARKER, ~starts[is_marker]
+    marks = np.zeros(int(is_marker.sum()), dtype=row_spans.SPAN)
+    marks["shard"], marks["offset"] = row_spans.MARKER, ~starts[is_marker]
     marks["bucket"] = spans["bucket"][is_marker]
     spans["start"] = np.maximum(starts, 0)
     spans[is_marker] = marks
@@ -87,7 +77,7 @@ def _spans(documents: Records, owners: Integers, starts: Integers, lengths: Inte
 
 
 def _cut(lengths: Integers, seq_len: int) -> _Cuts:
-    firsts = starts_of(lengths)
+    firsts = row_spans.starts_of(lengths)
     edges = np.sort(np.concatenate([firsts, np.arange(0, firsts[-1], seq_len)]), kind="stable")
     edges = edges[np.append(True, edges[1:] != edges[:-1])]
     owners = np.searchsorted(firsts, edges[:-1], side="right") - 1
@@ -187,7 +177,7 @@ def fit(
     ledger: Ledger,
 ) -> Records:
     """Spans of at most `seq_len`. Unless told otherwise it splits, but never what has a mask."""
-    spans = as_spans(documents)
+    spans = row_spans.as_spans(documents)
     is_long, has_mask = spans["length"] > seq_len, spans["has_mask"] == 1
     if overlong == "truncate":
         cut_masked = np.flatnonzero(is_long & has_mask)
@@ -195,15 +185,15 @@ def fit(
         kept["length"][is_long] = seq_len
         is_dropped = np.zeros(len(spans), dtype=np.bool_)
         is_dropped[cut_masked] = ~has_trained(kept.take(cut_masked))
-        ledger.drop("nothing_trained", amount_of(spans.compress(is_dropped), "length"))
+        ledger.drop("nothing_trained", row_spans.amount_of(spans.compress(is_dropped), "length"))
         lost = (spans["length"] - kept["length"])[~is_dropped]
         ledger.drop("truncated", Amount(0, int(lost.sum())))
         return kept.compress(~is_dropped)
     is_dropped = is_long if overlong == "drop" else is_long & has_mask
-    ledger.drop("longer_than_block", amount_of(spans.compress(is_dropped), "length"))
+    ledger.drop("longer_than_block", row_spans.amount_of(spans.compress(is_dropped), "length"))
     counts = np.where(is_dropped, 0, -(-spans["length"].astype(np.int64) // seq_len))
     parts = spans.take(np.repeat(np.arange(len(spans)), counts))
-    parts["start"] = ranges(np.zeros(len(spans)), counts) * seq_len
+    parts["start"] = row_spans.ranges(np.zeros(len(spans)), counts) * seq_len
     parts["length"] = np.minimum(parts["length"] - parts["start"], seq_len)
     return parts
 
@@ -216,14 +206,14 @@ def seats(spans: Records, pad_multiple: int) -> Integers:
 def fill(spans: Records, bin_of: NDArray[Any], pad_multiple: int, pad_id: int) -> Rows:
     """A block for each bin, in which each span is followed by its padding."""
     order = np.argsort(bin_of, kind="stable")
-    spans, bounds = spans.take(order), starts_of(np.bincount(bin_of))
+    spans, bounds = spans.take(order), row_spans.starts_of(np.bincount(bin_of))
     padding = seats(spans, pad_multiple) * pad_multiple - spans["length"]
     is_padded = padding > 0
     if not is_padded.any():
         return Rows(spans, bounds)
-    places = starts_of(1 + is_padded)
-    padded = np.zeros(places[-1], dtype=SPAN)
-    padded["shard"], padded["offset"] = PADDING, pad_id
+    places = row_spans.starts_of(1 + is_padded)
+    padded = np.zeros(places[-1], dtype=row_spans.SPAN)
+    padded["shard"], padded["offset"] = row_spans.PADDING, pad_id
     padded[places[:-1]] = spans
     padded["length"][places[:-1][is_padded] + 1] = padding[is_padded]
     return Rows(padded, places[bounds])

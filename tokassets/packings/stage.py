@@ -18,15 +18,9 @@ from tokassets.core.store import Store
 from tokassets.core.version import installed_version
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
+from tokassets.packings import manifest as packings
 from tokassets.packings import methods
 from tokassets.packings.bins.packer import pack_lengths
-from tokassets.packings.manifest import (
-    Packing,
-    PackingDetails,
-    PackingManifest,
-    PackingSplit,
-    ResolvedPacking,
-)
 from tokassets.packings.methods import SHARD_BITS, Markers
 from tokassets.rows.gather import gather_mask
 from tokassets.rows.spans import PADDING, SPAN, Integers, Records, Rows, joined, starts_of
@@ -45,15 +39,17 @@ _METHODS_OF_SETTING = {
 }
 
 
-def packing_fingerprint(mixture: Manifest, settings: ResolvedPacking, solver: str | None) -> str:
+def packing_fingerprint(
+    mixture: Manifest, settings: packings.ResolvedPacking, solver: str | None
+) -> str:
     """`solver` is the LP solver's version, for a plan that needed it."""
     decides = {"mixture": mixture.fingerprint, "settings": settings.plain(), "solver": solver}
     return fingerprint("packing", **decides)
 
 
 def build_packing(
-    store: Store, pool: Pool, mixture: MixtureManifest, settings: ResolvedPacking
-) -> PackingManifest:
+    store: Store, pool: Pool, mixture: MixtureManifest, settings: packings.ResolvedPacking
+) -> packings.PackingManifest:
     ledger, splits, blocks = Ledger(), {}, {}
     markers = _markers(pool, mixture.table(store), settings)
     for split in mixture.details.splits:
@@ -76,7 +72,7 @@ def build_packing(
         padding = int(rows.spans["length"][rows.spans["shard"] == PADDING].sum())
         fill = np.bincount((lengths * _FILL_BINS - 1) // settings.seq_len, minlength=_FILL_BINS)
         blocks[split] = rows
-        splits[split] = PackingSplit(
+        splits[split] = packings.PackingSplit(
             blocks=len(rows),
             tokens=int(lengths.sum()),
             efficiency=(int(lengths.sum()) - padding) / (len(rows) * settings.seq_len),
@@ -85,12 +81,12 @@ def build_packing(
         )
     needed_solver = any(described.solver for described in splits.values())
     solver = installed_version("highspy") if needed_solver else None
-    manifest = PackingManifest(
+    manifest = packings.PackingManifest(
         fingerprint=packing_fingerprint(mixture, settings, solver),
         settings=settings,
         needs=[mixture.folder],
         ledger=ledger,
-        details=PackingDetails(splits),
+        details=packings.PackingDetails(splits),
     )
     if (distance := splits["train"].deviation or 0) >= 1:
         manifest.warnings.append(
@@ -109,7 +105,7 @@ def _pack(
     pool: Pool,
     mixture: MixtureManifest,
     documents: Records,
-    settings: ResolvedPacking,
+    settings: packings.ResolvedPacking,
     markers: Markers,
     ledger: Ledger,
 ) -> tuple[Rows, dict[str, Any]]:
@@ -158,7 +154,7 @@ def _stratified(
     return rows.take(places), {"bucket_blocks": by_bucket, "deviation": round(distance, 4)}
 
 
-def _markers(pool: Pool, table: ShardTable, settings: ResolvedPacking) -> Markers:
+def _markers(pool: Pool, table: ShardTable, settings: packings.ResolvedPacking) -> Markers:
     begin, occurrences = settings.begin_block, set[int]()
     if begin is not None and settings.method != "single":
         used = list(table.used.items())
@@ -189,14 +185,14 @@ def _any_trained(mixture: IndexAddress, spans: Records) -> list[bool]:
     return [bool(gather_mask(spans[n : n + 1], bodies).any()) for n in range(len(spans))]
 
 
-class PackingStage(IndexStage[PackingManifest]):
+class PackingStage(IndexStage[packings.PackingManifest]):
     prefix = "packed"
     noun = "packing"
     section = "packings"
-    manifest_type = PackingManifest
+    manifest_type = packings.PackingManifest
     rows_are = "blocks"
     description = "The mixture's documents as blocks, each a list of spans."
-    settings: Packing
+    settings: packings.Packing
 
     def link(self) -> None:
         packing = self.settings
@@ -230,7 +226,7 @@ class PackingStage(IndexStage[PackingManifest]):
     def identity(self) -> dict[str, Any]:
         return self.settings.identity("epochs")
 
-    def _resolved(self, frozen: Frozen) -> ResolvedPacking:
+    def _resolved(self, frozen: Frozen) -> packings.ResolvedPacking:
         packing = self.settings
         end = self.mixture.framing(frozen).end
         with self.naming():
@@ -239,7 +235,7 @@ class PackingStage(IndexStage[PackingManifest]):
                 raise RecipeError(f"`separator`: {self._doubled_separator()}.")
             begin = frozen.marker(packing.begin_block, "begin_block")
         pads = (frozen.specials.get("pad"), frozen.specials.get("eos"), 0)
-        return ResolvedPacking(
+        return packings.ResolvedPacking(
             **packing.identity("mixture", "epochs", "method", "seed", "begin_block", "separator"),
             method=self.method,
             seed=self.mixture.settings.seed if packing.seed is None else packing.seed,
@@ -251,7 +247,7 @@ class PackingStage(IndexStage[PackingManifest]):
     def check_tokenizer(self, frozen: Frozen) -> None:
         self._resolved(frozen)
 
-    def make(self, context: Context) -> tuple[PackingManifest, bool]:
+    def make(self, context: Context) -> tuple[packings.PackingManifest, bool]:
         mixture = context.manifest(self.mixture)
         settings = self._resolved(self.tokenizer.frozen(context))
         for solver in (None, installed_version("highspy")):
@@ -260,7 +256,7 @@ class PackingStage(IndexStage[PackingManifest]):
         with self.naming():
             return build_packing(self.store, context.pool, mixture, settings), True
 
-    def metadata(self, context: Context, manifest: PackingManifest) -> Metadata:
+    def metadata(self, context: Context, manifest: packings.PackingManifest) -> Metadata:
         train = manifest.details.splits["train"]
         blocks = {f"{name}_blocks": split.blocks for name, split in manifest.details.splits.items()}
         figures = {
@@ -272,11 +268,11 @@ class PackingStage(IndexStage[PackingManifest]):
         rows = {"dagster/row_count": sum(blocks.values())}  # its ledger counts documents
         return blocks | figures | super().metadata(context, manifest) | rows
 
-    def charts(self, manifest: PackingManifest) -> dict[str, Chart]:
+    def charts(self, manifest: packings.PackingManifest) -> dict[str, Chart]:
         return {"fill": partial(_draw_fill, manifest)}
 
 
-def _draw_fill(manifest: PackingManifest, axes: Any) -> None:
+def _draw_fill(manifest: packings.PackingManifest, axes: Any) -> None:
     from matplotlib.ticker import EngFormatter
 
     train = manifest.details.splits["train"]

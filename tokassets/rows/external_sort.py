@@ -44,7 +44,7 @@ def scatter(store: Store, name: str, records: Records, ranges: NDArray[Any], cou
     return SortRun(name, starts_of(np.bincount(ranges, minlength=count)))
 
 
-def slices_by_range(runs: list[SortRun], count: int) -> list[list[Slice]]:
+def by_range(runs: list[SortRun], count: int) -> list[list[Slice]]:
     slices: list[list[Slice]] = [[] for _ in range(count)]
     for run in runs:
         bounds = run.bounds.tolist()

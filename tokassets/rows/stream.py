@@ -17,14 +17,7 @@ from numpy.typing import NDArray
 from tokassets.core.errors import RecipeError
 from tokassets.core.manifest import Amount, FileRecord, Manifest, read_listed
 from tokassets.core.store import Store
-from tokassets.rows.gather import (
-    Bodies,
-    CheckedBodies,
-    Framing,
-    body_slices,
-    gather_ids,
-    gather_mask,
-)
+from tokassets.rows import gather
 from tokassets.rows.spans import PADDING, Integers, Records, Rows, starts_of
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 
@@ -69,7 +62,7 @@ class ShardTable:
     store: Store
     folder: str  # the mixture's
     record: FileRecord
-    framing: Framing
+    framing: gather.Framing
     bucket_names: list[str]
     tokenizer_folder: str
 
@@ -87,8 +80,8 @@ class ShardTable:
         return Frozen.of(self.store, TokenizerManifest.load(self.store, self.tokenizer_folder))
 
     @cached_property
-    def bodies(self) -> CheckedBodies:
-        return CheckedBodies(self.store, lambda place: self.shards[place])
+    def bodies(self) -> gather.CheckedBodies:
+        return gather.CheckedBodies(self.store, lambda place: self.shards[place])
 
 
 @dataclass(frozen=True)
@@ -143,15 +136,17 @@ class Stream(ABC):
         }
         return [name for name, is_present in present.items() if is_present]
 
-    def columns(self, rows: Rows, bodies: Bodies, names: list[str]) -> Columns:
+    def columns(self, rows: Rows, bodies: gather.Bodies, names: list[str]) -> Columns:
         """What trainers read."""
-        ids = gather_ids(rows.spans, self.table.framing, bodies)
+        ids = gather.gather_ids(rows.spans, self.table.framing, bodies)
         bounds = starts_of(rows.spans["length"])[rows.bounds]
         columns = {"input_ids": Column(ids, bounds)}
         if "attention_mask" in names:
             columns["attention_mask"] = Column(np.ones(len(ids), dtype=np.int8), bounds)
         if "labels" in names:
-            labels = np.where(gather_mask(rows.spans, bodies), ids.astype(np.int32), IGNORED_LABEL)
+            labels = np.where(
+                gather.gather_mask(rows.spans, bodies), ids.astype(np.int32), IGNORED_LABEL
+            )
             columns["labels"] = Column(labels, bounds)
         if "seq_lengths" in names:
             columns["seq_lengths"] = Column(*rows.sequence_lengths())
@@ -280,7 +275,7 @@ def spans_of(stream: Stream, row: int) -> Records:
 
 
 def trace_spans(table: ShardTable, spans: Records) -> list[TracedSpan]:
-    ids, starts = gather_ids(spans, table.framing, table.bodies), starts_of(spans["length"])
+    ids, starts = gather.gather_ids(spans, table.framing, table.bodies), starts_of(spans["length"])
     traced = []
     for span, (start, stop) in zip(spans, pairwise(starts.tolist()), strict=True):
         text = table.tokenizer.decode(ids[start:stop].tolist())
@@ -296,11 +291,11 @@ def trace_spans(table: ShardTable, spans: Records) -> list[TracedSpan]:
 
 def runs_of(table: ShardTable, span: Records) -> list[dict[str, Any]]:
     """One span as runs of tokens of one `kind`, each with its `ids` and `text`."""
-    ids = gather_ids(span, table.framing, table.bodies)
+    ids = gather.gather_ids(span, table.framing, table.bodies)
     kinds = np.full(len(ids), "padding" if span["shard"][0] == PADDING else "marker", dtype=object)
-    [leading], _, [count] = body_slices(span)
+    [leading], _, [count] = gather.body_slices(span)
     body = slice(leading, leading + count)
-    kinds[body] = np.where(gather_mask(span, table.bodies)[body], "text", "untrained")
+    kinds[body] = np.where(gather.gather_mask(span, table.bodies)[body], "text", "untrained")
     edges = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1).tolist(), len(ids)]
     runs = [ids[start:stop].tolist() for start, stop in pairwise(edges)]
     return [

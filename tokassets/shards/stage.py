@@ -1,4 +1,4 @@
-"""The asset `tokens/TOKENIZER/SOURCE`. A recipe has one wherever a mixture needs it."""
+"""A source under one tokenizer: its manifest, and the stage that writes a shard for each piece."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,20 +6,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, Self
 
 import numpy as np
+import orjson
 import xxhash
 
 from tokassets.core import shard_file
 from tokassets.core.errors import DamagedError, DataError
-from tokassets.core.manifest import fingerprint
+from tokassets.core.manifest import Amount, Ledger, Manifest, fingerprint
 from tokassets.core.pool import Pool, Progress, grouped
 from tokassets.core.settings import Settings
+from tokassets.core.shard_file import Footer, Shard, ShardLink, shard_name
 from tokassets.core.stage import Context, Metadata, Outcome, Plan, Shares, Tally, ledger_metadata
 from tokassets.core.store import Store
-from tokassets.shards.manifest import ShardsManifest, ShardSummary
 from tokassets.sources.kinds import DocumentKind
 from tokassets.sources.pieces import Piece
 from tokassets.sources.reader import Batch, Corpus, PieceReader, corrected_identities
@@ -29,11 +30,120 @@ from tokassets.tokenizers.engines import REFERENCE
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 
+REJECTS = "rejects.jsonl"
+_NOTED = {
+    "surrogates_replaced": "Unpaired surrogates became U+FFFD ({:,} counted).",
+    "filter_field_missing": "A field of `keep` or `drop` is missing in {:,} rows; is it misspelt?",
+    "lines_above_header": "{:,} lines above the header were taken for a title, and not read.",
+}
 _ENGINE_NOTES = {"reference_fallbacks"}  # kept out of shards, whose bytes no engine may change
 _TASK_BYTES = 4 << 20  # smaller pieces share a task
 _MAX_THREADS = 8  # more would only wait for the one that reads
 
 NamedPieces = list[tuple[str, Piece]]  # each with the fingerprint of its shard
+
+
+@dataclass(kw_only=True)
+class ShardSummary(Footer):
+    """A shard's footer, and its piece's place in the source."""
+
+    path: str
+    index: int
+    identity: str
+    size: int
+    raw_bytes: int
+    first_row: int = 0  # of the piece in its file
+    checksum: str | None = None
+
+
+@dataclass(frozen=True)
+class ShardsDetails:
+    notes: dict[str, int]
+    max_id: int
+    shards: list[ShardSummary]
+
+
+@dataclass(kw_only=True)
+class ShardsManifest(Manifest):
+    KIND = "tokens"
+    VERSION = 2  # 2 records each shard's checksum
+
+    settings: dict[str, Any]  # how the source was read; only ever shown
+    details: ShardsDetails
+
+    @classmethod
+    def of(cls, fingerprint: str, settings: dict[str, Any], shards: list[ShardSummary]) -> Self:
+        ledger = ledger_of(shards)
+        notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
+        details = ShardsDetails(
+            dict(sorted(notes.items())),
+            max((shard.max_id for shard in shards), default=0),
+            sorted(shards, key=lambda shard: (shard.path, shard.index)),
+        )
+        return cls(fingerprint=fingerprint, settings=settings, ledger=ledger, details=details)
+
+    def is_whole(self, store: Store, folder: str) -> bool:
+        expected = {shard_name(shard.fingerprint): shard.size for shard in self.details.shards}
+        sizes = store.sizes_of("shards", list(expected))
+        return expected.items() <= sizes.items() and super().is_whole(store, folder)
+
+    def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
+        return self.details.shards
+
+    def finish(self, store: Store, corpus: Corpus) -> None:
+        """For one that has every piece: number the rows, and refuse a source that gave nothing."""
+        rejects: list[dict[str, Any]] = []
+        for path, group in groupby(self.details.shards, key=lambda shard: shard.path):
+            of_file = list(group)
+            row = line = 0
+            if corpus.source.on_bad_row == "fail":
+                _require_field(corpus, of_file, f"{corpus.name}/{path}")
+            for shard in of_file:
+                shard.first_row = row
+                if shard.dropped.get("malformed"):
+                    rejects += [
+                        {"file": path, **reject, "row": row + reject["row"]}
+                        | ({} if reject.get("line") is None else {"line": line + reject["line"]})
+                        for reject in Shard.open(store, shard).rejects()
+                    ]
+                row += shard.rows
+                line += shard.lines
+        _require_field(corpus, self.details.shards, f"source {corpus.name!r}")
+        if skipped := self.ledger.dropped.get("malformed"):
+            self.put(store, REJECTS, b"".join(orjson.dumps(r) + b"\n" for r in rejects))
+            self.warnings.append(f"{skipped.rows:,} malformed rows were skipped; see {REJECTS}.")
+        if not self.ledger.written.rows:
+            drops = ", ".join(f"{n.rows:,} {reason}" for reason, n in self.ledger.dropped.items())
+            raise DataError(
+                f"Source {corpus.name!r} has no documents ({drops or 'its files have no rows'}). "
+                "Check its files and its text, keep and drop settings."
+            )
+        notes = self.details.notes
+        self.warnings += [text.format(notes[key]) for key, text in _NOTED.items() if key in notes]
+
+
+def ledger_of(shards: Iterable[ShardSummary]) -> Ledger:
+    ledger = Ledger()
+    for shard in shards:
+        ledger.read += Amount(shard.rows)
+        ledger.add("tokenized", Amount(0, shard.tokens))
+        ledger.written += Amount(shard.documents, shard.tokens)
+        for reason, rows in shard.dropped.items():
+            ledger.drop(reason, Amount(rows))
+    return ledger
+
+
+def _require_field(corpus: Corpus, shards: list[ShardSummary], where: str) -> None:
+    """Rows may lack the field, but not all of them."""
+    ledger = ledger_of(shards)
+    if ledger.written.rows or "missing_field" not in ledger.dropped:
+        return
+    fields = sorted({name for shard in shards for name in shard.fields})
+    raise DataError(
+        f"No row of {where} has the field {corpus.kind.field!r}. Its rows have: "
+        f"{', '.join(fields) or 'no fields'}. Set `{corpus.kind.setting}:` in source "
+        f"{corpus.name!r}."
+    )
 
 
 @dataclass(frozen=True)

@@ -198,12 +198,10 @@ def _list(root: str, depth: int | None, pattern: str, store_root: str | None) ->
     }
 
 
-def _walk(
-    folder: str, depth: int | None, hidden: bool, avoid: set[str], top: bool
-) -> Iterator[str]:
-    """Follows links, but not into `avoid`: the store and the folders above. Errors are raised."""
+def _walk(folder: str, depth: int | None, hidden: bool, skip: set[str], top: bool) -> Iterator[str]:
+    """Follows links, but not into `skip`: the store and the folders above. Errors are raised."""
     real = os.path.realpath(folder)
-    if real in avoid and not top:
+    if real in skip and not top:
         return
     with os.scandir(folder) as scan:
         entries = list(scan)
@@ -212,7 +210,7 @@ def _walk(
             if entry.is_file() or entry.is_symlink():  # a broken link fails later, by name
                 yield entry.name
         elif depth != 1 and (hidden or not entry.name.startswith(".")):
-            below = _walk(entry.path, depth and depth - 1, hidden, avoid | {real}, False)
+            below = _walk(entry.path, depth and depth - 1, hidden, skip | {real}, False)
             yield from (f"{entry.name}/{name}" for name in below)
 
 

@@ -119,10 +119,8 @@ def is_json_document(head: bytes, format: str) -> bool:
 def can_cut_at_lines(head: bytes, format: str, encoding: str | None) -> bool:
     """Whether every byte 0x0A of the stored file ends a row, and the rest is UTF-8."""
     marked = marked_encoding(head)
-    is_utf8 = (
-        marked == "utf-8-sig" if marked else codecs.lookup(encoding or "utf-8").name == "utf-8"
-    )
-    if format not in LINE_BASED or not is_utf8:
+    stated = None if marked else codecs.lookup(encoding or "utf-8").name
+    if format not in LINE_BASED or not (marked == "utf-8-sig" or stated == "utf-8"):
         return False
     if compression_of(head) or lacks_its_mark(head) or ends_lines_with_cr(head):
         return False

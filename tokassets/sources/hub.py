@@ -168,12 +168,12 @@ def _split_files(name: str, source: Source, config: dict[str, Any], paths: list[
         return files
 
 
-def hub_croissant(repository: str) -> dict[str, Any] | None:
+def hub_croissant(repo: str) -> dict[str, Any] | None:
     """The Hub's own description, of its latest commit. None only if the Hub says it has none."""
 
     def ask() -> dict[str, Any] | None:
         response = hub.get_session().get(
-            f"{hub.HfApi().endpoint}/api/datasets/{repository}/croissant",
+            f"{hub.HfApi().endpoint}/api/datasets/{repo}/croissant",
             headers=hub.utils.build_hf_headers(),  # type: ignore[attr-defined]
             timeout=_TIMEOUT,
         )
@@ -183,8 +183,6 @@ def hub_croissant(repository: str) -> dict[str, Any] | None:
         return dict(response.json())
 
     try:
-        return errors.retrying(
-            partial(_patiently, ask), f"asking for the Croissant of {repository}"
-        )
+        return errors.retrying(partial(_patiently, ask), f"asking for the Croissant of {repo}")
     except (hub_errors.HfHubHTTPError, ValueError, TypeError) as error:
-        raise errors.DataError(f"The Hub gave no Croissant for {repository} ({error}).") from None
+        raise errors.DataError(f"The Hub gave no Croissant for {repo} ({error}).") from None

@@ -12,14 +12,9 @@ import orjson
 from numpy.typing import NDArray
 
 from tokassets.core.errors import RecipeError
-from tokassets.tokenizers.chat_templates import (
-    Message,
-    RefusedChatError,
-    Renderer,
-    TextRange,
-    prepared,
-)
-from tokassets.tokenizers.encoder import SKIP_REMEDY, Chat, Encoded, TextEncoder, text_encoder
+from tokassets.tokenizers import encoder
+from tokassets.tokenizers.chat_templates import Extent, Message, RefusedChat, Renderer, prepared
+from tokassets.tokenizers.encoder import SKIP_REMEDY, Chat, Encoded, TextEncoder
 from tokassets.tokenizers.engines import EngineError, Ids, Lengths, guarded
 from tokassets.tokenizers.frozen import Frozen, steps_of, vocabulary
 from tokassets.tokenizers.skeletons import ReplyFinder
@@ -53,7 +48,7 @@ class Masker:
     def counts_bytes(self) -> bool:
         return self._token_bytes is not None
 
-    def by_bytes(self, text: str, ids: Ids, spans: list[TextRange]) -> Mask | None:
+    def by_bytes(self, text: str, ids: Ids, spans: list[Extent]) -> Mask | None:
         """The mask, or None unless the tokens spell the text byte for byte.
 
         Without normalization tokens can only lose bytes, so it is enough that the lengths add up.
@@ -80,7 +75,7 @@ class Masker:
             mask[first : last + 1] = 1
         return mask
 
-    def by_offsets(self, text: str, spans: list[TextRange]) -> tuple[Ids, Mask]:
+    def by_offsets(self, text: str, spans: list[Extent]) -> tuple[Ids, Mask]:
         """The reference's ids and their mask. Raises `EngineError`."""
         [encoding] = guarded(lambda: self._tokenizer.encode_batch([text], add_special_tokens=False))
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
@@ -115,7 +110,7 @@ class ChatEncoder:
             )
         self._train_on, self._refuses_controls = train_on, frozen.specials_as_text
         frozen = replace(frozen, specials_as_text=False)
-        self.plain: TextEncoder = text_encoder(frozen, engine)
+        self.plain: TextEncoder = encoder.text_encoder(frozen, engine)
         self._renderer = Renderer(**orjson.loads(frozen.read_chat()))
         self._finder = ReplyFinder(self._renderer, self.plain.controls)
         self._masker = Masker(frozen)
@@ -127,7 +122,7 @@ class ChatEncoder:
         for place, chat in enumerate(chats):
             try:
                 texts[place], spans[place] = self._render(chat, encoded)
-            except RefusedChatError as error:
+            except RefusedChat as error:
                 encoded.refused[place] = str(error)
 
         # Where only the reference's offsets place the tokens, that one pass gives the ids too.
@@ -143,7 +138,7 @@ class ChatEncoder:
             ids = bare.ids[edges[place] : edges[place + 1]].astype(np.uint32, copy=False)
             try:
                 ids, mask = self._masked(texts[place], ids, trained)
-            except RefusedChatError as error:
+            except RefusedChat as error:
                 encoded.refused[place] = str(error)
                 continue
             encoded.lengths[place] = len(ids)
@@ -153,22 +148,22 @@ class ChatEncoder:
         encoded.refused = dict(sorted(encoded.refused.items()))
         return encoded
 
-    def _render(self, chat: Chat, report: Encoded) -> tuple[str, list[TextRange]]:
+    def _render(self, chat: Chat, report: Encoded) -> tuple[str, list[Extent]]:
         """A chat's text, and the spans of it to train."""
         messages = prepared(chat.messages)
         replies = sum(message["role"] == "assistant" for message in messages)
         if not messages or (not replies and self._train_on != "all"):
-            raise RefusedChatError(f"it has no assistant turn to train. Remove it, {SKIP_REMEDY}")
+            raise RefusedChat(f"it has no assistant turn to train. Remove it, {SKIP_REMEDY}")
         if controls := self.plain.count_controls(_strings([*messages, chat.tools])):
             if self._refuses_controls:
-                raise RefusedChatError(
+                raise RefusedChat(
                     "it spells a control token, which in a chat cannot stay text. Remove the "
                     f"token, set `special_tokens_in_text: parse`, {SKIP_REMEDY}"
                 )
             report.notes["control_tokens_in_text"] += controls
         messages, text, tagged = self._accepted(messages, chat.tools)
         if len(text) > MAX_CHAT_CHARACTERS:
-            raise RefusedChatError(
+            raise RefusedChat(
                 f"it has {len(text):,} characters, and a chat may have {MAX_CHAT_CHARACTERS:,}. "
                 f"Shorten or remove it, {SKIP_REMEDY}"
             )
@@ -182,18 +177,18 @@ class ChatEncoder:
 
     def _accepted(
         self, messages: list[Message], tools: list[Any] | None
-    ) -> tuple[list[Message], str, list[TextRange]]:
+    ) -> tuple[list[Message], str, list[Extent]]:
         """The messages in a form that the template takes, their text and its tagged spans."""
         try:
             return messages, *self._renderer.render_tagged(messages, tools)
-        except RefusedChatError:
+        except RefusedChat:
             if not any(message.get("tool_calls") for message in messages):
                 raise
         # Some templates, such as DeepSeek's, take a tool's arguments only as JSON text.
         messages = [_arguments_as_text(message) for message in messages]
         return messages, *self._renderer.render_tagged(messages, tools)
 
-    def _with_stops(self, text: str, tagged: list[TextRange]) -> list[TextRange]:
+    def _with_stops(self, text: str, tagged: list[Extent]) -> list[Extent]:
         """`generation` blocks, extended over a stop token that directly follows one."""
         stops, spans = self._finder.stops, []
         for place, (start, end) in enumerate(tagged, 1):
@@ -204,7 +199,7 @@ class ChatEncoder:
             spans.append((start, end))
         return spans
 
-    def _masked(self, text: str, ids: Ids, spans: list[TextRange]) -> tuple[Ids, Mask]:
+    def _masked(self, text: str, ids: Ids, spans: list[Extent]) -> tuple[Ids, Mask]:
         if self._train_on == "all":
             return ids, np.ones(len(ids), np.uint8)
         mask = self._masker.by_bytes(text, ids, spans)
@@ -212,11 +207,11 @@ class ChatEncoder:
             try:
                 ids, mask = self._masker.by_offsets(text, spans)
             except EngineError as error:
-                raise RefusedChatError(
+                raise RefusedChat(
                     f"the tokenizer cannot encode it ({error}). Mend the text, {SKIP_REMEDY}"
                 ) from error
         if not mask.any():
-            raise RefusedChatError(f"its replies give no token. Remove the chat, {SKIP_REMEDY}")
+            raise RefusedChat(f"its replies give no token. Remove the chat, {SKIP_REMEDY}")
         return ids, mask
 
     # What an audit needs; see `Encoder`.
@@ -232,6 +227,9 @@ class ChatEncoder:
 def chat_encoder(frozen: Frozen, engine: str, train_on: str) -> ChatEncoder:
     """This process's encoder for the tokenizer; `train_on` is `assistant`, `last` or `all`."""
     return ChatEncoder(frozen, engine, train_on)
+
+
+encoder.LOADED.append(chat_encoder)
 
 
 def _arguments_as_text(value: Any, key: str = "") -> Any:

@@ -16,7 +16,7 @@ from tokassets.core.errors import RecipeError
 
 Message = dict[str, Any]
 Tools = list[Any] | None
-TextRange = tuple[int, int]
+Extent = tuple[int, int]
 
 TODAY = datetime(2024, 7, 26)  # what Llama 3's templates print when they have no clock
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -26,7 +26,7 @@ _Output = tuple[list[str], list[tuple[int, str]]]
 _tracked: ContextVar[_Output | None] = ContextVar("tracked", default=None)
 
 
-class RefusedChatError(Exception):
+class RefusedChat(Exception):
     """One chat cannot be rendered, or its mask would be a guess. The message has the remedy."""
 
 
@@ -120,7 +120,7 @@ class Renderer:
         self._run(messages, tools, prompt, chunks)
         return "".join(chunks)
 
-    def render_tagged(self, messages: list[Message], tools: Tools) -> tuple[str, list[TextRange]]:
+    def render_tagged(self, messages: list[Message], tools: Tools) -> tuple[str, list[Extent]]:
         """The text, and where its `generation` blocks lie; none if they cannot all be placed."""
         chunks: list[str] = []
         blocks: list[tuple[int, str]] = []
@@ -129,7 +129,7 @@ class Renderer:
             self._run(messages, tools, False, chunks)
         finally:
             _tracked.reset(token)
-        spans: list[TextRange] = []
+        spans: list[Extent] = []
         start = counted = 0
         for place, block in blocks:
             if chunks[place : place + 1] != [block] or (spans and place == counted):
@@ -151,7 +151,7 @@ class Renderer:
             for chunk in template.root_render_func(template.new_context(context, shared=True)):
                 chunks.append(chunk)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RefusedChatError(
+            raise RefusedChat(
                 f"the chat template rejects it ({error}). Mend the chat, give another "
                 "`chat_template`, or set `on_bad_row: skip`"
             ) from error

@@ -18,15 +18,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokassets.core.pool import grouped
-from tokassets.tokenizers.engines import (
-    ENGINES,
-    REFERENCE,
-    Encode,
-    EngineError,
-    Ids,
-    Lengths,
-    load_engine,
-)
+from tokassets.tokenizers.engines import ENGINES, REFERENCE, Encode, EngineError, Ids, load_engine
 from tokassets.tokenizers.frozen import Frozen, any_of, vocabulary
 
 PART_CHARACTERS = 1 << 18
@@ -161,7 +153,9 @@ class TextEncoder:
     def engine_ids(self, text: str) -> Ids:
         return self._group([text], 0, Encoded(np.empty(0, np.uint32), np.zeros(1, np.int64)))[0]
 
-    def _group(self, texts: list[str], start: int, report: Encoded) -> tuple[Ids, Lengths]:
+    def _group(
+        self, texts: list[str], start: int, report: Encoded
+    ) -> tuple[Ids, NDArray[np.int64]]:
         if len(texts) == 1:
             ids = self._one(texts[0], start, report)
             return ids, np.array([len(ids)], np.int64)
@@ -197,7 +191,7 @@ class TextEncoder:
     def plain(self) -> "TextEncoder":
         return self
 
-    def sizes(self, items: Sequence[str], encoded: Encoded) -> Lengths:
+    def sizes(self, items: Sequence[str], encoded: Encoded) -> NDArray[np.int64]:
         return np.fromiter(map(len, items), np.int64, len(items))
 
     def text_of(self, item: str) -> str:
@@ -218,7 +212,7 @@ class Encoder(Protocol):
     @property
     def plain(self) -> TextEncoder: ...
 
-    def sizes(self, items: Sequence[Any], encoded: Encoded) -> Lengths:
+    def sizes(self, items: Sequence[Any], encoded: Encoded) -> NDArray[np.int64]:
         """About how many characters each input has."""
 
     def text_of(self, item: Any) -> str: ...
@@ -283,8 +277,11 @@ class Audit:
             raise EngineMismatch(f"only the reference rejects {text[:60]!r}: {error}") from error
 
 
+LOADED: list[Any] = [text_encoder, load_engine, vocabulary]  # the caches that hold engines
+
+
 def unload_encoders() -> None:
     """Give their memory back, which would add to that of mixing and exporting."""
-    for cached in (text_encoder, load_engine, vocabulary):
+    for cached in LOADED:
         cached.cache_clear()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc alone keeps what is freed

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,21 +12,82 @@ from typing import Any
 
 import orjson
 
-from tokassets.core.errors import RecipeError, TransientError, is_transient
-from tokassets.tokenizers.engines import EngineError, guarded, hard_strings
-from tokassets.tokenizers.frozen import (
-    CHAT_FILE,
-    PRETRAINED,
-    SPECIALS,
-    TOKENIZER_FILE,
-    Tokenizer,
-    TokenizerDetails,
+from tokassets.core.errors import (
+    RecipeError,
+    TokassetsError,
+    TransientError,
+    is_transient,
+    retrying,
 )
-from tokassets.tokenizers.revisions import gated
+from tokassets.tokenizers import frozen as freezing
+from tokassets.tokenizers.engines import EngineError, guarded, hard_strings
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_TIMEOUT = 10  # seconds
 _MOST_DIGITS = 19  # what the reader holds in 64 bits
 SIDE_FILES = ("special_tokens_map.json", "tokenizer_config.json", "chat_template.jinja")
-_NAMED_TOKENS = tuple(f"{name}_token" for name in (*SPECIALS, "cls", "mask"))
+_NAMED_TOKENS = tuple(f"{name}_token" for name in (*freezing.SPECIALS, "cls", "mask"))
+
+
+def resolve_revision(repo: str, revision: str) -> str:
+    """The commit that `revision` names now, or last named if the Hub cannot be reached."""
+    if not _HUB_ID.fullmatch(repo) or repo.endswith(".json"):
+        raise RecipeError(
+            f"There is no file or folder {repo!r}, and it is not a Hub id such as "
+            "`openai-community/gpt2`. Paths are relative to the recipe."
+        )
+    if _COMMIT.fullmatch(revision):
+        return revision
+
+    from huggingface_hub import HfApi, constants, errors
+
+    def ask() -> str:
+        try:
+            info = HfApi().model_info(repo, revision=revision, expand=["sha"], timeout=_TIMEOUT)
+        except Exception as error:
+            if is_transient(error) and (commit := _cached_commit(repo, revision)):
+                return commit
+            raise
+        return str(info.sha)
+
+    if constants.HF_HUB_OFFLINE:
+        if commit := _cached_commit(repo, revision):
+            return commit
+        raise TokassetsError(
+            f"{repo!r} at {revision!r} is neither a local path nor in the Hugging Face cache, and "
+            "HF_HUB_OFFLINE is set. Unset it for one build, or give a local folder."
+        )
+    try:
+        return retrying(ask, f"asking the Hub about {repo!r}")
+    except errors.GatedRepoError as error:
+        raise gated(repo) from error
+    except errors.RevisionNotFoundError as error:
+        raise RecipeError(
+            f"{repo!r} has no revision {revision!r}. Give a branch, a tag or a whole commit hash."
+        ) from error
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise RecipeError(
+            f"There is no file or folder {repo!r}, and the Hub shows no such repository at "
+            f"revision {revision!r}. Check the spelling (paths are relative to the recipe); for a "
+            "private repository, run `hf auth login`."
+        ) from error
+
+
+def gated(repo: str) -> RecipeError:
+    """The error for a repository whose terms the user has yet to accept."""
+    return RecipeError(
+        f"{repo!r} is gated. Accept its terms at https://huggingface.co/{repo}, then run "
+        "`hf auth login` or set HF_TOKEN."
+    )
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    from huggingface_hub import constants
+
+    ref = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", revision)
+    commit = ref.read_text().strip() if ref.is_file() else ""
+    return commit if _COMMIT.fullmatch(commit) else None
 
 
 def exact_json(serialized: str) -> bytes:
@@ -58,7 +120,7 @@ def _spell(score: float) -> str:
 class FreezeRequest:
     """A local path, or else a commit of the Hub repository that the settings name."""
 
-    settings: Tokenizer
+    settings: freezing.Tokenizer
     local: Path | None
     commit: str | None
     template: str | None
@@ -67,7 +129,7 @@ class FreezeRequest:
 @dataclass
 class FrozenFiles:
     files: dict[str, bytes]
-    details: TokenizerDetails
+    details: freezing.TokenizerDetails
     warnings: list[str]
 
 
@@ -110,9 +172,9 @@ def load(request: FreezeRequest) -> FrozenFiles:
     tokens = published.tokens
     specials = {
         name: backend.token_to_id(tokens[f"{name}_token"]) if f"{name}_token" in tokens else None
-        for name in SPECIALS
+        for name in freezing.SPECIALS
     }
-    details = TokenizerDetails(
+    details = freezing.TokenizerDetails(
         vocab_size=len(set(ids)),
         max_id=max(ids),
         specials=specials,
@@ -122,10 +184,10 @@ def load(request: FreezeRequest) -> FrozenFiles:
     )
     files = _pretrained_files(backend, tokens, templates)
     backend.post_processor = None
-    files[TOKENIZER_FILE] = exact_json(backend.to_str())
+    files[freezing.TOKENIZER_FILE] = exact_json(backend.to_str())
     chat = {"templates": templates, "variables": tokens | settings.chat_template_args}
-    files[CHAT_FILE] = orjson.dumps(chat)
-    _require_same_ids(published, files[TOKENIZER_FILE], settings)
+    files[freezing.CHAT_FILE] = orjson.dumps(chat)
+    _require_same_ids(published, files[freezing.TOKENIZER_FILE], settings)
     return FrozenFiles(files, details, warnings)
 
 
@@ -177,7 +239,7 @@ def _from_repository(request: FreezeRequest) -> _Published:
     from transformers import AutoTokenizer
 
     settings, local = request.settings, request.local
-    file = _published_file(request, TOKENIZER_FILE)
+    file = _published_file(request, freezing.TOKENIZER_FILE)
     if local and file and not any(local.glob("*config.json")):
         return _from_file(file)
     if file is None and settings.loader == "file":
@@ -270,7 +332,7 @@ def _first_difference(texts: list[str], left: list[Any], right: list[Any]) -> st
     return next((text for text, a, b in zip(texts, left, right, strict=True) if a != b), None)
 
 
-def _require_same_ids(published: _Published, frozen: bytes, settings: Tokenizer) -> None:
+def _require_same_ids(published: _Published, frozen: bytes, settings: freezing.Tokenizer) -> None:
     """Refuse a tokenizer that its JSON does not capture, such as one with steps in Python."""
     from tokenizers import Tokenizer as Backend
 
@@ -312,10 +374,10 @@ def _pretrained_files(
         **{name: token for name, token in sorted(tokens.items()) if token in added},
     }
     files = {
-        TOKENIZER_FILE: exact_json(backend.to_str()),
+        freezing.TOKENIZER_FILE: exact_json(backend.to_str()),
         "tokenizer_config.json": orjson.dumps(config, option=orjson.OPT_INDENT_2),
     }
     for name, template in templates.items():
         file = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
         files[f"{file}.jinja"] = template.encode()
-    return {f"{PRETRAINED}/{name}": content for name, content in files.items()}
+    return {f"{freezing.PRETRAINED}/{name}": content for name, content in files.items()}

@@ -15,7 +15,7 @@ from typing import Any
 
 import orjson
 
-from tokassets.tokenizers.chat_templates import Message, RefusedChatError, Renderer, TextRange
+from tokassets.tokenizers.chat_templates import Extent, Message, RefusedChat, Renderer
 
 # Nine letters and digits: they survive `trim` and `tojson`, and pass for a tool call's id.
 _PLACEHOLDER = re.compile(r"Zq(\d{5})Qz")
@@ -41,8 +41,8 @@ class _Skeleton:
     roles: list[str]  # of each placeholder's message
 
 
-def _uncertain(why: str) -> RefusedChatError:
-    return RefusedChatError(
+def _uncertain(why: str) -> RefusedChat:
+    return RefusedChat(
         f"its assistant mask is uncertain: {why}. Give a `chat_template` with `{{% generation %}}` "
         "tags, or set `train_on: all` or `on_bad_row: skip`"
     )
@@ -57,7 +57,7 @@ class ReplyFinder:
         self._eos = renderer.variables.get("eos_token")
         self.stops = self._stop_tokens()
 
-    def find(self, messages: list[Message], tools: list[Any] | None, text: str) -> list[TextRange]:
+    def find(self, messages: list[Message], tools: list[Any] | None, text: str) -> list[Extent]:
         """The span in `text` of each assistant message, stop token included."""
         values: list[str] = []
         shape: tuple[str, ...] | bytes
@@ -69,7 +69,7 @@ class ReplyFinder:
             shape = json.dumps([blanks, tools, roles]).encode()
         skeleton = self._skeleton(shape)
         if isinstance(skeleton, str):
-            raise RefusedChatError(skeleton)
+            raise RefusedChat(skeleton)
         return (
             _match_exactly(skeleton, values, text)
             or _match_exactly(skeleton, [value.strip() for value in values], text)
@@ -81,7 +81,7 @@ class ReplyFinder:
         stops = [self._eos]
         try:
             text = self._renderer.render([_plain("user", 0), _plain("assistant", 1)], None)
-        except RefusedChatError:
+        except RefusedChat:
             text = ""
         if found := self._controls.search(text.partition(_placeholder(1))[2]):
             stops.append(found[0])
@@ -95,7 +95,7 @@ class ReplyFinder:
             tools, roles = None, list(shape)
         try:
             return self._build(messages, tools, roles)
-        except RefusedChatError as error:
+        except RefusedChat as error:
             return str(error)
 
     def _build(self, messages: list[Message], tools: Any, roles: list[str]) -> _Skeleton:
@@ -218,7 +218,7 @@ def _fill(pattern: Frame, values: list[str] | dict[int, str]) -> str:
     return "".join([part if type(part) is str else values[part] for part in pattern])
 
 
-def _match_exactly(skeleton: _Skeleton, values: list[str], text: str) -> list[TextRange]:
+def _match_exactly(skeleton: _Skeleton, values: list[str], text: str) -> list[Extent]:
     """The spans if `text` is the skeleton with `values` put in, as it nearly always is."""
     parts, spans, end = [], [], 0
     try:
@@ -243,7 +243,7 @@ def _spellings(frame: Frame, roles: list[str], values: list[str]) -> Iterator[st
         yield _fill(frame, {n: spell.get(roles[n], str)(values[n]) for n in numbers})
 
 
-def _match_frames(skeleton: _Skeleton, values: list[str], text: str) -> list[TextRange]:
+def _match_frames(skeleton: _Skeleton, values: list[str], text: str) -> list[Extent]:
     """The spans between the frames, for a template that rewrites replies, as of their reasoning."""
     tests = [text.startswith, *[text.__contains__] * (len(skeleton.frames) - 2), text.endswith]
     frames = []

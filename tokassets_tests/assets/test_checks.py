@@ -9,9 +9,9 @@ import pytest
 from tokassets import build_definitions
 from tokassets.core.errors import DataError
 from tokassets.exports.formats.megatron import Megatron
-from tokassets.mixtures import mix, supply
+from tokassets.mixtures import manifest, supply
 from tokassets.packings import methods
-from tokassets.rows import stream
+from tokassets.rows import gather
 from tokassets.sources.reader import PieceReader
 from tokassets_tests.kit import SHORTEST, read_megatron, run_in_dagster, texts
 
@@ -53,7 +53,7 @@ FAULTS = [
     (
         "mixture/all",
         "shares_match_weights",
-        changing(mix, "training_targets", lambda t: t | {"a": 9}),
+        changing(manifest, "training_targets", lambda t: t | {"a": 9}),
     ),
     (
         "packed/blocks",
@@ -64,7 +64,7 @@ FAULTS = [
     (
         "megatron/train",
         "ids_within_vocabulary",
-        changing(stream, "gather_ids", lambda ids: ids + 3),
+        changing(gather, "gather_ids", lambda ids: ids + 3),
     ),
     ("megatron/train", "index_agrees_with_data", data_file_cut_short),
 ]

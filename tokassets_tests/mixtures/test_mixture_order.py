@@ -11,8 +11,8 @@ import pytest
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount
 from tokassets.mixtures import selection
-from tokassets.mixtures.exact_fit import choose
 from tokassets.mixtures.manifest import Mixture, apportion
+from tokassets.mixtures.supply import choose
 from tokassets_tests.mixtures.pools import buckets, documents, mix
 
 

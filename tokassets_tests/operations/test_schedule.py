@@ -5,7 +5,7 @@ import pytest
 
 from tokassets import build_definitions
 from tokassets.assets.definitions import scheduled_keys
-from tokassets.core.leases import holding
+from tokassets.core.refs import holding
 from tokassets_tests.kit import SHORTEST
 
 NIGHTLY = {"cron": "0 2 * * *"}

@@ -13,7 +13,7 @@ import dagster as dg
 import psutil
 import pytest
 
-from tokassets.assets.asset import Namespace
+from tokassets.assets.definitions import Namespace
 from tokassets_tests.kit import SHORTEST, pieces_tokenized, texts
 from tokassets_tests.operations.rig import DEADLINE, ROOT, fault, files_of, is_alive, started, until
 

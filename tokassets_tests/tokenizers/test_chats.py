@@ -9,7 +9,7 @@ import pytest
 
 from tokassets.core.errors import RecipeError
 from tokassets.tokenizers.chat_encoder import chat_encoder
-from tokassets.tokenizers.chat_templates import RefusedChatError, Renderer, prepared
+from tokassets.tokenizers.chat_templates import RefusedChat, Renderer, prepared
 from tokassets.tokenizers.encoder import Audit, Chat, EngineMismatch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -214,7 +214,7 @@ def test_stock_templates_render_as_in_transformers(stock):
         for chat in chats:
             try:
                 text = renderer.render(prepared(chat.messages), chat.tools)
-            except RefusedChatError:
+            except RefusedChat:
                 text = None
             try:
                 [expected], _ = render_jinja_template(

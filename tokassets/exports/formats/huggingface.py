@@ -9,17 +9,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import orjson
 
 from tokassets.core.errors import DataError, retrying
 from tokassets.core.manifest import MANIFEST, record_of
 from tokassets.core.store import Store
-from tokassets.exports.description import Part
-from tokassets.exports.format import TOKENIZER_FOLDER, ExportFormat, ExportManifest
+from tokassets.exports.format import TOKENIZER_FOLDER, ExportFormat, ExportManifest, Part
 from tokassets.rows.spans import starts_of
 from tokassets.rows.stream import Column, Columns
 
@@ -92,23 +91,20 @@ class HuggingFace(ExportFormat):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
+        def flat(values: Any, type: str = "int32") -> Any:  # `pa.array` would import pandas
+            buffers = [None, pa.py_buffer(values.astype(type))]
+            return pa.Array.from_buffers(pa.type_for_alias(type), len(values), buffers)
+
+        def lists(name: str, column: Column) -> Any:
+            values = flat(column.values, "int8" if name == "attention_mask" else "int32")
+            return pa.ListArray.from_arrays(flat(column.bounds), values)
+
+        opened = partial(pq.ParquetWriter, paths[0], compression="zstd", write_statistics=False)
         with ExitStack() as stack:
             writer = None
             for window in windows:
-                table = pa.table(
-                    {
-                        name: pa.ListArray.from_arrays(
-                            column.bounds.astype(np.int32),
-                            column.values.astype(np.int8 if name == "attention_mask" else np.int32),
-                        )
-                        for name, column in window.items()
-                    }
-                )
-                writer = writer or stack.enter_context(
-                    pq.ParquetWriter(
-                        paths[0], table.schema, compression="zstd", write_statistics=False
-                    )
-                )
+                table = pa.Table.from_pydict({n: lists(n, column) for n, column in window.items()})
+                writer = writer or stack.enter_context(opened(table.schema))
                 writer.write_table(table)
 
     def read(self, paths: list[Path]) -> Iterator[Columns]:
@@ -121,10 +117,8 @@ class HuggingFace(ExportFormat):
                     table = file.read_row_group(group)
                     arrays = {name: table[name].combine_chunks() for name in table.column_names}
                     yield {
-                        name: Column(
-                            a.flatten().to_numpy(), starts_of(a.value_lengths().to_numpy())
-                        )
-                        for name, a in arrays.items()
+                        n: Column(a.flatten().to_numpy(), starts_of(a.value_lengths().to_numpy()))
+                        for n, a in arrays.items()
                     }
         except (pa.ArrowException, OSError, AttributeError) as error:
             raise ValueError(f"it cannot be read ({error})") from error

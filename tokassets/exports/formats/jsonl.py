@@ -9,12 +9,12 @@ from typing import ClassVar
 import numpy as np
 import orjson
 
-from tokassets.exports.description import Part
-from tokassets.exports.format import ExportFormat
+from tokassets.exports.format import ExportFormat, Part
 from tokassets.rows.spans import starts_of
 from tokassets.rows.stream import Column, Columns
 
 _LEVEL = 1  # higher levels take several times as long for a slightly smaller file
+_UNREADABLE = (EOFError, gzip.BadGzipFile, zlib.error, KeyError, TypeError, OverflowError)
 
 
 class JsonLines(ExportFormat):
@@ -44,12 +44,5 @@ class JsonLines(ExportFormat):
                         )
                         for name in rows[0]
                     }
-        except (
-            EOFError,
-            gzip.BadGzipFile,
-            zlib.error,
-            KeyError,
-            TypeError,
-            OverflowError,
-        ) as error:
+        except _UNREADABLE as error:
             raise ValueError(f"it cannot be read ({error})") from error

@@ -24,8 +24,7 @@ from tokassets.core.errors import without_credentials
 from tokassets.core.manifest import FileRecord, record_of
 from tokassets.core.pool import InlinePool, Pool
 from tokassets.core.store import Store
-from tokassets.exports.description import Part
-from tokassets.exports.format import ExportFormat, ExportManifest
+from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.packings.manifest import Packing
 from tokassets.rows.spans import Integers, starts_of
 from tokassets.rows.stream import Column, Columns

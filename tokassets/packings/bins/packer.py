@@ -2,21 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import chain
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tokassets.core.randomness import derive_seed, random_keys
 from tokassets.packings.bins.greedy import best_fit_decreasing, mixed_fill
-from tokassets.packings.bins.problem import (
-    BinProblem,
-    PatternCounts,
-    checked_integers,
-    checked_lengths,
-    count_bins,
-    counting_bound,
-    histogram,
-)
+from tokassets.packings.bins.problem import BinProblem, PatternCounts, count_bins, histogram
 from tokassets.rows.spans import Integers, ranges
 
 _CHUNK = 1 << 16
@@ -76,7 +69,7 @@ def pack_lengths(
     if not lengths.size:
         return BinPacking(np.empty(0, dtype=np.int64), bins=0, lower_bound=0, solver=None)
     problem = BinProblem.of(lengths, capacity, max_documents)
-    lower_bound, solver = counting_bound(problem), None
+    lower_bound, solver = problem.counting_bound(), None
     plan = mixed_fill(problem, derive_seed("mixed fill", seed))
     if count_bins(plan) > lower_bound:
         plan = min(plan, best_fit_decreasing(problem), key=count_bins)
@@ -127,7 +120,7 @@ def repack(
     if bins > 1 and len(lengths) < _PLENTY * len(histogram(lengths)[0]):
         capacity = min(int(capacity), int(lengths.sum()))
         for turn in range(min(_MAX_ROUNDS, 1 + _SAMPLE_ROUNDS // len(lengths))):
-            _trade_groups(lengths, result, capacity, seats, derive_seed("trade", seed, turn))
+            _trade(lengths, result, capacity, seats, derive_seed("trade", seed, turn))
     return result
 
 
@@ -147,9 +140,7 @@ def _checked_bins(lengths: Integers, bin_of: Integers, capacity: int, seats: int
     return len(held)
 
 
-def _trade_groups(
-    lengths: Integers, bin_of: Integers, capacity: int, seats: int, seed: int
-) -> None:
+def _trade(lengths: Integers, bin_of: Integers, capacity: int, seats: int, seed: int) -> None:
     """Each bin offers random groups of its samples, and trades at most one, in place."""
     members = order_by(bin_of, derive_seed("members", seed))
     held = np.bincount(bin_of)
@@ -186,3 +177,44 @@ def _trade_groups(
     agreed = (first_choice[owner[light]] == rank) & (first_choice[owner[heavy]] == rank)
     for given, to in ((light[agreed], heavy[agreed]), (heavy[agreed], light[agreed])):
         bin_of[members[ranges(start[given], size[given])]] = np.repeat(owner[to], size[given])
+
+
+def checked_integers(name: str, values: ArrayLike) -> Integers:
+    """`values` as a flat int64 array, or a ValueError that calls them `name`."""
+    array = np.asarray(values)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, but has shape {array.shape}.")
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be integers of at most 64 bits, not {array.dtype}.")
+    if array.size and array.dtype == np.uint64 and int(array.max()) >= 2**63:
+        raise ValueError(f"{name} must be below 2**63, but one is {int(array.max()):,}.")
+    return array.astype(np.int64, copy=False)
+
+
+def checked_lengths(lengths: ArrayLike, capacity: int, max_documents: int | None) -> Integers:
+    """`lengths` as int64, or a ValueError unless every one of them can be packed."""
+    _require_positive("capacity", capacity)
+    if max_documents is not None:
+        _require_positive("max_documents", max_documents)
+    array = checked_integers("lengths", lengths)
+    if not array.size:
+        return array
+    shortest, longest = int(array.argmin()), int(array.argmax())
+    if array[shortest] < 1:
+        raise ValueError(
+            f"lengths must be positive, but lengths[{shortest}] is {array[shortest]:,}; "
+            "drop empty samples first."
+        )
+    if int(array[longest]) > capacity:
+        raise ValueError(
+            f"lengths[{longest}] is {array[longest]:,}, over the capacity of {capacity:,}; "
+            "split, truncate or drop it first."
+        )
+    if int(array[longest]) * array.size >= 2**61:
+        raise ValueError(f"lengths up to {array[longest]:,} are too large to sum in 64 bits.")
+    return array
+
+
+def _require_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}.")

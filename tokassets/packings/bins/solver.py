@@ -9,13 +9,7 @@ import highspy
 import numpy as np
 
 from tokassets.packings.bins.greedy import best_fit_decreasing
-from tokassets.packings.bins.problem import (
-    BinProblem,
-    Pattern,
-    PatternCounts,
-    count_bins,
-    counting_bound,
-)
+from tokassets.packings.bins.problem import BinProblem, Pattern, PatternCounts, count_bins
 from tokassets.rows.spans import Integers
 
 _MAX_COUNTED_SEATS = 16  # each counted seat costs a pass over every size and room
@@ -182,7 +176,7 @@ def refine(problem: BinProblem, plan: PatternCounts, lower_bound: int) -> Refine
         unit = -(-problem.capacity // _MAX_SIZES)
     result = Refinement(plan, lower_bound, None)
     coarse = problem.rounded_up(unit)
-    if counting_bound(coarse) < count_bins(plan):
+    if coarse.counting_bound() < count_bins(plan):
         relaxation = _seeded(coarse)
         bound, rounded = _dive(relaxation, coarse)
         if count_bins(rounded) < count_bins(plan):
