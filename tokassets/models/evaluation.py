@@ -21,9 +21,16 @@ from tokassets.core.settings import SettingError
 from tokassets.core.stage import Context, Markdown, Metadata, markdown_image
 from tokassets.core.store import Store
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.models import child
 from tokassets.models import items as scoring
-from tokassets.models.child import ChildStage, Draft, Say
+from tokassets.models.child import (
+    ChildStage,
+    Draft,
+    Say,
+    advance,
+    announce,
+    rank_and_count,
+    run_in_child,
+)
 from tokassets.models.items import Figures, Items, Scores
 from tokassets.models.model import ModelStage, fetch, folder_of, sole_use, workspace
 from tokassets.models.settings import Evaluation
@@ -156,24 +163,19 @@ def _score_model(
     count = min(settings.shards, max(len(items.questions), len(items.texts)))
     files = [f"{folder}/shard-{place + 1}-of-{count}.json" for place in range(count)]
     with sole_use(store, folder), workspace(store) as work:
-        scored = EvaluationManifest.find(
-            store, f"{EvaluationManifest.KIND}/{key}"
-        )  # by a build that this one waited for
+        # A build that this one waited for may have made it.
+        scored = EvaluationManifest.find(store, f"{EvaluationManifest.KIND}/{key}")
         if scored is None:
             shards = [(file, items.shard(place, count)) for place, file in enumerate(files)]
             if waiting := [shard for shard in shards if not _is_scored(store, *shard)]:
                 local = fetch(store, model, work)
                 task = partial(_score_shards, store, name, local, settings.max_length, waiting)
-                child.run_in_child(
-                    task, f"Scoring {name}", say, min(settings.processes, len(waiting))
-                )
-            scored = EvaluationManifest(
-                fingerprint=key, settings=EvaluationOrigin.model_validate({"model": model})
-            )
+                run_in_child(task, f"Scoring {name}", say, min(settings.processes, len(waiting)))
+            origin = EvaluationOrigin.model_validate({"model": model})
+            scored = EvaluationManifest(fingerprint=key, settings=origin)
             scored.versions = manifests.versions_of("torch", "transformers")
-            scored.put(
-                store, SCORES, orjson.dumps(scoring.merge([_parse(store.read(f)) for f in files]))
-            )
+            scores = scoring.merge([_parse(store.read(file)) for file in files])
+            scored.put(store, SCORES, orjson.dumps(scores))
             scored.commit(store)
         store.remove_folder(folder)
     return scored
@@ -194,18 +196,18 @@ def _score_shards(
     """In a child: score this process's share of the shards, and keep each as it is done."""
     from tokassets.models.scorer import Scorer, device_of
 
-    rank, processes = child.rank_and_count()
+    rank, processes = rank_and_count()
     scorer = Scorer(model, max_length, device_of(rank))
     total = sum(items.bytes for _, items in shards)
-    child.advance(0, total, "bytes")
+    advance(0, total, "bytes")
     for file, items in shards[rank::processes]:
         scores = Scores([*map(scorer.question, items.questions)], [*map(scorer.text, items.texts)])
         nats = [sum(s.nats) for s in scores.questions] + [s.nats for s in scores.texts]
         if not all(map(math.isfinite, nats)):
             raise DataError(f"Model {name!r} gives likelihoods that are not finite. Check it.")
         store.write_json(file, asdict(scores), durable=True)
-        child.advance(items.bytes, total, "bytes")
-        child.announce(f"{name}: scored {Path(file).stem.replace('-', ' ')}")
+        advance(items.bytes, total, "bytes")
+        announce(f"{name}: scored {Path(file).stem.replace('-', ' ')}")
 
 
 class EvaluationStage(ChildStage[EvaluationManifest]):

@@ -97,7 +97,7 @@ def sole_use(store: Store, folder: str) -> Iterator[None]:
 
 def folder_of(fingerprint: str) -> str:
     """Where the unfinished work on an object is kept."""
-    return f"checkpoints/{manifests.fingerprint}"
+    return f"checkpoints/{fingerprint}"
 
 
 def whole_steps(store: Store, folder: str) -> set[int]:

@@ -51,9 +51,8 @@ class IndexStage(TokenizerUser[Index]):
             with closing(context.pool.start(_sample, [manifest.address(self.store)])) as sampling:
                 context.start_others()
                 # Drawn here: in a worker, matplotlib's memory would add to the engine's.
-                markdown = {
-                    label: stages.plotted(chart) for label, chart in self.charts(manifest).items()
-                }
+                charts = self.charts(manifest)
+                markdown = {label: stages.plotted(chart) for label, chart in charts.items()}
                 try:
                     [(_, markdown["sample"])] = sampling
                 except DamagedError as damage:  # the export that needs the file will rebuild it
