@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,9 @@ import pyarrow.parquet as pq
 
 from tokassets.sources import formats, storage
 from tokassets.sources.fields import decoded
-from tokassets.sources.pieces import BadRow, PlainRun, RawRow
+from tokassets.sources.pieces import BadRow, RawRow
+from tokassets.sources.token_rows import ATTENTION
+from tokassets.tokenizers.id_rows import IdRows
 
 Decoder = Callable[[Any], Any]
 
@@ -42,30 +43,44 @@ def records_of(batch: Any) -> Iterator[RawRow]:
         yield None, record
 
 
+def is_id_list(kind: Any) -> bool:
+    return hasattr(kind, "value_field") and pa.types.is_integer(kind.value_type)
+
+
 def id_records_of(batch: Any, run_field: str | None) -> Iterator[RawRow]:
     """As `records_of`, but with lists of whole numbers as arrays, at no cost for each id."""
     arrays = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        kind = column.type
-        is_list = hasattr(kind, "value_field") and pa.types.is_integer(kind.value_type)
-        if is_list and not column.null_count and not (flat := _flat(column))[0].null_count:
-            values = _as_array(flat[0])
-            arrays[name] = [values[start:stop] for start, stop in pairwise(flat[1])]
-    if batch.schema.names == [*arrays] == [run_field] and all(map(len, arrays[run_field])):
-        yield from [(None, PlainRun(arrays[run_field]))] * bool(batch.num_rows)
+        is_full = is_id_list(column.type) and not column.null_count
+        if is_full and not (flat := _flat(column))[0].null_count:
+            arrays[name] = IdRows(_as_array(flat[0]), flat[1])
+    is_run = run_field in arrays and batch.schema.names == [*arrays]
+    if run_field and is_run and _are_plain(arrays, run_field):
+        yield from [(None, arrays[run_field])] * bool(batch.num_rows)
         return
+    listed = {name: list(rows) for name, rows in arrays.items()}
     for place, (line, record) in enumerate(records_of(batch.drop_columns([*arrays]))):
         if isinstance(record, dict):
-            for name, rows in arrays.items():
+            for name, rows in listed.items():
                 record[name] = rows[place]
         yield line, record
 
 
-def _flat(lists: Any) -> tuple[Any, list[int]]:
+def _are_plain(arrays: dict[str, IdRows], field: str) -> bool:
+    """Whether no row is empty, and all that is beside the ids is a mask that shows no padding."""
+    rows = arrays[field]
+    return bool(rows.lengths.all()) and all(
+        name == ATTENTION and np.array_equal(other.edges, rows.edges) and other.ids.all()
+        for name, other in arrays.items()
+        if name != field
+    )
+
+
+def _flat(lists: Any) -> tuple[Any, Any]:
     """Their values, and their edges there. The usual kinds need no import of `pyarrow.compute`."""
     if pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type):
-        return lists.values, _as_array(lists.offsets).tolist()
-    return lists.flatten(), [0, *np.cumsum(_as_array(lists.value_lengths())).tolist()]
+        return lists.values, _as_array(lists.offsets)
+    return lists.flatten(), np.append(0, np.cumsum(_as_array(lists.value_lengths())))
 
 
 def _as_array(numbers: Any) -> Any:

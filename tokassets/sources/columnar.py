@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from tokassets.sources.arrow_values import is_id_list
 from tokassets.sources.hub_file import HubFile
 from tokassets.sources.pieces import BadFile, Cursor, Piece
 
 _BATCH_ROWS = 256  # a dictionary hides how long its values are, so stored sizes are not enough
+_NUMBER_BATCH_ROWS = 1 << 14  # whole numbers can be counted
 
 
 @contextmanager
@@ -49,13 +51,21 @@ def _footer(file: IO[bytes]) -> Any:
     return _hub_footer(file.location) if isinstance(file, HubFile) else pq.read_metadata(file)
 
 
-def _chunks_of(groups: list[Any], columns: list[str] | None) -> Iterator[tuple[int, int]]:
-    """The start and stop of each column chunk that reading `columns` needs."""
+def _chunks_of(groups: list[Any], columns: list[str] | None) -> Iterator[tuple[Any, int, int]]:
+    """Each column chunk that reading `columns` needs, with its start and stop."""
     prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
     for group in groups:
         for column, start, size in _byte_ranges(group):
             if f"{column.path_in_schema}.".startswith(prefixes):
-                yield start, start + size
+                yield column, start, start + size
+
+
+def _batch_rows(group: Any, columns: list[str] | None, chunk_bytes: int) -> int:
+    chunks = [chunk for chunk, *_ in _chunks_of([group], columns)]
+    size, most = group.total_byte_size, _BATCH_ROWS
+    if chunks and all(chunk.physical_type in ("INT32", "INT64") for chunk in chunks):
+        size, most = 4 * max(chunk.num_values for chunk in chunks), _NUMBER_BATCH_ROWS
+    return max(1, min(most, int(chunk_bytes * group.num_rows // max(1, size))))
 
 
 def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:
@@ -118,13 +128,12 @@ def parquet_batches(
         numbers = range(piece.start, parquet.num_row_groups if piece.stop is None else piece.stop)
         groups = [parquet.metadata.row_group(number) for number in numbers]
         if isinstance(file, HubFile):
-            file.expect(_chunks_of(groups, columns))
+            file.expect((start, stop) for _, start, stop in _chunks_of(groups, columns))
         total, done = sum(group.num_rows for group in groups), 0
         for number, group in zip(numbers, groups, strict=True):
             if not group.num_rows:
                 continue
-            fitting = cursor.chunk_bytes * group.num_rows // max(1, group.total_byte_size)
-            count = max(1, min(_BATCH_ROWS, fitting))
+            count = _batch_rows(group, columns, cursor.chunk_bytes)
             for batch in parquet.iter_batches(count, [number], columns, use_threads=False):
                 done += batch.num_rows
                 cursor.read = cursor.covered = piece.size * done // total
@@ -153,13 +162,14 @@ def arrow_batches(
             found = _columns(reader.schema, wanted)
             names = sorted({name if name in names else name.split(".")[0] for name in found})
         batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
-        done = 0
+        are_ids = all(is_id_list(field.type) for field in reader.schema if field.name in names)
+        most, done = _NUMBER_BATCH_ROWS if names and are_ids else _BATCH_ROWS, 0
         for whole in batches:
             before, done = done, max(done, file.tell() * piece.size // size)
             batch, cursor.read = whole.select(names), done
             batch.validate(full=True)  # Arrow trusts offsets, and would read past a damaged one
             fitting = cursor.chunk_bytes * whole.num_rows // max(1, batch.nbytes)
-            count = max(1, min(_BATCH_ROWS, fitting))
+            count = max(1, min(most, fitting))
             for start in range(0, whole.num_rows, count):
                 stop = min(start + count, whole.num_rows)
                 cursor.covered = before + (done - before) * stop // whole.num_rows

@@ -27,7 +27,8 @@ from tokassets.tokenizers.completions import Completion, CompletionEncoder
 from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.encoder import Encoder, text_encoder
 from tokassets.tokenizers.frozen import Frozen
-from tokassets.tokenizers.imported import IdScheme, IdsEncoder, MaskedIds, ids_of
+from tokassets.tokenizers.id_rows import MaskedIds, ids_of
+from tokassets.tokenizers.imported import IdScheme, IdsEncoder
 from tokassets.tokenizers.infilling import InfillEncoder, check_infilling
 
 if TYPE_CHECKING:

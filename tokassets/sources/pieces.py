@@ -9,15 +9,19 @@ import orjson
 import xxhash
 
 from tokassets.core.manifest import Record
+from tokassets.tokenizers.id_rows import IdRows
 
 RAW_BYTES = 2048  # of a rejected row
 Row = dict[str, Any]
-# A row's first line within its piece, from 1, or None; and its value, a `BadRow` or a `PlainRun`.
+# A row's first line within its piece, from 1, or None; and its value, a `BadRow` or a run.
 RawRow = tuple[int | None, Any]
 
 
 class PlainRun(list[Any]):
-    """The texts, or the arrays of ids, of consecutive rows of which none needs any care."""
+    """The texts of consecutive rows of which none needs any care."""
+
+
+RUNS = (PlainRun, IdRows)
 
 
 class BadRow(Exception):

@@ -27,6 +27,7 @@ from tokassets.sources.notes import UNMATCHED
 from tokassets.sources.parser import CHANGED, Parser, has_changed
 from tokassets.sources.pieces import (
     RAW_BYTES,
+    RUNS,
     BadFile,
     BadRow,
     BadTemplate,
@@ -34,15 +35,16 @@ from tokassets.sources.pieces import (
     Dropped,
     Origin,
     Piece,
-    PlainRun,
     RawRow,
     parts_of,
 )
 from tokassets.sources.settings import Source
 from tokassets.tokenizers.encoder import Encoded
+from tokassets.tokenizers.id_rows import IdRows
 from tokassets.tokenizers.imported import IdScheme
 
 BATCH_CHARACTERS = 1 << 20
+_LEAST_BATCH_IDS = 1 << 16
 MAX_REJECTS = 1000  # recorded for a piece; all are counted
 _MAX_FIELDS = 100
 
@@ -177,10 +179,14 @@ class PieceReader:
         size_of = self._kind.size
         self.parser.run_field = None if self._partition else self._plain_field or self._ids_field
         for row, document in self.documents():
-            if size >= BATCH_CHARACTERS:
+            # Ids that are end to end already stay so, unless they would make a small batch.
+            is_whole = type(document) is IdRows and len(document.ids) >= _LEAST_BATCH_IDS
+            if size >= BATCH_CHARACTERS or (is_whole and batch.rows):
                 yield batch
                 batch, size = Batch(), 0
-            if type(document) is PlainRun:
+            if is_whole:
+                yield Batch(list(range(row, row + len(document))), document)
+            elif type(document) in RUNS:
                 batch.rows += range(row, row + len(document))
                 batch.documents += document
                 size += self._kind.run_size(document)
@@ -195,7 +201,7 @@ class PieceReader:
         """Each row's number and document, or None where it was dropped."""
         plain, only_ids, notes = self._plain_field, self._ids_field, self.notes
         for record in self.records():
-            if type(record) is PlainRun:
+            if type(record) in RUNS:
                 yield self.rows - len(record), record
                 continue
             row = len(self._line_of) - 1
@@ -263,7 +269,7 @@ class PieceReader:
             note_line = self._line_of.append
             for line, record in self._parsed():
                 note_line(line or 0)
-                if type(record) is PlainRun:
+                if type(record) in RUNS:
                     later = np.arange(1, len(record), dtype=np.int64)
                     self._line_of.frombytes((later + line if line else later * 0).tobytes())
                 if self._partition and isinstance(record, dict):

@@ -11,16 +11,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokassets.sources import storage
-from tokassets.sources.pieces import BadFile, Cursor, Piece, PlainRun, RawRow
+from tokassets.sources.pieces import BadFile, Cursor, Piece, RawRow
 from tokassets.sources.settings import IDS, LABELS, Source
 from tokassets.sources.token_index import CUT, StoredRange, mask_of, token_range
+from tokassets.tokenizers.id_rows import IdRows
 from tokassets.tokenizers.imported import IdScheme
 
 MAX_DOCUMENT_TOKENS = 1 << 26
 UNTRAINED = -100
 _CHUNK_BYTES = 1 << 18
 _HEADLESS = ("olmo", "nanotron")  # whose dtype is worked out
-_Windows = Iterator[tuple[NDArray[Any], list[int]]]  # ids, and the edges of their documents
 
 
 def hash_tokens(location: str, piece: Piece) -> str:
@@ -85,19 +85,19 @@ def token_rows(
             else _by_lengths(file, dtype, own.lengths, cursor)
         )
         done = 0
-        for ids, edges in windows:
+        for run in windows:
+            ids = run.ids
             done += ids.nbytes
             cursor.read = cursor.covered = piece.size * done // max(1, own.stop - own.start)
             if masks is None:
-                run = PlainRun([ids[start:stop] for start, stop in pairwise(edges)])
-                is_plain = in_runs and run and all(map(len, run))
+                is_plain = in_runs and run and run.lengths.all()
                 yield from [(None, run)] if is_plain else ((None, {IDS: own}) for own in run)
                 continue
             mask = _read(masks, np.dtype(np.uint8), len(ids))
             if mask.max(initial=0) > 1:
                 raise BadFile(f"its mask has the byte {mask.max()}, and may have 0 or 1. {CUT}")
-            labels = np.where(mask, ids.astype(np.int64), UNTRAINED)
-            yield from ((None, {IDS: ids[a:b], LABELS: labels[a:b]}) for a, b in pairwise(edges))
+            labels = IdRows(np.where(mask, ids.astype(np.int64), UNTRAINED), run.edges)
+            yield from ((None, {IDS: a, LABELS: b}) for a, b in zip(run, labels, strict=True))
 
 
 def _masks(
@@ -164,15 +164,15 @@ def _require_width(file: IO[bytes], dtype: np.dtype[Any], size: int) -> None:
 
 def _by_lengths(
     file: IO[bytes], dtype: np.dtype[Any], lengths: NDArray[np.int64], cursor: Cursor
-) -> _Windows:
+) -> Iterator[IdRows]:
     if lengths.max(initial=0) > MAX_DOCUMENT_TOKENS:
         raise BadFile(f"a document has more than {MAX_DOCUMENT_TOKENS:,} tokens. Split it")
     places, row = np.concatenate([[0], np.cumsum(lengths)]), 0
     while row < len(lengths):
         reach = places[row] + cursor.chunk_bytes // dtype.itemsize
         stop = min(len(lengths), int(places.searchsorted(reach)))
-        edges = (places[row : stop + 1] - places[row]).tolist()
-        yield _read(file, dtype, edges[-1] * dtype.itemsize), edges
+        edges = places[row : stop + 1] - places[row]
+        yield IdRows(_read(file, dtype, int(edges[-1]) * dtype.itemsize), edges)
         row = stop
 
 
@@ -199,7 +199,7 @@ def _by_markers(
     piece: Piece,
     scheme: IdScheme,
     cursor: Cursor,
-) -> _Windows:
+) -> Iterator[IdRows]:
     delimiter, setting = _delimiter(piece.format, scheme)
     remedy = f"Set `{setting}` on the source to the id that parts them, or mend its `tokenizer`"
     pending: list[NDArray[Any]] = []
@@ -217,7 +217,7 @@ def _by_markers(
             cursor.notes["begins_inside"] += 1
         if len(edges := _edges(ids, piece.format, scheme) + held):
             ids = np.concatenate([*pending, ids])
-            yield ids[: edges[-1]], [0, *edges[edges > 0].tolist()]
+            yield IdRows(ids, np.append(0, edges[edges > 0]))
             pending, held, ids = [], 0, ids[edges[-1] :]
         pending.append(ids)
         if (held := held + len(ids)) > MAX_DOCUMENT_TOKENS:
@@ -232,4 +232,4 @@ def _by_markers(
     if held:
         if pending[0][0] != delimiter and held > _CHUNK_BYTES:
             raise BadFile(f"no {scheme.shown(delimiter)} parts its documents. {remedy}")
-        yield np.concatenate(pending), [0, held]
+        yield IdRows(np.concatenate(pending), np.array([0, held]))

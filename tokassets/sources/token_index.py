@@ -7,11 +7,10 @@ olmo      X.npy is ids, with no header. A line of X.csv.gz, if it is there, star
 llmc      X.bin is 256 int32 (magic, version, count, width), then ids. It has no index
 """
 
-import csv
 import gzip
 import struct
+import warnings
 import zlib
-from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -148,19 +147,27 @@ def nanotron_metadata(location: str) -> tuple[str | None, tuple[int, ...]]:
 @lru_cache(maxsize=1)
 def _csv_ends(location: str, version: str) -> NDArray[np.int64]:
     """It cannot be entered in the middle, so a worker keeps it for the file's other pieces."""
-    ends, end = array("q"), 0
     try:
         with (
             storage.open_stored(location, seek=False) as stored,
             gzip.open(stored, "rt", encoding="latin-1", newline="") as lines,
+            warnings.catch_warnings(action="ignore"),  # of a file with no lines
         ):
-            for first, last, *_ in filter(None, csv.reader(lines)):
-                if int(first) != end:
-                    raise ValueError(f"document {len(ends):,} starts at {first}, and not {end}")
-                ends.append(end := int(last))
-    except (ValueError, OverflowError, EOFError, csv.Error, zlib.error, gzip.BadGzipFile) as error:
+            starts, ends = np.loadtxt(
+                lines,
+                np.int64,
+                comments=None,
+                delimiter=",",
+                quotechar='"',
+                usecols=(0, 1),
+                ndmin=2,
+            ).T
+        expected = np.append(0, ends)[:-1]
+        for row in np.flatnonzero(starts != expected)[:1]:
+            raise ValueError(f"document {row:,} starts at {starts[row]}, and not {expected[row]}")
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadFile(f"{_name(location)} is cut short or damaged ({error}). {CUT}") from None
-    return np.frombuffer(ends, np.int64)
+    return np.ascontiguousarray(ends)
 
 
 def _by_ends(

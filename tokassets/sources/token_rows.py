@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from tokassets.sources.pieces import BadFile, BadRow, Dropped, Row
 from tokassets.sources.settings import LABELS
 from tokassets.sources.token_files import UNTRAINED
-from tokassets.tokenizers.imported import MaskedIds
+from tokassets.tokenizers.id_rows import MaskedIds
 
-_ATTENTION = "attention_mask"
+ATTENTION = "attention_mask"
 # Trainers take a mask or boundaries from these.
 _UNUSED = ("completion_mask", "assistant_masks", "loss_mask", "seq_lengths", "seq_start_id")
-BESIDE_IDS = (_ATTENTION, *_UNUSED)
+BESIDE_IDS = (ATTENTION, *_UNUSED)
 
 
 def _numbers(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
@@ -42,8 +42,8 @@ def ids_document(values: Row, others: Row, notes: Counter[str]) -> NDArray[Any] 
             raise BadRow(f"`{name}` is not the ids with -100 for some; it must not be shifted")
     for name in others.keys() & _UNUSED:
         notes[f"unused_beside_ids:{name}"] += 1
-    if _ATTENTION in others:
-        is_real = _numbers(_ATTENTION, others[_ATTENTION], len(ids)) != 0
+    if ATTENTION in others:
+        is_real = _numbers(ATTENTION, others[ATTENTION], len(ids)) != 0
         if padding := len(ids) - int(np.count_nonzero(is_real)):
             notes["padding_removed"] += padding
             ids, mask = ids[is_real], None if mask is None else mask[is_real]

@@ -36,6 +36,31 @@ def _sentencepiece(token: str) -> bytes:
     return bytes.fromhex(token[3:5]) if is_byte else token.replace("▁", " ").encode()
 
 
+class _Spellings(dict[int, bytes]):
+    """The bytes of each id, worked out on first use: an import decodes only a small sample."""
+
+    def __init__(
+        self, tokens: list[Any], spell: Callable[[str], bytes], literal: dict[int, bytes]
+    ) -> None:
+        super().__init__(literal)
+        self._tokens, self._spell = tokens, spell
+
+    def __missing__(self, id_: int) -> bytes:
+        return self.setdefault(id_, self._spell(self._tokens[id_] or ""))
+
+    @cached_property
+    def table(self) -> Any:
+        """Of every id, as an Arrow array. `pa.array` would load pandas."""
+        import pyarrow as pa
+
+        spelled = [
+            self.get(id_) or self._spell(token or "") for id_, token in enumerate(self._tokens)
+        ]
+        offsets = np.cumsum([0, *map(len, spelled)], dtype=np.int64)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(spelled))]
+        return pa.Array.from_buffers(pa.large_binary(), len(spelled), buffers)
+
+
 class TextDecoder:
     """Thread-safe. Where a token's bytes do not depend on its neighbours, they are looked up."""
 
@@ -48,19 +73,19 @@ class TextDecoder:
         self.is_control[[id_ for id_, token in added.items() if token.special]] = True
         steps = [*steps_of(tokenizer.decoder and orjson.loads(tokenizer.decoder.__getstate__()))]
         self._strips = steps == [*_SENTENCEPIECE, _STRIP]
-        self._table = None
+        self._spellings = None
         if [step["type"] for step in steps] == ["ByteLevel"]:
             literal = {id_: token.content.encode() for id_, token in added.items()}
-            self._table = _table_of(tokens, _byte_level, literal)
+            self._spellings = _Spellings(tokens, _byte_level, literal)
         elif self._strips or steps == _SENTENCEPIECE:
-            self._table = _table_of(tokens, _sentencepiece, {})
+            self._spellings = _Spellings(tokens, _sentencepiece, {})
 
     def decode(self, ids: NDArray[Any], edges: NDArray[np.int64]) -> list[Any]:
         """The bytes of each `ids[edges[n] : edges[n + 1]]`. Ids may spell some that are not UTF-8.
 
         Every id must be in the vocabulary.
         """
-        if self._table is None:
+        if self._spellings is None:
             rows = (ids[start:stop].tolist() for start, stop in pairwise(edges.tolist()))
             return [self._tokenizer.decode(row, skip_special_tokens=False).encode() for row in rows]
         import pyarrow as pa
@@ -68,14 +93,17 @@ class TextDecoder:
 
         buffers = [None, pa.py_buffer(np.ascontiguousarray(ids))]
         places = pa.Array.from_buffers(pa.from_numpy_dtype(ids.dtype), len(ids), buffers)
-        _, offsets, data = pc.take(self._table, places, boundscheck=False).buffers()
+        _, offsets, data = pc.take(self._spellings.table, places, boundscheck=False).buffers()
         view, ends = memoryview(data), np.frombuffer(offsets, np.int64)[edges].tolist()
         texts = [view[start:stop] for start, stop in pairwise(ends)]
         return [text[bytes(text[:1]) == b" " :] for text in texts] if self._strips else texts
 
     def text(self, ids: NDArray[Any]) -> str:
         """With U+FFFD for what is not UTF-8."""
-        return str(self.decode(ids, np.array([0, len(ids)]))[0], "utf-8", "replace")
+        if self._spellings is None:
+            return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=False))
+        content = b"".join(map(self._spellings.__getitem__, ids.tolist()))
+        return (content.removeprefix(b" ") if self._strips else content).decode(errors="replace")
 
     def encoded(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
@@ -84,15 +112,6 @@ class TextDecoder:
     def is_lossy(self) -> bool:
         """Whether it is seen to change texts, as by lower case, Unicode forms or white space."""
         return any(self.text(np.array(self.encoded(text), np.int64)) != text for text in _PROBES)
-
-
-def _table_of(tokens: list[Any], spell: Callable[[str], bytes], literal: dict[int, bytes]) -> Any:
-    import pyarrow as pa
-
-    spelled = [literal.get(id_) or spell(token or "") for id_, token in enumerate(tokens)]
-    offsets = np.cumsum([0, *map(len, spelled)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(spelled))]
-    return pa.Array.from_buffers(pa.large_binary(), len(tokens), buffers)  # `array` loads pandas
 
 
 @lru_cache(maxsize=2)

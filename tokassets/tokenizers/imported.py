@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +14,12 @@ from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.encoder import Encoded, TextEncoder, text_encoder
 from tokassets.tokenizers.engines import REFERENCE
 from tokassets.tokenizers.frozen import Frozen, vocabulary
+from tokassets.tokenizers.id_rows import IdRows, MaskedIds, ids_of, without
 
 BEGUN, ENDED = "begin_markers_removed", "end_markers_removed"
 _SAMPLE = (8, 128)  # documents, and ids of each
 _FOREIGN_SHARE = 0.1  # of neighbouring ids, that the tokenizer would not put side by side
 _LEAST_PAIRS = 200
-
-
-class MaskedIds(NamedTuple):
-    ids: NDArray[Any]
-    mask: NDArray[np.uint8]
-
-
-def ids_of(document: NDArray[Any] | MaskedIds) -> NDArray[Any]:
-    return document.ids if isinstance(document, MaskedIds) else document
 
 
 @dataclass(frozen=True)
@@ -114,15 +106,15 @@ class IdsEncoder:
         ids = self._scheme.bare(ids_of(item))
         return bytes(self._decoder.decode(ids, np.array([0, len(ids)]))[0])
 
-    def encode(self, documents: list[Any]) -> Encoded:
+    def encode(self, documents: Sequence[Any]) -> Encoded:
         if not documents:
             return Encoded(np.empty(0, np.uint32), np.empty(0, np.int64))
         has_mask = isinstance(documents[0], MaskedIds)
-        rows = [document.ids for document in documents] if has_mask else documents
-        ids, lengths = np.concatenate(rows), np.fromiter(map(len, rows), np.int64, len(rows))
-        self._require_known(ids, rows)
-        ids, stops = ids.astype(self._scheme.frozen.dtype, copy=False), np.cumsum(lengths)
-        starts, scheme = stops - lengths, self._scheme
+        rows = IdRows.of([document.ids for document in documents] if has_mask else documents)
+        self._require_known(rows)
+        scheme, lengths = self._scheme, rows.lengths
+        ids = rows.ids.astype(scheme.frozen.dtype, copy=False)
+        starts, stops = rows.edges[:-1], rows.edges[1:]
         ended = ids[stops - 1] == scheme.end
         bodies = lengths - ended
         is_twice = (bodies > 1) & (ids.take(starts + 1, mode="clip") == scheme.begin)
@@ -139,7 +131,7 @@ class IdsEncoder:
             encoded = Encoded(ids, lengths, mask, contents=contents)
         else:
             markers = np.concatenate([starts[begun], stops[ended] - 1])
-            encoded = Encoded(np.delete(ids, markers), bodies - begun, defers_hashes=True)
+            encoded = Encoded(without(ids, markers), bodies - begun, defers_hashes=True)
         notes = encoded.notes
         if not self._keeps_markers:
             notes.update({BEGUN: int(begun.sum()), ENDED: int(ended.sum())})
@@ -150,8 +142,8 @@ class IdsEncoder:
             notes["inexact_copies" if self._is_own else "inexact_text"] += len(documents)
         return encoded
 
-    def _require_known(self, ids: NDArray[Any], rows: list[NDArray[Any]]) -> None:
-        if reason := self._scheme.foreign(ids):
+    def _require_known(self, rows: IdRows) -> None:
+        if reason := self._scheme.foreign(rows.ids):
             error = ForeignIds(f"A document of source {self._scheme.source!r}: {reason}.")
             error.place = next(n for n, row in enumerate(rows) if self._scheme.foreign(row))
             error.reason = reason
@@ -176,7 +168,7 @@ class IdsEncoder:
         return encoded
 
     def _remarked(
-        self, bare: Encoded, documents: list[Any], begun: list[bool], ended: list[bool]
+        self, bare: Encoded, documents: Sequence[Any], begun: list[bool], ended: list[bool]
     ) -> Encoded:
         """With the other tokenizer's markers where they had their own, and with their masks."""
         rows, masks, has_mask = [], [], isinstance(documents[0], MaskedIds)

@@ -63,9 +63,9 @@ def test_megatrons_builder_with_several_sequences_a_document(project):
     rows = [row.ids for row in tokenizer.encode_batch_fast(texts)]
     edges = np.cumsum([0, *map(len, rows)])
     decoded = text_decoder(frozen).decode(np.concatenate(rows).astype(np.uint16), edges)
-    assert [str(text, "utf-8", "replace") for text in decoded] == tokenizer.decode_batch(
-        rows, False
-    )
+    expected = tokenizer.decode_batch(rows, False)
+    assert [str(text, "utf-8", "replace") for text in decoded] == expected
+    assert [text_decoder(frozen).text(np.array(row, np.uint16)) for row in rows] == expected
 
 
 @pytest.mark.parametrize("is_wide", [False, True], ids=["uint16", "uint32"])

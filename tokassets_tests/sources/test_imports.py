@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tokassets.core.errors import DataError, RecipeError
+from tokassets.core.shard_file import Shard
 from tokassets.sources import inventory
 from tokassets_tests.kit import BOS, EOS, PAD, TURN, pieces_tokenized, texts
 
@@ -148,6 +149,80 @@ def test_labels_give_the_mask_and_padding_is_left_out(project):
     pq.write_table(pa.Table.from_pylist([row]), file.with_name("b.parquet"))
     with pytest.raises(DataError, match=r"b\.parquet, row 0: it has `labels`"):
         project.build()
+
+
+def many_documents(seed, length):
+    """Enough for several batches. Some begin with BOS."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 2 * length, 600_000 // length)
+    bodies = [rng.integers(97, 123, n).tolist() for n in lengths]
+    return bodies, [[BOS] * (rng.random() < 0.3) + body + [EOS] for body in bodies]
+
+
+def write_table(project, form, **columns):
+    """In parts of 2/3 and 1/3, so that some batches are whole and some are joined."""
+    source, table = write(project, form, [[1]]), pa.table(columns)
+    file, rows = project.folder / f"data/a.{form}", 2 * len(table) // 3
+    if form == "parquet":
+        pq.write_table(table, file, row_group_size=rows)
+    else:
+        with pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table, rows)
+    return source
+
+
+@pytest.mark.parametrize("length", [60, 1500])
+@pytest.mark.parametrize("form", FORMATS)
+def test_whole_batches_give_each_document_with_its_row(project, form, length):
+    bodies, documents = many_documents(FORMATS.index(form), length)
+    if form in ("parquet", "arrow"):
+        source = write_table(project, form, input_ids=documents)
+    else:
+        source = write(project, form, ended_only(bodies) if form == "llmc" else documents)
+    project.write_recipe(sources={"old": source | {"end_document": "eos"}}, mixtures=ALL)
+    [link] = project.build("tokens/bytes/old")["tokens/bytes/old"].manifest.details.shards
+    shard = Shard.open(project.graph().store, link)
+    assert shard.ids(0, link.tokens).tolist() == [id_ for body in bodies for id_ in body]
+    assert shard.index()[["row", "length"]].tolist() == list(enumerate(map(len, bodies)))
+
+
+def ended_only(bodies):
+    return [[*body, EOS] for body in bodies]
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow"])
+def test_one_odd_row_in_a_whole_batch_is_seen(project, form):
+    bodies, documents = many_documents(0, 1500)
+    masks = [[1] * len(document) for document in documents]
+
+    def build():
+        source = write_table(project, form, input_ids=documents, attention_mask=masks)
+        project.write_recipe(sources={"old": source | {"end_document": "eos"}}, mixtures=ALL)
+        return project.build()
+
+    documents[150], masks[150] = [*documents[150], PAD, PAD], [*masks[150], 0, 0]
+    assert "2 ids whose `attention_mask` is 0" in warnings_of(build())
+    assert project.ids("mixture/all") == ended_only(bodies)
+    masks[20].append(masks[21].pop())  # as many flags as ids, in all
+    with pytest.raises(DataError, match=r"row 20: `attention_mask` has"):
+        build()
+    masks[21].append(masks[20].pop())
+    for wrong in (-1, 65536 + 97):
+        documents[300][1] = wrong
+        with pytest.raises(DataError, match=rf"row 300: it has the id {wrong},"):
+            build()
+
+
+def test_an_olmo_index_with_a_gap_or_a_word_is_refused(project):
+    project.write_recipe(sources={"old": write(project, "olmo", ended("ab", "c"))}, mixtures=ALL)
+    for lines, reason in (("0,3\n4,5\n", "1 starts at 4, and not 3"), ("0,3\n3,x\n", "'x'")):
+        (project.folder / "data/token_ids.csv.gz").write_bytes(gzip.compress(lines.encode()))
+        with pytest.raises(DataError, match=rf"csv\.gz is cut short or damaged .*{reason}"):
+            project.build()
+    lines = b"0,3,#a,more\r\n\r\n3,5\r\n"
+    (project.folder / "data/token_ids.csv.gz").write_bytes(gzip.compress(lines))
+    project.build()
+    assert project.ids("mixture/all") == ended("ab", "c")
 
 
 def cut(name, count):
