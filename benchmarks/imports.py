@@ -2,8 +2,8 @@
 
     python benchmarks/imports.py TEXT.jsonl
 
-The `text` of that file's first rows is tokenized, and repeated to fill one file of each format.
-The time is that of hashing the file and making its shards, from before the workers start; the last
+The `text` of that file's first rows is tokenized, and repeated to fill a source of each format.
+The time is that of hashing the source and making shards, from before the workers start; the last
 column is that of a first mixture with `dedup`, which decodes every text. The tokenizer is
 frozen beforehand. The shards must hold the ids.
 """
@@ -21,6 +21,8 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tokassets.core.shard_file import Shard
 from tokassets.engine.graph import Graph
@@ -56,16 +58,33 @@ def write_llmc(folder, ids, lengths):
     return {"format": "llmc"}
 
 
-def write_parquet(folder, ids, lengths):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def table_of(lengths, **columns):
+    edges = np.append(0, np.cumsum(lengths))
+    return pa.table({name: pa.ListArray.from_arrays(edges, v) for name, v in columns.items()})
 
-    rows = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), ids.astype(np.int32))
-    pq.write_table(pa.table({"input_ids": rows}), folder / "a.parquet", row_group_size=2000)
+
+def write_arrow(folder, ids, lengths):
+    """As `save_to_disk` does: files of up to 500 MB, and batches of 1,000 rows."""
+    table = table_of(lengths, input_ids=ids.astype(np.int32))
+    rows = -(-len(table) // (table.nbytes // 500_000_000 + 1))
+    for start in range(0, len(table), rows):
+        with pa.ipc.new_stream(folder / f"{start}.arrow", table.schema) as stream:
+            stream.write_table(table.slice(start, rows), 1000)
     return {"ids": "input_ids"}
 
 
-WRITERS = [write_megatron, write_nanotron, write_olmo, write_llmc, write_parquet]
+def write_parquet(folder, ids, lengths, **others):
+    table = table_of(lengths, input_ids=ids.astype(np.int32), **others)
+    pq.write_table(table, folder / "a.parquet", row_group_size=2000)
+    return {"ids": "input_ids"}
+
+
+def write_parquet_with_attention_mask(folder, ids, lengths):
+    return write_parquet(folder, ids, lengths, attention_mask=np.ones(len(ids), np.int8))
+
+
+WRITERS = [write_megatron, write_nanotron, write_olmo, write_llmc, write_arrow, write_parquet]
+WRITERS += [write_parquet_with_attention_mask]
 
 
 def cpu_seconds():
@@ -101,6 +120,27 @@ def documents(frozen, file, length, tokens):
     return ids, lengths
 
 
+def measure(folder, recipe, write, ids, lengths, eos, workers):
+    """The import's seconds and CPU seconds, and the seconds of the first `dedup`."""
+    (data := folder / "data").mkdir()
+    source = {"path": "data", "tokenizer": "base"} | write(data, ids, lengths)
+    recipe = recipe | {
+        "sources": {"old": source},
+        "mixtures": {"all": {"sources": ["old"], "dedup": True}},
+    }
+    graph, wall, cpu = build(folder, recipe, ["raw/old", "tokens/base/old"], workers)
+    shards = graph.stage("tokens/base/old").built().details.shards
+    stored = (Shard.open(graph.store, shard).ids(0, shard.tokens) for shard in shards)
+    total = int(ids.sum(dtype=np.int64)) - len(lengths) * eos
+    assert sum(int(part.sum(dtype=np.int64)) for part in stored) == total
+    assert sum(shard.tokens for shard in shards) == len(ids) - len(lengths)
+    decoding = build(folder, recipe, ["mixture/all"], workers)[1]
+    shutil.rmtree(data)
+    for made in ("shards", "mixtures", "seen/texts"):
+        shutil.rmtree(folder / "store" / made)
+    return wall, cpu, decoding
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("texts", type=Path)
@@ -108,40 +148,26 @@ def main():
     parser.add_argument("--tokens", type=int, default=400, help="millions, in each format")
     parser.add_argument("--length", type=int, default=1000, help="of a document, on average")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--only", default="", help="one format")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--only", default="", help="the formats with this in their name")
     options = parser.parse_args()
+    runs = {write: [] for write in WRITERS if options.only in write.__name__}
     with tempfile.TemporaryDirectory() as scratch:
         folder, recipe = Path(scratch), {"tokenizers": {"base": options.tokenizer}}
         graph, *_ = build(folder, recipe, [], options.workers)
         frozen = Frozen.of(graph.store, graph.stage("tokenizer/base").built())
         ids, lengths = documents(frozen, options.texts, options.length, options.tokens * 10**6)
-        bodies = len(ids) - len(lengths)
-        total = int(ids.sum(dtype=np.int64)) - len(lengths) * frozen.specials["eos"]
-        print(
-            "| Format | Tokens | Seconds | CPU seconds | M a second | a CPU second | `dedup`, s |"
-        )
-        print("|---|--:|--:|--:|--:|--:|--:|")
-        for write in (write for write in WRITERS if options.only in write.__name__):
-            (data := folder / "data").mkdir()
-            source = {"path": "data", "tokenizer": "base"} | write(data, ids, lengths)
-            recipe |= {
-                "sources": {"old": source},
-                "mixtures": {"all": {"sources": ["old"], "dedup": True}},
-            }
-            graph, wall, cpu = build(
-                folder, recipe, ["raw/old", "tokens/base/old"], options.workers
-            )
-            shards = graph.stage("tokens/base/old").built().details.shards
-            stored = (Shard.open(graph.store, shard).ids(0, shard.tokens) for shard in shards)
-            assert sum(int(part.sum(dtype=np.int64)) for part in stored) == total
-            assert sum(shard.tokens for shard in shards) == bodies
-            name, millions = write.__name__.removeprefix("write_"), len(ids) / 1e6
-            decoding = build(folder, recipe, ["mixture/all"], options.workers)[1]
-            rates = f"{millions / wall:.0f} | {millions / cpu:.0f} | {decoding:.1f}"
-            print(f"| {name} | {millions:.0f}M | {wall:.2f} | {cpu:.2f} | {rates} |", flush=True)
-            shutil.rmtree(data)
-            for made in ("shards", "mixtures", "seen/texts"):
-                shutil.rmtree(folder / "store" / made)
+        eos = frozen.specials["eos"]
+        for write in [*runs] * options.runs:
+            runs[write].append(measure(folder, recipe, write, ids, lengths, eos, options.workers))
+    millions = len(ids) / 1e6
+    print(f"{millions:.0f}M tokens; medians of {options.runs} runs\n")
+    print("| Format | M a second | Slowest | Fastest | M a CPU second | `dedup`, s |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for write, times in runs.items():
+        (wall, cpu, decoding), walls = np.median(times, axis=0), [run[0] for run in times]
+        rates = " | ".join(f"{millions / own:.0f}" for own in (wall, max(walls), min(walls), cpu))
+        print(f"| {write.__name__.removeprefix('write_')} | {rates} | {decoding:.1f} |")
 
 
 if __name__ == "__main__":
