@@ -12,6 +12,7 @@ import xxhash
 from tokassets.sources.arrow_values import is_id_list
 from tokassets.sources.hub_file import HubFile
 from tokassets.sources.pieces import BadFile, Cursor, Piece
+from tokassets.sources.token_rows import ATTENTION
 
 _BATCH_ROWS = 256  # a dictionary hides how long its values are, so stored sizes are not enough
 _NUMBER_BATCH_ROWS = 1 << 14  # whole numbers can be counted
@@ -68,6 +69,17 @@ def _batch_rows(group: Any, columns: list[str] | None, chunk_bytes: int) -> int:
     return max(1, min(most, int(chunk_bytes * group.num_rows // max(1, size))))
 
 
+def _is_unpadded(group: Any, schema: Any, ids: str) -> bool:
+    """Whether its statistics show that the attention mask has a 1 for each id."""
+    names = [ids, ATTENTION]
+    if sum(field.name in names and is_id_list(field.type) for field in schema) != len(names):
+        return False
+    (own, *_), (mask, *_) = (next(_chunks_of([group], [name])) for name in names)
+    known = mask.statistics
+    is_ones = known is not None and (known.min, known.max, known.null_count) == (1, 1, 0)
+    return is_ones and mask.num_values == own.num_values
+
+
 def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:
     """The rows and stored bytes of each row group."""
     with _parsing("Parquet"):
@@ -111,9 +123,17 @@ def _columns(schema: Any, wanted: Sequence[str]) -> list[str]:
 
 
 def parquet_batches(
-    file: IO[bytes], piece: Piece, cursor: Cursor, wanted: Sequence[str] | None, seen: set[str]
+    file: IO[bytes],
+    piece: Piece,
+    cursor: Cursor,
+    wanted: Sequence[str] | None,
+    seen: set[str],
+    ids: str | None = None,
 ) -> Iterator[Any]:
-    """Batches with the `wanted` fields, or all. The file's own fields are added to `seen`."""
+    """Batches with the `wanted` fields, or all. The file's own fields are added to `seen`.
+
+    With `ids`, their attention mask is left out of each row group that has no padding.
+    """
     with _parsing("Parquet"):
         parquet = pq.ParquetFile(
             file,
@@ -122,9 +142,10 @@ def parquet_batches(
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        cursor.columns = parquet.schema_arrow.names
+        schema = parquet.schema_arrow
+        cursor.columns = schema.names
         seen.update(cursor.columns)
-        columns = None if wanted is None else _columns(parquet.schema_arrow, wanted)
+        columns = None if wanted is None else _columns(schema, wanted)
         numbers = range(piece.start, parquet.num_row_groups if piece.stop is None else piece.stop)
         groups = [parquet.metadata.row_group(number) for number in numbers]
         if isinstance(file, HubFile):
@@ -133,8 +154,11 @@ def parquet_batches(
         for number, group in zip(numbers, groups, strict=True):
             if not group.num_rows:
                 continue
-            count = _batch_rows(group, columns, cursor.chunk_bytes)
-            for batch in parquet.iter_batches(count, [number], columns, use_threads=False):
+            needed = columns
+            if ids and columns and _is_unpadded(group, schema, ids):
+                needed = [name for name in columns if name != ATTENTION]
+            count = _batch_rows(group, needed, cursor.chunk_bytes)
+            for batch in parquet.iter_batches(count, [number], needed, use_threads=False):
                 done += batch.num_rows
                 cursor.read = cursor.covered = piece.size * done // total
                 yield batch

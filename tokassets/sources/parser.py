@@ -136,7 +136,8 @@ class Parser:
                 file.writelines(self._content())
                 file.seek(0)
             before = storage.is_local(self.location) and storage.present_version(self.location)
-            parse = parquet_batches if self.piece.format == "parquet" else arrow_batches
+            parquet = partial(parquet_batches, ids=self.run_field if self.scheme else None)
+            parse = parquet if self.piece.format == "parquet" else arrow_batches
             wanted = None if self.whole_rows else self.wanted
             id_rows = partial(id_records_of, run_field=self.run_field)
             rows_of = id_rows if self.scheme and wanted else records_of

@@ -213,6 +213,24 @@ def test_one_odd_row_in_a_whole_batch_is_seen(project, form):
             build()
 
 
+@pytest.mark.parametrize("statistics", [True, False])
+def test_each_row_group_has_its_own_attention_mask(project, statistics):
+    source = write(project, "parquet", [[1]]) | {"end_document": "eos"}
+    project.write_recipe(sources={"old": source}, mixtures=ALL)
+
+    def build(last_mask):
+        ids, masks = [*ended("ab", "c"), [100, EOS, PAD]], [[1, 1, 1], [1, 1], last_mask]
+        table, file = pa.table({"input_ids": ids, "attention_mask": masks}), "data/a.parquet"
+        pq.write_table(table, project.folder / file, row_group_size=2, write_statistics=statistics)
+        project.build()
+
+    build([1, 1, 0])
+    assert project.ids("mixture/all") == ended("ab", "c", "d")
+    for wrong, reason in (([1, 1], "has 2 items, for 3 ids"), ([1, 1, None], "is not a list of")):
+        with pytest.raises(DataError, match=rf"row 2: `attention_mask` {reason}"):
+            build(wrong)
+
+
 def test_an_olmo_index_with_a_gap_or_a_word_is_refused(project):
     project.write_recipe(sources={"old": write(project, "olmo", ended("ab", "c"))}, mixtures=ALL)
     for lines, reason in (("0,3\n4,5\n", "1 starts at 4, and not 3"), ("0,3\n3,x\n", "'x'")):
