@@ -16,6 +16,7 @@ from tokassets.sources.token_rows import ATTENTION
 
 _BATCH_ROWS = 256  # a dictionary hides how long its values are, so stored sizes are not enough
 _NUMBER_BATCH_ROWS = 1 << 14  # whole numbers can be counted
+_UNBUFFERED_BYTES = 64 << 20  # ids in a piece up to this are read a column at once, saving a copy
 
 
 @contextmanager
@@ -62,10 +63,11 @@ def _chunks_of(groups: list[Any], columns: list[str] | None) -> Iterator[tuple[A
 
 
 def _batch_rows(group: Any, columns: list[str] | None, chunk_bytes: int) -> int:
+    """An id counts as 2 bytes, which gives the batches of a token file."""
     chunks = [chunk for chunk, *_ in _chunks_of([group], columns)]
     size, most = group.total_byte_size, _BATCH_ROWS
     if chunks and all(chunk.physical_type in ("INT32", "INT64") for chunk in chunks):
-        size, most = 4 * max(chunk.num_values for chunk in chunks), _NUMBER_BATCH_ROWS
+        size, most = 2 * max(chunk.num_values for chunk in chunks), _NUMBER_BATCH_ROWS
     return max(1, min(most, int(chunk_bytes * group.num_rows // max(1, size))))
 
 
@@ -134,11 +136,12 @@ def parquet_batches(
 
     With `ids`, their attention mask is left out of each row group that has no padding.
     """
+    is_small = piece.stop is not None and piece.size <= _UNBUFFERED_BYTES
     with _parsing("Parquet"):
         parquet = pq.ParquetFile(
             file,
             metadata=_footer(file),
-            buffer_size=1 << 20,
+            buffer_size=0 if ids and is_small else 1 << 20,
             pre_buffer=False,
             page_checksum_verification=True,
         )
