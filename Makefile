@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 AZURITE := azurite@3.35.0
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo ui test quick floors lint
+.PHONY: demo ui test quick bytecode floors lint
 
 demo: .venv/installed
 	$(BIN)/tokassets build
@@ -13,11 +13,15 @@ demo: .venv/installed
 ui: .venv/installed
 	$(BIN)/tokassets ui
 
-test: .venv/installed-test .venv/installed-readers .venv/installed-azurite
+test: .venv/installed-test .venv/installed-readers .venv/installed-azurite bytecode
 	$(PYTEST)
 
-quick: .venv/installed-test
+quick: .venv/installed-test bytecode
 	$(PYTEST) -m "not slow"
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q tokassets
 
 # The quick tests, with the lowest versions that pyproject.toml allows.
 floors:
