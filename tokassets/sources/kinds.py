@@ -19,7 +19,7 @@ from tokassets.sources.chats import (
 )
 from tokassets.sources.fields import Decoded, cleaned, encodable
 from tokassets.sources.pairs import pair_of
-from tokassets.sources.pieces import BadFile, BadRow, Dropped, PlainRun, Row
+from tokassets.sources.pieces import BadFile, BadRow, Dropped, Row
 from tokassets.sources.settings import AUTO, IDS, LABELS, ChatFields, PairFields, Source
 from tokassets.sources.token_rows import BESIDE_IDS, ids_document
 from tokassets.tokenizers.chat import Chat, ChatPair, Pair, strings_in
@@ -97,12 +97,12 @@ class DocumentKind(ABC):
     def check_tokenizer(self, name: str, frozen: Frozen) -> None:  # noqa: B027
         """Refuse a tokenizer that cannot encode this kind."""
 
-    def run_size(self, run: PlainRun) -> int:
-        """The sum of their sizes, with no step for each."""
+    def run_size(self, run: Sequence[Any]) -> int:
+        """The sum of their sizes, from their lengths alone."""
         empty = self.size(run[0][:0])
         return sum(map(len, run)) * (self.size(run[0][:1]) - empty) + len(run) * empty
 
-    def inspect(self, documents: list[Any], notes: Counter[str]) -> None:  # noqa: B027
+    def inspect(self, documents: Sequence[Any], notes: Counter[str]) -> None:  # noqa: B027
         """Raise `BadFile` if the first documents of a piece show that it is misread."""
 
     @property
@@ -338,7 +338,7 @@ class IdsKind(DocumentKind):
         markers = [] if self.takes_markers else [frozen.specials["bos"], frozen.specials["eos"]]
         return {"tokenizer": frozen.text_key, "markers": markers}
 
-    def inspect(self, documents: list[Any], notes: Counter[str]) -> None:
+    def inspect(self, documents: Sequence[Any], notes: Counter[str]) -> None:
         if reason := self._scheme.doubt(documents, notes, self.source.end_document == AUTO):
             raise BadFile(reason)
 

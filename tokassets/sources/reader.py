@@ -115,7 +115,7 @@ class Corpus:
 @dataclass
 class Batch:
     rows: list[int] = field(default_factory=list)  # from 0 in the piece
-    documents: list[Any] = field(default_factory=list)  # of the source's kind
+    documents: list[Any] = field(default_factory=list)  # of the source's kind; ids may be `IdRows`
 
 
 class PieceReader:
