@@ -102,6 +102,21 @@ def run_task(task: Callable[[Any], R], item: Any) -> R:
     return retrying(partial(task, item), "reading or writing")
 
 
+def pickled(task: Callable[[A], R], items: Sequence[A]) -> list[Callable[[], R]]:
+    """Return a call for each item that holds only bytes, so that any thread may send it.
+
+    Pickling asks an object for its `__dict__`. If two threads are the first to ask at once,
+    CPython 3.11 can give the object two dicts over the same values, and free those twice. So
+    whatever tasks share is pickled here, once, in the thread that made it.
+    """
+    shared = pickle.dumps(task)
+    return [partial(_run_pickled, shared, pickle.dumps(item)) for item in items]
+
+
+def _run_pickled(task: bytes, item: bytes) -> Any:
+    return run_task(pickle.loads(task), pickle.loads(item))
+
+
 def in_threads(task: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[tuple[A, R]]:
     """Each item with its result, in order. The caller's thread reads a few items ahead."""
     if threads == 1:
@@ -196,6 +211,7 @@ class Worker:
         theirs.close()
 
     def call(self, task: Callable[[], R]) -> R:
+        """Run `task` in the process. No other thread may share its objects: see `pickled`."""
         try:
             self._connection.send(task)
             result, error = self._connection.recv()
@@ -260,8 +276,8 @@ class LocalPool(Pool):
         self._busy[batch] = set()
         try:
             places = {
-                self._threads.submit(self._call, batch, task, item): place
-                for place, item in enumerate(items)
+                self._threads.submit(self._call, batch, call): place
+                for place, call in enumerate(pickled(task, items))
             }
             yield STARTED
             for future in futures.as_completed(places):
@@ -269,7 +285,7 @@ class LocalPool(Pool):
         finally:
             self._stop(batch)
 
-    def _call(self, batch: object, task: Callable[[A], R], item: A) -> R:
+    def _call(self, batch: object, call: Callable[[], R]) -> R:
         for _ in range(_MAX_DEATHS_PER_TASK):
             with self._lock:
                 if batch not in self._busy:
@@ -278,7 +294,7 @@ class LocalPool(Pool):
                 self._busy[batch].add(worker)
             status = None
             try:
-                return worker.call(partial(run_task, task, item))
+                return worker.call(call)
             except WorkerDiedError as death:
                 status = str(death)
             finally:

@@ -4,6 +4,7 @@ A child gives back all of its memory and its GPU, and keeps torch out of the bui
 """
 
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -67,7 +68,8 @@ def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1)
         for child in children:
             stack.callback(child.stop)
         port = children[0].call(_serve_rendezvous) if processes > 1 else None
-        tasks = (partial(_run, task, rank, processes, port) for rank in range(processes))
+        shared = pickle.dumps(task)  # here, since the waiting threads must not pickle one object
+        tasks = (partial(_run, shared, rank, processes, port) for rank in range(processes))
         calls = [waiters.submit(c.call, own) for c, own in zip(children, tasks, strict=True)]
         tail = _follow(stack.enter_context(open(log.name, "rb")), calls, what, say)
         errors = [error for call in calls if call.done() and (error := call.exception())]
@@ -81,7 +83,7 @@ def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1)
             f"resumes. Its last output:\n{tail}{''.join(getattr(error, '__notes__', []))}"
         )
         raise TokassetsError(Lines(message.rstrip()))
-    return calls[0].result()
+    return cast(R, calls[0].result())
 
 
 def _follow(log: IO[bytes], calls: list[Future[R]], what: str, say: Say) -> str:
@@ -116,7 +118,7 @@ def _serve_rendezvous() -> int:
     return port
 
 
-def _run(task: Callable[[], R], rank: int, count: int, port: int | None) -> R:
+def _run(task: bytes, rank: int, count: int, port: int | None) -> Any:
     """In a child: the task, in the environment that torchrun would give it."""
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     modes = [name for name in os.environ if name.startswith(_LAUNCHER_MODES)]
@@ -128,7 +130,7 @@ def _run(task: Callable[[], R], rank: int, count: int, port: int | None) -> R:
     else:  # with several GPUs in sight, Trainer would multiply the batch size by their number
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
-    return task()
+    return pickle.loads(task)()
 
 
 Draft = tuple[M, Callable[[], M]]  # a manifest with no files yet, and what fills and commits it
