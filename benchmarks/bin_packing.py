@@ -24,6 +24,7 @@ SYNTHETIC = {
     "Hard": (lambda rng, n: rng.gamma(6, 4096 / 18, n), 16, 4096),
     "Long": (lambda rng, n: rng.lognormal(8.6, 1.3, n), 16, 131072),
 }
+PUBLISHED_BOUNDS = {"lengths_squad": 40_195, "lengths_wikipedia": 8_135_727}
 COLUMNS = [
     "Set", "Samples", "Capacity", "Bound", "Bins", "Best-fit", "lightbinpack", "CPU s",
     "lightbinpack CPU s", "Time ratio", "Peak MB", "Repack CPU s", "Pairs repeated",
@@ -90,6 +91,8 @@ def row(source: str | Path, samples: int) -> list[str]:
         if find_spec("lightbinpack"):
             peer = pool.submit(measure_lightbinpack, source, samples).result()
     bound = ours["bound"]
+    if bound != PUBLISHED_BOUNDS.get(Path(source).stem, bound) or ours["bins"] > bound + 1:
+        sys.exit(f"{source}: {ours['bins']:,} bins and a bound of {bound:,}, which is a fault.")
     return [
         source.stem.removeprefix("lengths_") if isinstance(source, Path) else source,
         f"{ours['samples']:,}",

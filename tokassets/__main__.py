@@ -1,3 +1,3 @@
-from tokassets.cli import main
+from tokassets.cli.app import main
 
 main()

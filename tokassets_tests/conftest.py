@@ -10,6 +10,8 @@ os.environ.update(
     DAGSTER_DISABLE_TELEMETRY="1",
     WANDB_MODE="disabled",
     AWS_EC2_METADATA_DISABLED="true",
+    # Dask's profiler can freeze a process for good, in `sys._current_frames` of Python 3.11.
+    DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED="False",
     TOKASSETS_CACHE="off",
     TOKASSETS_RETRY_SECONDS="0.05",
 )

@@ -1,7 +1,10 @@
 """A pool on an existing Dask cluster, and what a worker must have and see to join it."""
 
 import itertools
+import logging
+import queue
 import sys
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -11,13 +14,22 @@ from functools import cache, cached_property, lru_cache
 from itertools import islice
 from typing import Any
 
-from tokassets.core.errors import RecipeError, TokassetsError, require_extra, without_credentials
-from tokassets.core.pool import STARTED, A, Pool, R, Results, run_task
+from tokassets.core.errors import (
+    RecipeError,
+    TokassetsError,
+    require_extra,
+    seconds_in,
+    without_credentials,
+)
+from tokassets.core.pool import STARTED, A, Pool, R, Results, pickled
 from tokassets.core.store import PARTIAL, Store
 from tokassets.core.version import VERSION, installed_version
 
 _CONNECT_SECONDS = 15
-_WAIT_FOR_WORKERS_SECONDS = 600
+_ANSWER_SECONDS = 60
+_SILENCE_VARIABLE = "TOKASSETS_WORKER_SECONDS"
+_SILENCE_SECONDS = 600  # for which a build goes on with no worker that answers
+_LOOKS_AT_WORKERS = 20  # within that time
 _TASKS_PER_THREAD = 4
 _FILES_FOR_LATECOMERS = 4  # of each source, since every task carries their names
 
@@ -100,12 +112,13 @@ class DaskPool(Pool):
                 "build locally with `--workers N`."
             ) from error
         self._resources.callback(client.close)
+        seconds = seconds_in(_SILENCE_VARIABLE, _SILENCE_SECONDS)
         try:
-            client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
+            client.wait_for_workers(1, timeout=seconds)
         except TimeoutError as error:
             raise TokassetsError(
                 f"No worker joined the Dask scheduler at {self._address} in "
-                f"{_WAIT_FOR_WORKERS_SECONDS} seconds. Start some, and build again."
+                f"{seconds:g} seconds. Start some, and build again."
             ) from error
         return client
 
@@ -115,7 +128,12 @@ class DaskPool(Pool):
 
     def _require_of_every_worker(self, client: Any, requirements: Requirements) -> None:
         """A worker that does not answer is leaving, or is checked with its first task."""
-        answers = client.run(_require_here, requirements, on_error="return")
+        try:
+            answers = client.run(
+                _require_here, requirements, on_error="return", callback_timeout=_ANSWER_SECONDS
+            )
+        except TimeoutError:
+            return
         for worker, answer in answers.items():
             if isinstance(answer, TokassetsError):
                 raise answer
@@ -140,27 +158,27 @@ class DaskPool(Pool):
         self.require_visible(what, [root.location(probe)])
 
     def _run(self, task: Callable[[A], R], items: Sequence[A]) -> Results[R]:
-        loop = self._client.loop
+        client = self._client
         import distributed
 
-        waiting, job = enumerate(items), uuid.uuid4().hex
+        waiting, job = enumerate(pickled(task, items)), uuid.uuid4().hex
         running: dict[Any, int] = {}
-        finished = distributed.as_completed(loop=loop)
+        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         def submit(count: int) -> None:
-            if self._client.status != "running":
+            if client.status != "running":
                 raise self._lost()
-            for place, item in islice(waiting, count):
-                key = f"tokassets-{job}-{place}"
-                call = _Call(self._requirements, task, item)
-                future = self._client.submit(call, key=key, priority=next(self._priorities))
+            for place, call in islice(waiting, count):
+                key, priority = f"tokassets-{job}-{place}", next(self._priorities)
+                future = client.submit(_Call(self._requirements, call), key=key, priority=priority)
                 running[future] = place
-                finished.add(future)
+                future.add_done_callback(finished.put)
 
         try:
             submit(max(_TASKS_PER_THREAD * self.workers, 4096))
             yield STARTED
-            for future in finished:
+            while running:
+                future = self._next_finished(finished)
                 try:
                     result = future.result()
                 except distributed.KilledWorker as error:
@@ -175,9 +193,37 @@ class DaskPool(Pool):
                 submit(1)
                 yield place, result
         finally:
-            if running and self._client.status == "running":
+            if running and client.status == "running":
                 with suppress(OSError):  # the scheduler is gone, and its tasks with it
-                    self._client.cancel(list(running))
+                    client.cancel(list(running))
+
+    def _next_finished(self, finished: queue.SimpleQueue[Any]) -> Any:
+        """Wait for a task to end, for as long as any worker sends the scheduler heartbeats."""
+        limit = seconds_in(_SILENCE_VARIABLE, _SILENCE_SECONDS)
+        heartbeats: dict[str, float] = {}
+        heard, has_warned = time.monotonic(), False
+        while True:
+            with suppress(queue.Empty):
+                return finished.get(timeout=limit / _LOOKS_AT_WORKERS)
+            if self._client.status != "running":
+                raise self._lost()
+            workers = self._client.scheduler_info(n_workers=-1)["workers"]
+            latest = {address: worker["last_seen"] for address, worker in workers.items()}
+            if not latest.items() <= heartbeats.items():
+                heartbeats, heard, has_warned = latest, time.monotonic(), False
+            silence = time.monotonic() - heard
+            if silence >= limit:
+                raise TokassetsError(
+                    f"No worker of the scheduler at {self._address} has answered for {limit:g} "
+                    "seconds. Finished work is kept; restart the workers and build again, or set "
+                    f"${_SILENCE_VARIABLE} to wait longer."
+                )
+            if silence >= limit / 10 and not has_warned:
+                has_warned = True
+                logging.getLogger("tokassets").warning(
+                    "No Dask worker answers. The build fails in %d seconds unless one does.",
+                    limit - silence,
+                )
 
     def _lost(self) -> TokassetsError:
         return TokassetsError(
@@ -199,12 +245,13 @@ _require_once = lru_cache(16)(require)
 class _Call:
     """Hides a task's arguments from Dask, which would search and rebuild them."""
 
-    def __init__(self, requirements: Requirements, task: Callable[[Any], Any], item: Any) -> None:
-        self._requirements, self._task, self._item = requirements, task, item
+    def __init__(self, requirements: Requirements, call: Callable[[], Any]) -> None:
+        self._requirements = requirements
+        self._call = call
 
     def __call__(self) -> Any:
         import distributed
 
         # A batch system's workers join at any time, so the checks at the start miss some.
         _require_once(self._requirements, distributed.get_worker().address)
-        return run_task(self._task, self._item)
+        return self._call()

@@ -168,12 +168,13 @@ def asked_wait(error: BaseException | None) -> float:
     return min(max(map(float, filter(str.isdecimal, asked)), default=0), _LONGEST_WAIT_SECONDS)
 
 
-def _first_wait() -> float:
-    given = os.environ.get("TOKASSETS_RETRY_SECONDS") or "1"
+def seconds_in(variable: str, default: float) -> float:
+    """Return the time that an environment variable gives, or `default` if it is not set."""
+    given = os.environ.get(variable) or str(default)
     with suppress(ValueError):
         if 0 <= float(given) < math.inf:
             return float(given)
-    raise RecipeError(f"$TOKASSETS_RETRY_SECONDS is {given!r}. Set it to a number, such as 10.")
+    raise RecipeError(f"${variable} is {given!r}. Set it to a number, such as 10.")
 
 
 def retrying(action: Callable[[], T], doing: str) -> T:
@@ -184,7 +185,7 @@ def retrying(action: Callable[[], T], doing: str) -> T:
     """
     import tenacity  # not for `import tokassets` alone
 
-    doubling = tenacity.wait_exponential(_first_wait())
+    doubling = tenacity.wait_exponential(seconds_in("TOKASSETS_RETRY_SECONDS", 1))
 
     def wait(state: tenacity.RetryCallState) -> float:
         seconds = asked_wait(state.outcome.exception() if state.outcome else None)

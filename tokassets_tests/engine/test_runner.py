@@ -7,7 +7,7 @@ import pytest
 
 from tokassets.core.errors import RecipeError
 from tokassets.core.pool import InlinePool, LocalPool
-from tokassets.shards.stage import ensure_shards
+from tokassets.shards.tasks import ensure_shards
 from tokassets.tokenizers import stage as freezing
 from tokassets_tests.kit import SHORTEST, read_megatron, run_in_dagster, texts
 from tokassets_tests.operations.rig import DEADLINE, until

@@ -1,6 +1,8 @@
 """Builds on a real Dask scheduler with real workers."""
 
+import signal
 import time
+from contextlib import closing
 
 import pytest
 
@@ -138,3 +140,16 @@ def test_an_address_that_is_no_scheduler_names_the_remedy(monkeypatch, tmp_path)
     monkeypatch.setattr("distributed.utils._get_ip", lambda *_, **__: "127.0.0.1")
     with pytest.raises(TokassetsError, match=r"No Dask scheduler answers.*--workers"):
         DaskPool("nonsense://127.0.0.1", Store(str(tmp_path))).map(abs, [1])
+
+
+def test_a_build_whose_workers_are_all_frozen_says_so_and_fails(
+    cluster, tmp_path, monkeypatch, caplog
+):
+    worker = cluster.add_worker()
+    monkeypatch.setenv("TOKASSETS_WORKER_SECONDS", "6")
+    with closing(DaskPool(cluster.address, Store(str(tmp_path)))) as pool:
+        assert pool.map(time.sleep, [8]) == [None]  # a long task is no silence
+        worker.send_signal(signal.SIGSTOP)
+        with pytest.raises(TokassetsError, match=r"No worker .* has answered for 6 seconds"):
+            pool.map(abs, [-1])
+    assert "No Dask worker answers. The build fails in" in caplog.text

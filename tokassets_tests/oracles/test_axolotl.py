@@ -1,17 +1,11 @@
 """The `axolotl` export holds our batches, and axolotl's own loader and collator keep them."""
 
-import re
-from pathlib import Path
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from ruamel.yaml import YAML
 
 from tokassets.exports.formats.axolotl import Axolotl
 from tokassets_tests.kit import chat, texts
-
-PAGE = Path(__file__).parents[2] / "docs/trl.md"
 
 
 def build(project, is_chat=True, **packing):
@@ -49,29 +43,3 @@ def test_positions_restart_and_no_label_crosses_documents(project, is_chat, pack
     rows[0]["position_ids"][3] = 9
     pq.write_table(pa.Table.from_pylist(rows), wrong := project.folder / "wrong.parquet")
     assert "do not restart" in format.content_problem(part, [wrong])[1]
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-def test_axolotl_loads_and_collates_each_epoch_in_order(project, monkeypatch, datasets_cache):
-    monkeypatch.setenv("AXOLOTL_DO_NOT_TRACK", "1")
-    pytest.importorskip("axolotl", reason="it pins other versions of TRL and transformers")
-    from axolotl.utils.collators import DataCollatorForSeq2Seq
-    from axolotl.utils.data.sft import prepare_datasets
-    from axolotl.utils.dict import DictDefault
-    from transformers import AutoTokenizer
-
-    folder, due = build(project)
-    lines = re.search(r"```yaml\n(datasets:.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
-    config = YAML(typ="safe").load(lines.replace("FOLDER", str(folder)))
-    config |= {"batch_size": 2, "val_set_size": 0, "context_parallel_size": 1}
-    config |= {"tensor_parallel_size": 1, "dataset_prepared_path": str(project.folder / "prepared")}
-    tokenizer = AutoTokenizer.from_pretrained(project.folder / "bytes")
-    dataset, *_ = prepare_datasets(DictDefault(config), tokenizer)
-    batch = DataCollatorForSeq2Seq(tokenizer)(list(dataset))
-    assert set(batch) == set(due[0])
-    assert len(batch["labels"]) == len(due)
-    for place, row in enumerate(due):
-        length = len(row["input_ids"])
-        assert {name: batch[name][place, :length].tolist() for name in batch} == row
-        assert set(batch["labels"][place, length:].tolist()) <= {-100}

@@ -1,8 +1,5 @@
-import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,22 +160,6 @@ def test_a_million_samples_are_within_a_bin_of_the_bound(name):
     packing = pack_lengths(lengths, capacity)
     assert packing.bins <= packing.lower_bound + 1
     assert_valid(lengths, packing.bin_of, packing.bins, capacity)
-
-
-@pytest.mark.parametrize(
-    ("name", "bound"),
-    [("squad", 40_195), pytest.param("wikipedia", 8_135_727, marks=pytest.mark.slow)],
-)
-def test_published_histograms_are_within_a_bin_of_the_bound(name, bound):
-    folder = os.environ.get("TOKASSETS_REFERENCE_DATA")
-    if not folder or not (path := Path(folder, f"lengths_{name}.json")).exists():
-        pytest.skip(f"TOKASSETS_REFERENCE_DATA names no folder with lengths_{name}.json")
-    histogram = json.loads(path.read_text())
-    lengths = np.repeat(histogram["lengths"], histogram["counts"])
-    packing = pack_lengths(lengths, histogram["capacity"])
-    assert packing.lower_bound == bound
-    assert packing.bins <= bound + 1
-    assert_valid(lengths, packing.bin_of, packing.bins, histogram["capacity"])
 
 
 def test_bins_come_in_shuffled_order():

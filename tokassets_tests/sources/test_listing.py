@@ -10,7 +10,7 @@ import pytest
 
 from tokassets.core.errors import DataError, RecipeError
 from tokassets.core.store import Store
-from tokassets.engine.estimate import sample_source
+from tokassets.engine.sampling import sample_source
 from tokassets.sources import inventory
 from tokassets.sources.pieces import Piece
 from tokassets.sources.proposal import propose_sources
