@@ -14,8 +14,8 @@ from tokassets.assets.names import Namespace
 from tokassets.assets.records import Recorded
 from tokassets.assets.resource import RecipeResource, graph_of, runner_of
 from tokassets.core.errors import RecipeError, TokassetsError, explaining_storage
+from tokassets.core.leases import leases
 from tokassets.core.printable import message_of, spelled
-from tokassets.core.refs import leases
 from tokassets.engine.graph import Graph, freshness
 
 T = TypeVar("T")

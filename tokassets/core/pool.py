@@ -28,6 +28,7 @@ A = TypeVar("A")
 R = TypeVar("R")
 Results = Generator[tuple[int, R], None, None]
 STARTED: Any = None
+SMALL_JOB_SECONDS = 0.15  # about what it takes to start a worker
 _MAX_DEATHS_PER_TASK = 3
 WORKER_ENVIRONMENT = {
     # The pool is the parallelism; libraries that start a thread per core would fight it.
@@ -73,6 +74,10 @@ class Pool(ABC):
         with closing(self.start(task, items)) as finished:
             results = dict(finished)
         return [results[place] for place in range(len(items))]
+
+    def for_job_of(self, seconds: float) -> "Pool":
+        """Return this pool, or the calling process for a job that is too small to hand over."""
+        return InlinePool() if seconds < SMALL_JOB_SECONDS else self
 
     def require_visible(self, what: str, locations: Sequence[str]) -> None:  # noqa: B027
         """Refuse unless every worker sees these files. Local workers see what the caller does."""

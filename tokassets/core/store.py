@@ -323,15 +323,3 @@ class Store:
             shutil.rmtree(self.location(folder), ignore_errors=True)
         else:
             self.remove(*(f"{folder}/{name}" for name in self.sizes(folder)))
-
-    @contextmanager
-    def scratch(self) -> Iterator[str]:
-        """A folder that every worker sees, deleted after the block."""
-        folder = f"{PARTIAL}/tokassets-{uuid.uuid4().hex}"
-        try:
-            yield folder
-        except BaseException:
-            if self.is_local:  # a remote store may be what failed; `gc` clears it later
-                self.remove_folder(folder)
-            raise
-        self.remove_folder(folder)

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokassets.core.errors import DamagedError, DataError
+from tokassets.core.leases import holding, leases
 from tokassets.core.manifest import MANIFEST, OBJECT_KINDS, Manifest
-from tokassets.core.refs import PINS, REGISTRATION, Pin, Ref, Registration, holding, leases
+from tokassets.core.refs import PINS, REGISTRATION, Pin, Ref, Registration
 from tokassets.core.shard_file import shard_name
 from tokassets.core.store import PARTIAL, Store
 from tokassets.engine.graph import Graph

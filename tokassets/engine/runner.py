@@ -7,9 +7,10 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from tokassets.core import errors
+from tokassets.core.leases import holding
 from tokassets.core.manifest import MANIFEST
 from tokassets.core.pool import Pool
-from tokassets.core.refs import Pin, Ref, holding
+from tokassets.core.refs import Pin, Ref
 from tokassets.core.shard_file import damaged_shards, shard_name
 from tokassets.core.stage import Context, Outcome, Stage, Tally
 from tokassets.engine.graph import Freshness, Graph, judge

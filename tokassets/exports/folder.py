@@ -11,6 +11,7 @@ import orjson
 from tokassets.core import manifest as manifests
 from tokassets.core.manifest import Amount, FileRecord, Ledger, Manifest
 from tokassets.core.pool import Pool, Progress
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.shard_file import Shard, damaged_shards, shard_name
 from tokassets.core.stage import Outcome, Plan, Shares, Tally
 from tokassets.core.store import Store
@@ -19,7 +20,7 @@ from tokassets.exports import format as formats
 from tokassets.exports.cuts import cut
 from tokassets.exports.format import Part, PartWindows
 from tokassets.exports.inputs import INPUTS, InputList
-from tokassets.exports.relay import Relayed, dispatch, received
+from tokassets.exports.remote_tokens import RelayedTokens, received, relay_tokens
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.span_columns import SPAN_COLUMNS
 from tokassets.rows.gather import Bodies, FileBodies, LocalFile
@@ -61,7 +62,7 @@ def _in_place(table: ShardTable, place: int) -> LocalFile:
 
 
 def write_part(
-    job: ExportJob, task: tuple[Part, Relayed | None], threads: int = 1
+    job: ExportJob, task: tuple[Part, RelayedTokens | None], threads: int = 1
 ) -> formats.Receipt:
     part, relayed = task
     stream = _stream(job.origin, part.split, part.epoch)
@@ -246,12 +247,14 @@ class ExportFolder:
             and all(sizes.get(name) == record.bytes for name, record in receipt.records.items())
         }
 
-    def _fetch(self, pool: Pool, parts: list[Part], stack: ExitStack) -> Sequence[Relayed | None]:
+    def _fetch(
+        self, pool: Pool, parts: list[Part], stack: ExitStack
+    ) -> Sequence[RelayedTokens | None]:
         """Checks every shard that is used, and from a remote store relays its tokens."""
         table = self._job.origin.stream().table
         if not self._store.is_local:
-            scratch = stack.enter_context(self._store.scratch())
-            return dispatch(pool, table, scratch, parts, partial(_chunks_of, self._job.origin))
+            scratch = stack.enter_context(scratch_folder(self._store))
+            return relay_tokens(pool, table, scratch, parts, partial(_chunks_of, self._job.origin))
         if damaged := damaged_shards(self._store, pool, table.used.values()):
             raise damaged[0]
         return [None] * len(parts)

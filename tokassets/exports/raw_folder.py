@@ -1,8 +1,7 @@
 """The folder of a `rows` export, whose data comes from the sources and not from the shards.
 
-1. For each output file, the rows that it needs are sorted by group of pieces and stored.
-2. Each piece is read once. Its chosen rows are surveyed, and stored by output file.
-3. The surveys give one schema. Each file's writer copies its rows to disk, and takes them in order.
+The rows go through the relay, so each piece is read once. A parcel's first section is pickled rows,
+and its second is their sizes. The rows are surveyed on the way, which gives all files one schema.
 
 No worker holds more than the row numbers of its task and a window of rows.
 """
@@ -15,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -24,13 +22,15 @@ import orjson
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount, record_of
 from tokassets.core.pool import Pool, grouped
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.stage import Outcome, Plan
 from tokassets.core.store import Store
 from tokassets.exports.folder import ExportFolder, ExportJob, receipt_for, rows_of
 from tokassets.exports.format import ExportManifest, Part, PartWindows, Receipt
 from tokassets.exports.formats.rows import SUMMARY, croissant_split
-from tokassets.rows.external_sort import Slice, SortRun, read_records, scatter
-from tokassets.rows.spans import SPAN, Integers, Records, starts_of
+from tokassets.rows.disk_arrays import Spill
+from tokassets.rows.relay import Answers, Delivery, Requests, relay
+from tokassets.rows.spans import Integers, Records, starts_of
 from tokassets.shards.originals import OriginalPiece, PinnedSources, originals_of, require_whole
 
 _GROUP_BYTES = (16 << 20, 256 << 20)  # of the pieces that one task reads: the least and the most
@@ -41,9 +41,8 @@ PieceGroup = list[tuple[int, OriginalPiece]]  # each with its place among all pi
 
 
 @dataclass(frozen=True)
-class RowRelay:
+class RowsJob:
     job: ExportJob
-    scratch: str
     piece_of: Integers  # by a shard's place
     firsts: Integers  # the place of each group's first piece
 
@@ -52,61 +51,44 @@ class RowRelay:
         return np.searchsorted(self.firsts, pieces, side="right") - 1
 
 
-@dataclass(frozen=True)
-class RowRange:
-    """Bytes of a scratch file: pickled rows, then the size of each."""
-
-    name: str
-    start: int
-    stop: int
-    rows: int
-    sha256: bytes
-
-
-def _request(relay: RowRelay, part: Part) -> SortRun:
-    origin = relay.job.origin
+def _request(rows_job: RowsJob, part: Part) -> Requests:
+    origin = rows_job.job.origin
     documents = rows_of(origin, part).spans
     require_whole(origin.stream().table, documents)
-    name = f"{relay.scratch}/requests-{part.stem}"
-    return scatter(origin.store, name, documents, relay.groups_of(documents), len(relay.firsts))
+    return [(documents, rows_job.groups_of(documents))]
 
 
-def _serve(
-    relay: RowRelay, missing: list[int], task: tuple[int, PieceGroup, list[Slice]]
-) -> tuple[Any, list[RowRange]]:
-    """The survey of all chosen rows of a group, and a range for each of the `missing` parts."""
+def _answer(
+    rows_job: RowsJob,
+    missing: list[int],
+    pieces: PieceGroup,
+    requests: Spill,
+    edges: Integers,
+    answers: Answers,
+) -> Any:
+    """Send their rows to the `missing` parts. Return the survey of all parts' rows in the group."""
     from tokassets.exports.shapes import Survey  # an export of tokens may need no Arrow
 
-    number, pieces, requests = task
-    store, fields = relay.job.origin.store, relay.job.format.export.options.get("fields")
-    wanted, survey = read_records(store, requests, SPAN), Survey()
+    fields = rows_job.job.format.export.options.get("fields")
+    wanted, survey = requests.read(slice(None)), Survey()
     places = np.zeros((len(wanted), 2), np.int64)  # of each wanted row in `spool`, and its size
-    by_piece = np.argsort(relay.piece_of[wanted["shard"]], kind="stable")
-    ascending = relay.piece_of[wanted["shard"][by_piece]]
-    name, ranges = f"{relay.scratch}/rows-{number}", []
+    by_piece = np.argsort(rows_job.piece_of[wanted["shard"]], kind="stable")
+    ascending = rows_job.piece_of[wanted["shard"][by_piece]]
     with tempfile.TemporaryFile(prefix="tokassets-") as spool:
         for piece, original in pieces:
-            own = by_piece[slice(*np.searchsorted(ascending, [piece, piece + 1]))]
-            rows, which = np.unique(wanted["row"][own], return_inverse=True)
-            reader, found = original.reader(fields), []
+            in_piece = by_piece[slice(*np.searchsorted(ascending, [piece, piece + 1]))]
+            rows, which = np.unique(wanted["row"][in_piece], return_inverse=True)
+            reader, spooled = original.reader(fields), []
             for _, row in original.rows(reader, set(rows.tolist())):
                 survey.see(row := {key: row[key] for key in fields or row if key in row})
-                found.append((spool.tell(), spool.write(pickle.dumps(row))))
+                spooled.append((spool.tell(), spool.write(pickle.dumps(row))))
             _require_distinct(original, reader.parser.cursor.columns, fields)
-            places[own] = np.array(found, np.int64).reshape(-1, 2)[which]
+            places[in_piece] = np.array(spooled, np.int64).reshape(-1, 2)[which]
             survey.surrogates += reader.notes["surrogates_replaced"]
-        edges = starts_of(np.array([stop - start for _, start, stop in requests]))
-        with store.writing(name) as path, path.open("wb") as file:
-            for part in missing:
-                own_places = places[edges[part] : edges[part + 1]]
-                start, digest = file.tell(), hashlib.sha256()
-                for data in _slices(spool, own_places):
-                    digest.update(data)
-                    file.write(data)
-                digest.update(sizes := own_places[:, 1].tobytes())
-                file.write(sizes)
-                ranges.append(RowRange(name, start, file.tell(), len(own_places), digest.digest()))
-    return survey, ranges
+        for part in missing:
+            if len(of_part := places[edges[part] : edges[part + 1]]):
+                answers.send(part, _slices(spool, of_part), [of_part[:, 1].tobytes()])
+    return survey
 
 
 def _require_distinct(
@@ -126,28 +108,17 @@ def _slices(file: IO[bytes], places: Integers) -> Iterator[bytes]:
         yield file.read(size)
 
 
-def _receive(store: Store, ranges: list[RowRange], spool: IO[bytes]) -> Integers:
-    """Copy the ranges to `spool`, checked. Gives the place and size of each row there."""
-    places = []
-    for served in ranges:
-        first, digest = spool.seek(0, 2), hashlib.sha256()
-        for start, stop in pairwise(
-            [*range(served.start, served.stop, _WINDOW_BYTES), served.stop]
-        ):
-            digest.update(data := store.read(served.name, start, stop))
-            spool.write(data)
-        if digest.digest() != served.sha256:  # so only what a worker of this build wrote is loaded
-            raise DataError(f"{store.location(served.name)} is damaged. Build again.")
-        spool.seek(-8 * served.rows, 2)
-        sizes = np.frombuffer(spool.read(), np.int64)
-        places.append(np.stack([first + starts_of(sizes)[:-1], sizes], axis=1))
-    return np.concatenate(places)
+def _receive(delivery: Delivery, spool: IO[bytes]) -> Integers:
+    """Copy the rows to `spool`, and return the place and size of each there."""
+    spool.seek(delivery.copy_to(spool)[1, 0])
+    sizes = np.frombuffer(spool.read(), np.int64)
+    return np.stack([starts_of(sizes)[:-1], sizes], axis=1)
 
 
-def _write(relay: RowRelay, schema: Any, task: tuple[Part, list[RowRange]]) -> Receipt:
+def _write(rows_job: RowsJob, schema: Any, task: tuple[Part, Delivery]) -> Receipt:
     from tokassets.exports.shapes import table_of
 
-    (part, ranges), job = task, relay.job
+    (part, delivery), job = task, rows_job.job
     documents, written = rows_of(job.origin, part).spans, Amount()
 
     def tables(spool: IO[bytes], places: Integers) -> Iterator[Any]:
@@ -171,8 +142,8 @@ def _write(relay: RowRelay, schema: Any, task: tuple[Part, list[RowRange]]) -> R
         job.root.writing(f"{job.folder}/{name}", durable=True) as path,
     ):
         places = np.empty((len(documents), 2), np.int64)
-        order = np.argsort(relay.groups_of(documents), kind="stable")
-        places[order] = _receive(job.origin.store, ranges, spool)
+        order = np.argsort(rows_job.groups_of(documents), kind="stable")
+        places[order] = _receive(delivery, spool)
         job.format.write(PartWindows(part, tables(spool, places)), [path])
         record = record_of(path)
     return receipt_for(job, part, [record], 0, written)
@@ -232,22 +203,25 @@ class RawFolder(ExportFolder):
         groups = grouped(
             pieces, sizes, int(np.clip(sum(sizes) // (2 * pool.workers), *_GROUP_BYTES))
         )
-        scratch = stack.enter_context(self._store.scratch())
-        relay = RowRelay(job, scratch, piece_of, np.array([group[0][0] for group in groups]))
-        runs = pool.map(partial(_request, relay), parts)
-        tasks = [
-            (n, group, [(run.name, *run.bounds[n : n + 2].tolist()) for run in runs])
-            for n, group in enumerate(groups)
-        ]
+        rows_job = RowsJob(job, piece_of, np.array([group[0][0] for group in groups]))
         numbers = {part: number for number, part in enumerate(parts)}
-        served = pool.map(partial(_serve, relay, [numbers[part] for part in missing]), tasks)
+        deliveries, surveys = relay(
+            pool,
+            self._store,
+            stack.enter_context(scratch_folder(self._store)),
+            outputs=parts,
+            request=partial(_request, rows_job),
+            groups=groups,
+            answer=partial(_answer, rows_job, [numbers[part] for part in missing]),
+            hasher=hashlib.sha256,  # so that only what a worker of this build wrote is unpickled
+        )
         survey = Survey()
-        for own, _ in served:
-            survey.merge(own)
+        for of_group in surveys:
+            survey.merge(of_group)
         schema, warnings = survey.schema(job.format.export.options.get("fields"))
         schema = schema.with_metadata({_WARNINGS: orjson.dumps(warnings)})
-        ranges = [[own[n] for _, own in served if own[n].rows] for n in range(len(missing))]
-        return partial(_write, relay, schema), list(zip(missing, ranges, strict=True))
+        tasks = [(part, deliveries[numbers[part]]) for part in missing]
+        return partial(_write, rows_job, schema), tasks
 
     def _manifest(self, receipts: dict[Part, Receipt], is_complete: bool) -> ExportManifest:
         manifest = super()._manifest(receipts, is_complete)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokassets.core.errors import DataError, RecipeError, without_credentials
+from tokassets.core.leases import holding
 from tokassets.core.manifest import MANIFEST, OBJECT_KINDS, Manifest
-from tokassets.core.refs import Pin, holding
+from tokassets.core.refs import Pin
 from tokassets.core.stage import Project, Stage
 from tokassets.core.store import Store
 from tokassets.exports.format import ExportManifest

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.core.pool import InlinePool, Pool
+from tokassets.core.pool import Pool
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.store import Store
 from tokassets.exports.format import ExportManifest
 from tokassets.history.builds import Build
 from tokassets.history.like import file_changes, inputs_of
 from tokassets.mixtures.job import IndexFile, repeats_previous, shares_text
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.rows.external_sort import Slice, SortRun, by_range, range_of, read_records, scatter
+from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.rows.spans import Records
 
 _TEXT = np.dtype([("hash_high", "<u8"), ("hash_low", "<u8")])
 _TEXTS_A_TASK = 1 << 21
+_SECONDS_A_TEXT = 4e-7
 _FIGURES = ("content", "tokens", "share")  # of a source's credit, which files and shares give
 
 
@@ -71,41 +73,37 @@ def _shares(build: Build, mixture: MixtureManifest | None) -> dict[str, float]:
     return {name: round(count / train.tokens, 6) for name, count in tokens.items()}
 
 
-def _scatter(store: Store, scratch: str, ranges: int, task: tuple[int, IndexFile]) -> SortRun:
-    number, file = task
+def _deal_texts(store: Store, ranges: int, dealer: Dealer, file: IndexFile) -> None:
     texts = file.documents(store)[["hash_high", "hash_low"]].astype(_TEXT)
-    return scatter(
-        store, f"{scratch}/{number}", texts, range_of(texts["hash_high"], ranges), ranges
-    )
+    dealer.deal(texts, range_of(texts["hash_high"], ranges))
 
 
-def _distinct(store: Store, slices: list[Slice]) -> Records:
-    texts = read_records(store, slices, _TEXT)
+def _distinct(group: Group) -> Records:
+    texts = group.read()
     texts = texts.take(np.lexsort((texts["hash_low"], texts["hash_high"])))
     return texts.compress(~repeats_previous(texts))
 
 
-def _compare(store: Store, task: tuple[list[Slice], list[Slice]]) -> list[int]:
-    a, b = (_distinct(store, slices) for slices in task)
+def _compare(groups: tuple[Group, ...]) -> list[int]:
+    a, b = map(_distinct, groups)
     both = int(shares_text(a, b).sum())
     return [len(a) - both, len(b) - both, both]
 
 
 def _overlap(store: Store, pool: Pool, a: MixtureManifest, b: MixtureManifest) -> list[int]:
-    """Distinct training texts: only in the first, only in the second, and in both."""
-    splits = [mixture.details.splits["train"] for mixture in (a, b)]
-    files = [
-        IndexFile(mixture.folder, file.name, mixture.files[file.name], "")
-        for mixture, split in zip((a, b), splits, strict=True)
-        for file in split.files
-    ]
-    ranges = -(-sum(split.documents for split in splits) // _TEXTS_A_TASK)
-    pool = pool if ranges > 1 else InlinePool()
-    with store.scratch() as scratch:
-        runs = pool.map(partial(_scatter, store, scratch, ranges), list(enumerate(files)))
-        sides = (runs[: len(splits[0].files)], runs[len(splits[0].files) :])
-        tasks = zip(by_range(sides[0], ranges), by_range(sides[1], ranges), strict=True)
-        return [*map(sum, zip(*pool.map(partial(_compare, store), [*tasks]), strict=True))]
+    """Count the distinct training texts: only in the first, only in the second, and in both."""
+    documents = sum(mixture.details.splits["train"].documents for mixture in (a, b))
+    ranges = -(-documents // _TEXTS_A_TASK)
+    pool, deal = pool.for_job_of(documents * _SECONDS_A_TEXT), partial(_deal_texts, store, ranges)
+    with scratch_folder(store) as scratch:
+        sides = []
+        for side, mixture in (("a", a), ("b", b)):
+            names = [file.name for file in mixture.details.splits["train"].files]
+            files = [IndexFile(mixture.folder, name, mixture.files[name], "") for name in names]
+            texts = shuffle(pool, store, f"{scratch}/{side}", _TEXT, deal, files)
+            sides.append(texts.groups(ranges))
+        counts = pool.map(_compare, [*zip(*sides, strict=True)])
+    return [*map(sum, zip(*counts, strict=True))]
 
 
 def compare(store: Store, pool: Pool, a: Build, b: Build) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from tokassets.core.errors import DataError, RecipeError, without_credentials
 from tokassets.core.manifest import Amount, FileRecord, fingerprint, record_of
 from tokassets.core.pages import Metadata, Table, code
 from tokassets.core.pool import Pool, grouped
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.settings import SettingError, locate, no_such
 from tokassets.core.shard_file import Shard
 from tokassets.core.stage import Context, Outcome, Plan, Stage, Tally
@@ -27,13 +28,17 @@ from tokassets.mixtures.settings import MAX_PASSES
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.usage import USE, UsageDetails, UsageManifest, place_keys
 from tokassets.packings.stage import PackingStage
-from tokassets.rows.external_sort import Slice, SortRun, by_range, read_records, scatter
-from tokassets.rows.spans import PADDING, SPAN, Integers
+from tokassets.rows.shuffle import Dealer, Group, shuffle
+from tokassets.rows.spans import PADDING, Integers
 from tokassets.rows.stream import IndexAddress, IndexManifest, ShardEntry, Stream
 from tokassets.rows.text_hashes import with_hashes
 from tokassets.sources.folders import some
 
 _SPANS = 1 << 18  # about as many in one task
+# A slice of a document that the run read, on its way to the task that has its shard.
+_READ_SPAN = np.dtype(
+    [("row", "<u8"), *((n, "<u4") for n in ("shard", "body", "start", "length", "times_read"))]
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,6 @@ class _Passage:
 @dataclass(frozen=True)
 class _ReadJob:
     index: IndexAddress
-    scratch: str
     firsts: Integers  # the place of each group's first shard
 
 
@@ -59,9 +63,9 @@ def _stream(index: IndexAddress, epoch: int) -> Stream:
     return index.stream("train", epoch)
 
 
-def _collect(job: _ReadJob, task: tuple[int, _Passage]) -> tuple[SortRun, Integers, int]:
-    """Its spans by group of shards; its tokens by bucket; and all of them, blocks' markers too."""
-    (number, passage), store = task, job.index.store
+def _deal_spans(job: _ReadJob, dealer: Dealer, passage: _Passage) -> tuple[Integers, int]:
+    """Deal a passage's spans by shard. Return its tokens by bucket, and its tokens in all."""
+    store = job.index.store
     stream = _stream(job.index, passage.epoch)
     if passage.slices:
         rows, starts, stops = np.frombuffer(store.read(passage.slices), np.int64).reshape(-1, 3).T
@@ -73,26 +77,28 @@ def _collect(job: _ReadJob, task: tuple[int, _Passage]) -> tuple[SortRun, Intege
     total = int(spans["length"].sum())
     spans = spans.compress(spans["shard"] < PADDING)
     tokens = sums_by(spans["bucket"], spans["length"], len(stream.table.bucket_names))
-    spans["bucket"] = passage.times
-    groups = job.firsts.searchsorted(spans["shard"], side="right") - 1
-    run = scatter(store, f"{job.scratch}/spans-{number}", spans, groups, len(job.firsts))
-    return run, tokens * passage.times, total
+    read = np.empty(len(spans), _READ_SPAN)
+    for name in ("row", "shard", "body", "start", "length"):
+        read[name] = spans[name]
+    read["times_read"] = passage.times
+    dealer.deal(read, job.firsts.searchsorted(spans["shard"], side="right") - 1)
+    return tokens * passage.times, total
 
 
 def _name_texts(
     store: Store,
     tokenizer: str,
     folder: str,
-    task: tuple[str, list[tuple[int, ShardEntry]], list[Slice]],
+    task: tuple[str, list[tuple[int, ShardEntry]], Group],
 ) -> FileRecord:
     """Writes the uses of one group of shards, in an order that only what was read decides."""
-    name, shards, slices = task
-    spans = read_records(store, slices, SPAN)
+    name, shards, group = task
+    spans = group.read()
     spans = spans.take(
-        np.lexsort([spans[n] for n in ("bucket", "length", "start", "row", "shard")])
+        np.lexsort([spans[n] for n in ("times_read", "length", "start", "row", "shard")])
     )
     uses = np.zeros(len(spans), dtype=USE)
-    uses["times"] = spans["bucket"]
+    uses["times"] = spans["times_read"]
     for field in ("body", "start", "length"):
         uses[field] = spans[field]
     edges = spans["shard"].searchsorted([*(place for place, _ in shards), PADDING]).tolist()
@@ -236,29 +242,32 @@ class ReadStage(Stage[UsageManifest]):
         mixture = MixtureManifest.load(store, manifest.details.mixture)
         shards = list(enumerate(mixture.table(store).shards))
         groups = grouped(shards, [entry.documents for _, entry in shards], _SPANS)
-        with store.scratch() as scratch:
-            job = _ReadJob(indexes[0].address(store), scratch, np.array([g[0][0] for g in groups]))
+        with scratch_folder(store) as scratch:
+            job = _ReadJob(indexes[0].address(store), np.array([g[0][0] for g in groups]))
             due = None
             if cache:
                 passages, due = self._sampled(cache, scratch, manifest.warnings)
             else:
                 passages = self._in_order(build, indexes[0], mixture)
-            results = pool.map(partial(_collect, job), list(enumerate(passages)))
-            if due not in (None, found := sum(total for *_, total in results)):
+            deal = partial(_deal_spans, job)
+            spans = shuffle(pool, store, f"{scratch}/spans", _READ_SPAN, deal, passages)
+            if due not in (None, found := sum(total for _, total in spans.results)):
                 raise DataError(
                     f"The samples should hold {due:,} tokens, and give {found:,} in {self._build}. "
                     "The cache is of other data that had the same path."
                 )
-            slices = by_range([run for run, *_ in results], len(groups))
             tasks = [
-                (f"{n:05}.uses", *own) for n, own in enumerate(zip(groups, slices, strict=True))
+                (f"{number:05}.uses", groups[number], group)
+                for number, group in enumerate(spans.groups(len(groups)))
+                if len(group)
             ]
-            tasks = [task for task in tasks if task[2]]
             tokenizer = mixture.table(store).tokenizer_folder
             records = pool.map(partial(_name_texts, store, tokenizer, manifest.folder), tasks)
         manifest.files = {name: record for (name, *_), record in zip(tasks, records, strict=True)}
         names = mixture.table(store).bucket_names
-        tokens = sum((own for _, own, _ in results), np.zeros(len(names), dtype=np.int64))
+        tokens = sum(
+            (by_bucket for by_bucket, _ in spans.results), np.zeros(len(names), dtype=np.int64)
+        )
         read = dict(zip(names, tokens.tolist(), strict=True))
         label = self._build.partition("/")[2]
         manifest.details.chain.extend([*mixture.details.chain, mixture.stage_read(label, read)])

@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.core.manifest import FileRecord, record_of
-from tokassets.core.pool import InlinePool, Pool, grouped
+from tokassets.core.pool import Pool, grouped
+from tokassets.core.scratch import read_records
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.selection import SEGMENT, slices_of
-from tokassets.rows.external_sort import read_records
 from tokassets.rows.gather import body_slices
-from tokassets.rows.spans import Integers, Records, joined, starts_of
+from tokassets.rows.spans import DOCUMENT, Integers, Records, joined, starts_of
 from tokassets.rows.stream import ShardEntry
 
 LENGTH_EDGES = np.unique([int(2 ** (quarter / 4)) for quarter in range(4 * 32)])
 _CURVE_POINTS = 100
 _MAX_CURVE_POINTS = 200
-_FEW_ROWS = 4096  # are written sooner than a task is handed over
+_SECONDS_A_ROW = 4e-6
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def write_split(
         groups = grouped(range(len(segments)), segments["rows"].tolist(), job.chunk)
         tasks = [_Stretches(segments[group[0] : group[-1] + 1]) for group in groups]
     write = partial(_write, job, folder, split, len(tasks))
-    return (pool if rows > _FEW_ROWS else InlinePool()).map(write, list(enumerate(tasks)))
+    return pool.for_job_of(rows * _SECONDS_A_ROW).map(write, list(enumerate(tasks)))
 
 
 def _stretches(orders: list[Records], count: int) -> list[_Stretches]:
@@ -77,7 +77,7 @@ def _stretches(orders: list[Records], count: int) -> list[_Stretches]:
 
 
 def _merged(job: MixJob, number: int, count: int, stretches: _Stretches) -> Records:
-    documents = read_records(job.store, slices_of(job, stretches.segments))
+    documents = read_records(job.store, slices_of(job, stretches.segments), DOCUMENT)
     if not stretches.rows:
         return documents
     sizes, rows = job.sizes(documents), np.array(stretches.rows)

@@ -11,6 +11,7 @@ import numpy as np
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount
 from tokassets.core.pool import Pool, grouped
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.store import Store, adapter_of
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.candidates import Frames, shard_tasks
@@ -103,7 +104,7 @@ def _cut_to_scale(job: MixJob, pool: Pool, supply: Supply) -> list[Reserve]:
 
 def measure_supply(store: Store, pool: Pool, inputs: MixtureInputs) -> Measured:
     """It leaves nothing in the store."""
-    with store.scratch() as scratch:
+    with scratch_folder(store) as scratch:
         job, warnings = _job(store, pool, scratch, inputs, None)
         return _measure(job, pool, inputs, warnings)
 
@@ -114,7 +115,7 @@ def build_mixture(
     """Reads the shards' indexes and columns, and neither their tokens nor any raw text."""
     name = inputs.fingerprint
     folder = f"{mixtures.MixtureManifest.KIND}/{name}"
-    with store.scratch() as scratch:
+    with scratch_folder(store) as scratch:
         job, warnings = _job(store, pool, scratch, inputs, chunk)
         measured = _measure(job, pool, inputs, warnings)
         supply, reserves, names = (

@@ -24,6 +24,7 @@ from tokassets.core import manifest as manifests
 from tokassets.core.errors import RecipeError
 from tokassets.core.pages import Markdown, Metadata, code, plotted
 from tokassets.core.pool import InlinePool
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.settings import locate
 from tokassets.core.stage import Context, Stage
 from tokassets.core.store import Store
@@ -49,7 +50,7 @@ _READ = {".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken
 def workspace(store: Store) -> Iterator[Path]:
     """An empty local folder; in a local store if possible, from where files are only renamed."""
     if store.is_local:
-        with store.scratch() as folder:
+        with scratch_folder(store) as folder:
             path = Path(store.location(folder))
             path.mkdir(parents=True)
             yield path

@@ -15,6 +15,7 @@ from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount, Ledger, Manifest, fingerprint
 from tokassets.core.pool import Pool, grouped
 from tokassets.core.randomness import derive_seed
+from tokassets.core.scratch import scratch_folder
 from tokassets.core.shard_file import Shard
 from tokassets.core.store import Store
 from tokassets.core.version import installed_version
@@ -26,12 +27,13 @@ from tokassets.packings.bins.packer import checked_lengths, plan_bins
 from tokassets.packings.bins.problem import BinProblem
 from tokassets.packings.methods import SHARD_BITS, Markers
 from tokassets.rows.disk_arrays import DiskArray, Spill, chunks, sorted_by
-from tokassets.rows.external_sort import Slice, spill_records
 from tokassets.rows.gather import Bodies, gather_mask
+from tokassets.rows.shuffle import Dealer, Group, shuffle
 from tokassets.rows.spans import (
     DOCUMENT,
     PADDING,
     SPAN,
+    Integers,
     Records,
     Rows,
     starts_of,
@@ -60,26 +62,28 @@ def build_packing(
     """One task plans it, since a file of spans is written and hashed from its start to its end."""
     plan = partial(_plan, store, mixture, settings)
     if settings.begin_block is None or settings.method == "single":
-        return pool.map(plan, [[]])[0]
+        return pool.map(plan, [None])[0]
     used = list(mixture.table(store).used.items())
     groups = grouped(used, [entry.tokens for _, entry in used], _SCAN_TASK_TOKENS)
-    with store.scratch() as scratch:
-        tasks = [(f"{scratch}/found-{number}", group) for number, group in enumerate(groups)]
-        found = pool.map(partial(_find_token, store, settings.begin_block), tasks)
-        return pool.map(plan, [found])[0]
+    with scratch_folder(store) as scratch:
+        find = partial(_find_token, store, settings.begin_block)
+        addresses = shuffle(pool, store, f"{scratch}/addresses", np.dtype(np.int64), find, groups)
+        return pool.map(plan, addresses.groups(1))[0]
 
 
-def _find_token(store: Store, token: int, task: tuple[str, list[tuple[int, ShardEntry]]]) -> Slice:
-    """Stores the addresses at which it occurs, ascending."""
-    (name, shards), found = task, Spill(np.int64)
-    for place, entry in shards:
-        shard = Shard.open(store, entry)
-        for start in range(0, entry.tokens, _SCAN_TOKENS):
-            ids = shard.ids(start, min(start + _SCAN_TOKENS, entry.tokens))
-            found.append(np.flatnonzero(ids == token) + (place << SHARD_BITS) + start)
-    if len(found):
-        found.save(store, name)
-    return name, 0, len(found)
+def _find_token(
+    store: Store, token: int, dealer: Dealer, shards: list[tuple[int, ShardEntry]]
+) -> None:
+    """Deal the addresses at which the token occurs, ascending, all to one group."""
+
+    def addresses() -> Iterator[Integers]:
+        for place, entry in shards:
+            shard = Shard.open(store, entry)
+            for start in range(0, entry.tokens, _SCAN_TOKENS):
+                ids = shard.ids(start, min(start + _SCAN_TOKENS, entry.tokens))
+                yield np.flatnonzero(ids == token) + (place << SHARD_BITS) + start
+
+    dealer.deal_chunks((chunk, np.zeros_like(chunk)) for chunk in addresses() if len(chunk))
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,13 @@ class _Addresses:
 
 
 def _plan(
-    store: Store, mixture: MixtureManifest, settings: packings.ResolvedPacking, found: list[Slice]
+    store: Store,
+    mixture: MixtureManifest,
+    settings: packings.ResolvedPacking,
+    begin_markers: Group | None,
 ) -> packings.PackingManifest:
     ledger, splits, packed = Ledger(), {}, {}
-    occurrences = _Addresses(spill_records(store, found, np.dtype(np.int64)))
+    occurrences = _Addresses(begin_markers.spill() if begin_markers else Spill(np.int64))
     markers = Markers(settings.begin_block, settings.separator, mixture.settings.end, occurrences)
     for split in mixture.details.splits:
         stream = mixture.stream(store, split)

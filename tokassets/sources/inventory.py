@@ -12,7 +12,7 @@ import orjson
 import xxhash
 
 from tokassets.core.errors import DataError, RecipeError, TokassetsError, without_credentials
-from tokassets.core.pool import InlinePool, Pool, grouped
+from tokassets.core.pool import Pool, grouped
 from tokassets.core.store import Store
 from tokassets.sources import formats, storage
 from tokassets.sources.files import Search, SourceFile, find_files
@@ -34,7 +34,8 @@ LEAST_PIECE_BYTES = 8 << 20
 MOST_PIECE_BYTES = 256 << 20
 PIECES_A_FILE = 64
 _MOST_CROISSANT_BYTES = 16 << 20
-_FEW_FILES = 16  # are cut sooner than a worker starts
+_SECONDS_TO_CUT = 0.009  # a file
+_HASHED_BYTES_A_SECOND = 1.8e9
 
 
 def identified(
@@ -63,9 +64,9 @@ def identified(
     ]
     places = [place for place, identity in enumerate(identities) if not identity]
     unknown = [pieces[place] for place in places]
-    tasks = grouped(unknown, [piece.size + _OPEN_BYTES for _, piece in unknown], _TASK_BYTES)
-    # One task is done sooner than a worker starts.
-    results = pool.map(_hash, tasks) if len(tasks) > 1 else InlinePool().map(_hash, tasks)
+    costs = [piece.size + _OPEN_BYTES for _, piece in unknown]
+    hashing = pool.for_job_of(sum(costs) / _HASHED_BYTES_A_SECOND)
+    results = hashing.map(_hash, grouped(unknown, costs, _TASK_BYTES))
     for place, identity in zip(places, (item for task in results for item in task), strict=True):
         identities[place] = identity
     for location in {location for location, _ in unknown} & set(states):
@@ -186,7 +187,7 @@ def _choose(
         reached.append(file)
         total += file.whole.size
     large = [file for file in reached if may_be_cut(file.whole) and not source.rows]
-    cutter = pool if len(large) > _FEW_FILES else InlinePool()
+    cutter = pool.for_job_of(len(large) * _SECONDS_TO_CUT)
     cut_one = partial(cut, encoding=source.encoding)
     if source.format in formats.TOKEN_SUFFIXES:
         cut_one = partial(_by_documents, source=source, scheme=scheme)

@@ -32,7 +32,7 @@ def cluster(tmp_path):
 def test_two_workers_on_s3_give_the_local_bytes_when_one_is_killed(
     full, undisturbed, s3, cluster, monkeypatch
 ):
-    monkeypatch.setattr("tokassets.mixtures.merge._FEW_ROWS", 0)  # else no worker writes so few
+    monkeypatch.setattr("tokassets.core.pool.SMALL_JOB_SECONDS", 0)  # else no worker writes so few
     s3.upload(full.folder, "data/*", "chats/*", to="corpus")
     s3.upload(full.folder, "store/tokenizers/**/*.*", "store/seen/**/*.json", to="bucket")
     workers = {key: cluster.add_worker({"AWS_ACCESS_KEY_ID": key}) for key in ("dummy0", "dummy1")}

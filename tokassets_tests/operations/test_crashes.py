@@ -151,7 +151,7 @@ def test_writes_that_the_kernel_cuts_short_publish_nothing(full, undisturbed):
 @pytest.mark.slow
 def test_a_local_worker_killed_in_each_stage_is_replaced(full, undisturbed, tmp_path, monkeypatch):
     patterns = [r"\.shard$", "/sifted-", r"\.documents$", r"\.bin$", r"\.parquet$"]
-    monkeypatch.setattr("tokassets.mixtures.merge._FEW_ROWS", 0)  # else no worker writes so few
+    monkeypatch.setattr("tokassets.core.pool.SMALL_JOB_SECONDS", 0)  # else no worker writes so few
     env = fault("die", patterns, marks := tmp_path / "marks")
     monkeypatch.setenv("FAULT", env["FAULT"])
     monkeypatch.syspath_prepend(env["PYTHONPATH"])

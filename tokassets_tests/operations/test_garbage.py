@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from tokassets.core import refs
+from tokassets.core import leases
 from tokassets.core.errors import DataError
 from tokassets.rows.stream import trace_spans
 from tokassets_tests.kit import (
@@ -144,21 +144,21 @@ def test_another_machines_lease_holds_until_it_expires(outdated):
 
 
 def test_a_lease_is_renewed_while_it_is_held(outdated, monkeypatch):
-    monkeypatch.setattr(refs, "_RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(leases, "_RENEW_SECONDS", 0.01)
     store = outdated.graph().store
-    with refs.holding(store, "build"):
-        (name,) = refs.leases(store, "build")
-        first = store.read_json(name, refs.Lease).expires
-        until(lambda: store.read_json(name, refs.Lease).expires > first, "a renewal")
-    assert refs.leases(store, "build") == {}
+    with leases.holding(store, "build"):
+        (name,) = leases.leases(store, "build")
+        first = store.read_json(name, leases.Lease).expires
+        until(lambda: store.read_json(name, leases.Lease).expires > first, "a renewal")
+    assert leases.leases(store, "build") == {}
 
 
 def test_a_build_waits_for_a_collection(outdated, monkeypatch):
     is_waiting = threading.Event()
-    monkeypatch.setattr(refs, "time", Mock(time=time.time, sleep=lambda _: is_waiting.set()))
+    monkeypatch.setattr(leases, "time", Mock(time=time.time, sleep=lambda _: is_waiting.set()))
     outdated.write_rows("data/c.jsonl", ["new"])
     with ThreadPoolExecutor(1) as threads:
-        with refs.holding(outdated.graph().store, "gc"):
+        with leases.holding(outdated.graph().store, "gc"):
             build = threads.submit(outdated.build)
             assert is_waiting.wait(DEADLINE)
             assert len(shards_of(outdated)) == 3
@@ -229,7 +229,7 @@ def test_nothing_goes_if_another_projects_references_are_private(outdated, neigh
 @pytest.mark.parametrize("may_signal", [True, False])
 def test_a_lease_holds_where_proc_hides_its_process(outdated, monkeypatch, error, may_signal):
     """As under `hidepid`, where another user's process can be neither seen nor signalled."""
-    with refs.holding(outdated.graph().store, "build"):
+    with leases.holding(outdated.graph().store, "build"):
         monkeypatch.setattr(psutil, "Process", Mock(side_effect=error))
         if not may_signal:
             monkeypatch.setattr(os, "kill", Mock(side_effect=PermissionError))

@@ -37,7 +37,9 @@ def test_sources_store_and_destination_on_s3_give_the_local_bytes(full, undistur
 
 
 def test_an_exports_requests_do_not_grow_with_its_documents(project, s3, monkeypatch):
-    monkeypatch.setattr("tokassets.exports.relay._GROUP_BYTES", (1, 1))  # a group for each shard
+    monkeypatch.setattr(
+        "tokassets.exports.remote_tokens._GROUP_BYTES", (1, 1)
+    )  # a group for each shard
     counts = []
     for documents, length in ((20, 2000), (2000, 20)):
         for number in range(3):

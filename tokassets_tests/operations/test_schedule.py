@@ -7,7 +7,7 @@ from tokassets import build_definitions
 from tokassets.assets.automation import scheduled_keys
 from tokassets.assets.instance import launch
 from tokassets.core.errors import RecipeError
-from tokassets.core.refs import holding
+from tokassets.core.leases import holding
 from tokassets_tests.kit import SHORTEST
 
 NIGHTLY = {"cron": "0 2 * * *"}

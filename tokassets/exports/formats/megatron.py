@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from tokassets.core.errors import without_credentials
 from tokassets.core.manifest import Amount, FileRecord
-from tokassets.core.pool import InlinePool, Pool
+from tokassets.core.pool import Pool
 from tokassets.core.store import Store
 from tokassets.exports.flat import HashedFile, read_runs
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
@@ -32,7 +32,7 @@ DATA_ARGS = "data_args.json"
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPE_CODES = {"int32": 4, "uint16": 8}
-_MANY_ROWS = 10_000_000
+_SECONDS_A_ROW = 1.5e-8  # to check an index
 _Lengths = Callable[[slice], NDArray[Any]]
 
 
@@ -83,8 +83,8 @@ def index_agrees_with_data(root: Store, at: str, export: ExportManifest, pool: P
     """Each `.idx` is well formed, and covers exactly its `.bin` and its rows."""
     sizes = root.sizes(at)
     tasks = [(part, sizes.get(f"{part.stem}.bin", 0)) for part in export.details.parts]
-    is_small = export.ledger.written.rows < _MANY_ROWS  # read sooner than a worker starts
-    problems = (InlinePool() if is_small else pool).map(partial(_check, root, at), tasks)
+    checking = pool.for_job_of(export.ledger.written.rows * _SECONDS_A_ROW)
+    problems = checking.map(partial(_check, root, at), tasks)
     return next(filter(None, problems), None)
 
 
