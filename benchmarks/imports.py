@@ -27,7 +27,7 @@ import pyarrow.parquet as pq
 from tokassets.core.shard_file import Shard
 from tokassets.engine.graph import Graph
 from tokassets.engine.runner import Runner
-from tokassets.exports.formats.megatron import encode_index
+from tokassets.layouts.megatron import encode_index
 from tokassets.tokenizers.frozen import Frozen, vocabulary
 
 

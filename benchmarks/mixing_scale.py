@@ -25,7 +25,7 @@ from tokassets.core.pool import LocalPool, usable_cores
 from tokassets.core.randomness import derive_seed, random_keys
 from tokassets.core.shard_file import ENTRY, Footer, writing_shard
 from tokassets.core.store import Store
-from tokassets.mixtures.job import MixtureInputs
+from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
 from tokassets.rows.gather import Framing

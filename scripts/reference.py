@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from tokassets.core.settings import Settings, groups_in
 from tokassets.engine.graph import Recipe
 from tokassets.exports.format import FORMATS, Export
+from tokassets.mixtures.settings import filter_settings_type
 
 PAGE, SCHEMA = "recipe.md", "recipe.schema.json"
 _TABLES_START = "<!-- The rest is written by `python scripts/reference.py docs`. -->\n"
@@ -28,6 +29,9 @@ def schema() -> str:
     for format in FORMATS.values():
         own = format.settings_type.model_json_schema()["properties"]
         document["$defs"]["Export"]["properties"] |= own
+    added = filter_settings_type().model_json_schema()
+    document["$defs"] |= added.get("$defs", {})
+    document["$defs"]["Mixture"]["properties"] |= added["properties"]
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(dialect | document, indent=1) + "\n"
 
@@ -49,7 +53,9 @@ def _sections(
     seen.add(group)
     yield f"\n## {f'`{path}`' if path else 'Top level'}{case}\n\n{group.__doc__}\n\n"
     yield "| Key | Default | Meaning |\n|---|---|---|\n"
-    fields = {f.alias or name: f for name, f in group.model_fields.items() if name not in described}
+    fields = {
+        f.alias or name: f for name, f in group.declared_fields().items() if name not in described
+    }
     for key, field in fields.items():
         choices = ", ".join(
             f"`{choice}`" for choice in _choices(field.annotation) or _listed(field)
@@ -72,7 +78,7 @@ def _listed(field: FieldInfo) -> list[str]:
     schema: dict[str, Any] = {}
     if callable(field.json_schema_extra):
         field.json_schema_extra(schema)
-    return list(schema.get("enum", []))
+    return [choice for choice in schema.get("enum", []) if choice is not None]
 
 
 def _choices(annotation: Any) -> list[str]:

@@ -180,13 +180,13 @@ def pieces_tokenized(outcomes):
         share.built
         for key, outcome in outcomes.items()
         if key.startswith("tokens/")
-        for share in outcome.shares.values()
+        for share in outcome.tallies.values()
     )
 
 
 def built_keys(outcomes):
     """The assets of which something was made, and not reused."""
-    return [key for key, o in outcomes.items() if any(share.built for share in o.shares.values())]
+    return [key for key, o in outcomes.items() if any(share.built for share in o.tallies.values())]
 
 
 @dataclass

@@ -82,7 +82,7 @@ def test_the_ledger_names_every_row_that_is_not_written(project):
 
 def test_a_second_build_makes_nothing(web):
     assert pieces_tokenized(web.build()) == 3
-    assert not any(s.built for outcome in web.build().values() for s in outcome.shares.values())
+    assert not any(s.built for outcome in web.build().values() for s in outcome.tallies.values())
 
 
 def test_one_changed_byte_redoes_one_piece_even_with_size_and_time_kept(web):

@@ -16,7 +16,8 @@ from tokassets.assets.resource import RecipeResource, graph_of, runner_of
 from tokassets.core.errors import RecipeError, TokassetsError, explaining_storage
 from tokassets.core.leases import leases
 from tokassets.core.printable import message_of, spelled
-from tokassets.engine.graph import Graph, freshness
+from tokassets.engine.freshness import freshness
+from tokassets.engine.graph import Graph
 
 T = TypeVar("T")
 Decision = dg.RunRequest | dg.SkipReason

@@ -98,9 +98,7 @@ def launch(
     failures: dict[str, Exception] = {}
     # An input must be defined, though it does not run, for its partitions to be known.
     defined = dict.fromkeys(
-        key
-        for own in due
-        for key in (*(s.key for s in [*stages[own].inputs, *stages[own].shown_after]), own)
+        key for own in due for key in (*(s.key for s in runner.graph.drawn_inputs[own]), own)
     )
     result = dg.materialize(
         [define_asset(stages[key], names, failures) for key in defined],

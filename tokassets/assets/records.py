@@ -6,9 +6,10 @@ from typing import Any
 import dagster as dg
 
 from tokassets.assets.names import UP_TO_DATE, Namespace
+from tokassets.core.outcome import Outcome
 from tokassets.core.pages import Markdown, Metadata, Schema, Table
 from tokassets.core.printable import spelled
-from tokassets.core.stage import Context, Outcome, Stage
+from tokassets.core.stage import AnyStage, Context
 
 BUILD_TAG = "tokassets/build"  # the fingerprint, even of a build that lacks other partitions
 WHOLE_TAG = "tokassets/partitions"  # how many there are, once all are recorded with that build
@@ -90,7 +91,7 @@ def verdict_on(
 
 
 def metadata_by_partition(
-    stage: Stage[Any], context: Context, outcome: Outcome[Any], partitions: list[int]
+    stage: AnyStage, context: Context, outcome: Outcome[Any], partitions: list[int]
 ) -> dict[int, Metadata]:
     """Totals first. Tables, plots and samples go only with the last, which the UI shows.
 
@@ -107,19 +108,19 @@ def metadata_by_partition(
         totals |= {
             name: details.pop(name) for name in ("dagster/row_count", "dropped") if name in details
         }
-    if warnings := stage.warnings(outcome):
+    if warnings := outcome.warnings:
         details = {"warnings": warnings} | details
     shared = _for_dagster(totals | {"seconds": round(outcome.seconds, 3)})
     return {
         partition: shared
         | _for_dagster(details if partition == partitions[-1] else {})
-        | _for_dagster(stage.partition_metadata(outcome.shares[partition]))
+        | _for_dagster(stage.partition_metadata(outcome.tallies[partition]))
         for partition in partitions
     }
 
 
 def materializations(
-    names: Namespace, stage: Stage[Any], metadata: dict[int, Metadata], tags: dict[str, str]
+    names: Namespace, stage: AnyStage, metadata: dict[int, Metadata], tags: dict[str, str]
 ) -> list[dg.AssetMaterialization]:
     return [
         dg.AssetMaterialization(

@@ -25,9 +25,11 @@ from tokassets.assets.records import (
 from tokassets.assets.resource import RecipeResource, graph_of
 from tokassets.core.errors import TokassetsError
 from tokassets.core.manifest import fingerprint
+from tokassets.core.outcome import Made
 from tokassets.core.pool import InlinePool
 from tokassets.core.stage import Context
-from tokassets.engine.graph import Freshness, Graph, freshness
+from tokassets.engine.freshness import Freshness, freshness, outcome_of, reusable
+from tokassets.engine.graph import Graph
 from tokassets.sources.stage import SourceStage
 
 _SECONDS = 15
@@ -54,6 +56,7 @@ def _tick(
 ) -> dg.SensorResult | dg.SkipReason:
     try:
         graph = graph_of(resource)
+        graph.validate_against_files()
     except TokassetsError as error:
         broken = dict.fromkeys(names.keys, Freshness("stale", [str(error)]))
         records = Recorded(context.instance, names, names.keys)
@@ -94,11 +97,11 @@ def _built_elsewhere(
     """The events of a fresh build that this instance did not see, or saw fail afterwards."""
     stage = graph.stages[key]
     partitions = [*range(graph.partitions if stage.is_partitioned else 1)]
-    plan = stage.plan(context, partitions)
-    with plan.resources:
-        outcome = None if plan.items else plan.commit([])
-    if outcome is None or outcome.manifest.fingerprint != fingerprint_of(graph, key):
+    resolved = stage.resolve(context)
+    manifest = reusable(context, stage, resolved)
+    if manifest is None or manifest.fingerprint != fingerprint_of(graph, key):
         return []
+    outcome = outcome_of(stage, resolved, Made(manifest, new_units=()), partitions)
     outcome.facts = context.ref(stage).facts
     metadata = metadata_by_partition(stage, context, outcome, partitions)
     return materializations(names, stage, metadata, whole_tags(names, outcome.manifest.fingerprint))

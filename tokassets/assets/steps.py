@@ -18,8 +18,9 @@ from tokassets.assets.records import (
 )
 from tokassets.assets.resource import runner_of
 from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.core.outcome import Outcome
 from tokassets.core.printable import message_of, spelled
-from tokassets.core.stage import Outcome, Stage
+from tokassets.core.stage import AnyStage
 from tokassets.engine.runner import CheckError, Runner
 
 # The executors under which one runner serves every step, so that their tasks can overlap.
@@ -29,12 +30,12 @@ _UNJUDGED = "Not judged, since other partitions are not built."
 
 
 def define_asset(
-    stage: Stage[Any], names: Namespace, failures: dict[str, Exception] | None = None
+    stage: AnyStage, names: Namespace, failures: dict[str, Exception] | None = None
 ) -> dg.AssetsDefinition:
     """Whatever stopped its last attempt is also kept in `failures`."""
     key, failures = names.keys[stage.key], {} if failures is None else failures
 
-    def dependency(upstream: Stage[Any]) -> dg.AssetDep:
+    def dependency(upstream: AnyStage) -> dg.AssetDep:
         fans_in = upstream.is_partitioned and not stage.follows_partitions
         mapping = dg.AllPartitionMapping() if fans_in else None
         return dg.AssetDep(names.keys[upstream.key], partition_mapping=mapping)
@@ -52,7 +53,7 @@ def define_asset(
         dg.asset,
         key=key,
         description=stage.describe(),
-        deps=[*map(dependency, [*stage.inputs, *stage.shown_after]), *outside],
+        deps=[*map(dependency, names.graph.drawn_inputs[stage.key]), *outside],
         group_name=names.name("tokassets"),  # one, since the UI folds several out of sight
         kinds={stage.prefix},  # the graph shows only the last part of a key
         partitions_def=names.partitions if stage.is_partitioned else None,
@@ -100,7 +101,7 @@ def _materialize(
     behind: list[int] = []
     if len(asked) < len(every):
         outcome, shown, behind = _catch_up(context.instance, runner, stage, names, asked)
-    for warning in stage.warnings(outcome):
+    for warning in outcome.warnings:
         context.log.warning(spelled(warning))
     fingerprint = outcome.manifest.fingerprint
     is_whole = outcome.is_complete and shown >= set(every)
@@ -146,7 +147,7 @@ def _runner(context: dg.AssetExecutionContext, names: Namespace) -> Runner:
 def _catch_up(
     instance: dg.DagsterInstance,
     runner: Runner,
-    stage: Stage[Any],
+    stage: AnyStage,
     names: Namespace,
     asked: list[int],
 ) -> tuple[Outcome[Any], set[int], list[int]]:
@@ -163,13 +164,13 @@ def _catch_up(
     if outcome.is_complete or (is_other_build and not stage.follows_partitions):
         outcome = runner.build(stage.key)
     is_news = outcome.is_complete and (
-        is_other_build or any(t.built for t in outcome.shares.values())
+        is_other_build or any(t.built for t in outcome.tallies.values())
     )
     return outcome, {*asked, *others}, others if is_news else []
 
 
 def _verdict(
-    instance: dg.DagsterInstance, runner: Runner, stage: Stage[Any], names: Namespace
+    instance: dg.DagsterInstance, runner: Runner, stage: AnyStage, names: Namespace
 ) -> dg.AssetCheckEvaluation:
     """What has just been built is as far behind as its inputs were last found to be."""
     if not runner.outcomes[stage.key].is_complete:
@@ -191,7 +192,7 @@ def _as_result(verdict: dg.AssetCheckEvaluation) -> dg.AssetCheckResult:
     )
 
 
-def _check_results(stage: Stage[Any], problems: dict[str, str | None]) -> list[dg.AssetCheckResult]:
+def _check_results(stage: AnyStage, problems: dict[str, str | None]) -> list[dg.AssetCheckResult]:
     severity = dg.AssetCheckSeverity
     return [
         dg.AssetCheckResult(

@@ -19,12 +19,12 @@ from tokassets.cli.terminal import in_bytes, in_time, print_json, scaled, tabula
 from tokassets.core.errors import RecipeError, TokassetsError
 from tokassets.core.pool import Progress, WorkUnit, listening
 from tokassets.core.printable import Lines, message_of, spelled
+from tokassets.core.stage import of_kind
 from tokassets.engine.api import figures_of
 from tokassets.engine.graph import Graph
 from tokassets.engine.runner import Runner
-from tokassets.exports.stage import ExportStage
 from tokassets.history.builds import find_build_or_copy
-from tokassets.history.like import build_like
+from tokassets.history.like import rebuild_of, require_inputs
 from tokassets.shards.stage import ShardsStage
 
 _SECONDS_BETWEEN_LINES = 10
@@ -86,10 +86,12 @@ def run_build(
     selected = graph.with_upstream([*keys, model.key] if model else keys or graph.stages)
     if not selected:
         raise RecipeError(f"{graph.file} declares nothing to build. See `tokassets init`.")
+    if model:
+        graph = Graph(graph.file, rebuild=rebuild_of(graph, model))
     home = dagster_home(graph.file)
     with Runner(graph, graph.open_pool(workers)) as runner, showing_progress():
         if model:
-            build_like(graph, model, runner.context.pool)
+            require_inputs(graph, model, runner.context.pool)
         runner.expect(selected)
         from tokassets.assets.instance import launch, open_instance
 
@@ -99,7 +101,7 @@ def run_build(
         with open_instance(home) as instance:
             launched = launch(runner, selected, instance)
     outcomes = runner.outcomes
-    warnings = {key: graph.stages[key].warnings(outcome) for key, outcome in outcomes.items()}
+    warnings = {key: outcome.warnings for key, outcome in outcomes.items()}
     said: set[str] = set()
     for key, own in warnings.items():
         for warning in (warning for warning in own if warning not in said):
@@ -110,7 +112,7 @@ def run_build(
     if model:
         require_same(graph, model)
     assets = {key: figures_of(graph.stages[key], outcomes[key]) for key in selected}
-    pieces = [asset for key, asset in assets.items() if isinstance(graph.stages[key], ShardsStage)]
+    pieces = [assets[stage.key] for stage in of_kind(ShardsStage, map(graph.stage, selected))]
     summary: dict[str, Any] = {
         "run_id": launched.run_id,
         "seconds": round(time.perf_counter() - started, 3),
@@ -120,11 +122,7 @@ def run_build(
     if as_json:
         print_json(summary | {"materialized": launched.keys, "assets": assets})
     else:
-        usages = {
-            key: stage.usage(outcomes[key].manifest)
-            for key in selected
-            if isinstance(stage := graph.stages[key], ExportStage)
-        }
+        usages = {key: graph.stages[key].usage(outcomes[key].manifest) for key in selected}
         _print_summary(graph, assets, summary, usages)
 
 

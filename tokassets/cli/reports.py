@@ -16,8 +16,9 @@ from tokassets.core.pool import LocalPool
 from tokassets.core.printable import spelled
 from tokassets.core.store import Store
 from tokassets.engine.estimate import estimate_build
+from tokassets.engine.freshness import freshness
 from tokassets.engine.garbage import collect
-from tokassets.engine.graph import KINDS, Graph, freshness
+from tokassets.engine.graph import KINDS, Graph
 from tokassets.engine.verify import verify_folder, verify_key
 from tokassets.exports.format import FORMATS
 from tokassets.history.reading import ReadStage
@@ -95,6 +96,8 @@ def print_plan(graph: Graph, as_json: bool) -> None:
         tabulate(header, rows, right=header[1:5])
         if hidden := len(mixture["buckets"]) - len(shown):
             print(f"and {hidden:,} more that need fewer passes, which --json lists.")
+        if unknown := mixture["known_once_tokenized"]:
+            print(f"What is left out as {', '.join(unknown)} is known once tokenized.")
         _print_fields(mixture)
     print()
     for name, packing in report["packings"].items():

@@ -12,7 +12,7 @@ from tokassets.core.printable import spelled
 from tokassets.engine.find import Occurrence, find, overlaps_of
 from tokassets.engine.graph import Graph
 from tokassets.overlaps.manifest import TOO_SHORT, ItemsManifest, Overlap, lines_in
-from tokassets.overlaps.stage import heading_of, summary_of
+from tokassets.overlaps.stage import heading_of, sightings_table
 from tokassets.sources.folders import some
 
 _MOST_SHOWN = 20
@@ -71,7 +71,7 @@ def print_overlaps(graph: Graph, key: str, as_json: bool) -> None:
         _print_passage(heading_of(overlap), overlap)
     if count := sum(one.documents for one in manifest.details.sightings):
         print(_rest(count).strip() + "\n" * (count > _MOST_SHOWN))
-    rows = summary_of(manifest)
+    rows = sightings_table(manifest)
     header = [name.capitalize() for name in rows[0]]
     tabulate(header, ([*row.values()] for row in rows), right=header[2:])
     for name, folder in manifest.benchmark_folders.items():

@@ -23,6 +23,7 @@ _EXTRAS = {
     "s3": ("s3fs",),
     "azure": ("adlfs",),
     "dask": ("distributed",),
+    "delta": ("deltalake",),
     "models": ("torch", "accelerate"),
 }
 T = TypeVar("T")
@@ -210,3 +211,11 @@ def retrying(action: Callable[[], T], doing: str) -> T:
             f"Gave up {doing} after {ATTEMPTS} attempts: {reason_of(error)}. Finished work is "
             "kept; build again when the service is back."
         ) from error
+
+
+class BadFile(Exception):
+    """The rest of a file cannot be read, so skipping would lose an unknown number of rows."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line

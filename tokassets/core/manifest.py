@@ -159,8 +159,8 @@ class Manifest:
         if checked and content.pop("checksum", None) != fingerprint("manifest", content=content):
             raise DataError(f"{where} was altered. Delete it and build again.")
         try:
-            return cast(Self, adapter_of(kind).validate_python(content))
-        except ValidationError as error:
+            return cast(Self, adapter_of(kind).validate_python(kind.upgraded(content)))
+        except (ValidationError, KeyError, TypeError) as error:
             raise DataError(f"{where} is not a tokassets manifest.") from error
 
     @classmethod
@@ -206,6 +206,19 @@ class Manifest:
         """The shards that it points into."""
         return []
 
+    def annotation_files(self) -> list[str]:
+        """Return the files of the annotations that are kept for as long as it is."""
+        return []
+
+    def made_files(self) -> list[str]:
+        """Return every file of the store that making it writes, and so can replace."""
+        return [f"{self.folder}/{name}" for name in self.files]
+
+    @classmethod
+    def upgraded(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Return the JSON of a manifest of any earlier version in the shape of the present one."""
+        return content
+
     def unlisted_files(self) -> dict[str, bool]:
         """Its files that have no checksum, and whether each must be there."""
         return {}
@@ -233,7 +246,7 @@ def damaged_file(store: Store, name: str) -> DamagedError:
 def read_listed(store: Store, folder: str, name: str, record: FileRecord) -> bytes:
     """A file of an object, checked against its record."""
     with suppress(FileNotFoundError):
-        if record_of(content := store.read(f"{folder}/{name}")) == record:
+        if record_of(content := store.read(f"{folder}/{name}".lstrip("/"))) == record:
             return content
     raise damaged_file(store, f"{folder}/{name}")
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, get_args
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic.fields import FieldInfo
 
 _NUMBER = r"[-+]?(?:\.\d+|\d+(?:\.\d*)?)(?:[eE][-+]?\d{1,3})?"
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -141,6 +142,11 @@ class Settings(pydantic.BaseModel):
     def variant_for(cls, value: Any) -> type["Settings"]:
         """The subclass that has the keys of `value`, where they depend on one of its settings."""
         return cls
+
+    @classmethod
+    def declared_fields(cls) -> dict[str, FieldInfo]:
+        """Return every setting that the group takes, by name."""
+        return cls.model_fields
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the recipe sets to something."""

@@ -46,7 +46,7 @@ _TRAILER = struct.Struct("<QQ8s")
 _CHUNK_BYTES = 16 * BLOCK_BYTES
 _SPOOL_BYTES = 8 << 20
 OPEN_COST_BYTES = 32 << 10  # what opening a shard costs, as bytes read
-_VERIFY_BYTES = 64 << 20  # in one task
+VERIFY_BYTES = 64 << 20  # in one task
 
 
 def shard_name(fingerprint: str) -> str:
@@ -252,7 +252,7 @@ class Shard:
 def damaged_shards(store: Store, pool: Pool, links: Iterable[ShardLink]) -> list[DamagedError]:
     """Read the shards whole."""
     distinct = list({link.fingerprint: link for link in links}.values())
-    groups = grouped(distinct, [link.size + OPEN_COST_BYTES for link in distinct], _VERIFY_BYTES)
+    groups = grouped(distinct, [link.size + OPEN_COST_BYTES for link in distinct], VERIFY_BYTES)
     return [error for errors in pool.map(partial(_verify, store), groups) for error in errors]
 
 

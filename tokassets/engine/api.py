@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokassets.core.errors import RecipeError, without_credentials
+from tokassets.core.outcome import Outcome
 from tokassets.core.printable import spelled
 from tokassets.core.settings import no_such
-from tokassets.core.stage import Outcome, Stage
+from tokassets.core.stage import AnyStage
 from tokassets.engine.graph import Graph
 from tokassets.engine.recipe_file import Given
 from tokassets.engine.runner import Runner
@@ -52,13 +53,13 @@ def path(recipe: Given, key: str) -> str:
     return Graph(recipe).path(key)
 
 
-def figures_of(stage: Stage[Any], outcome: Outcome[Any]) -> dict[str, Any]:
-    shares = outcome.shares.values()
+def figures_of(stage: AnyStage, outcome: Outcome[Any]) -> dict[str, Any]:
+    shares = outcome.tallies.values()
     figures = {name: sum(getattr(share, name) for share in shares) for name in _FIGURES}
     return figures | {
         "dropped": {reason: vars(n) for reason, n in outcome.manifest.ledger.dropped.items()},
         "seconds": round(outcome.seconds, 3),
         "fingerprint": outcome.manifest.fingerprint,
         "path": without_credentials(stage.location(outcome.manifest.folder)),
-        "warnings": stage.warnings(outcome),
+        "warnings": [*map(stage.project.redact, outcome.warnings)],
     }

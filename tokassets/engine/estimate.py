@@ -1,6 +1,7 @@
 """What a build would need and give: exact where shards exist, else estimated from a sample."""
 
 import math
+import tempfile
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 from tokassets.core.errors import TokassetsError
 from tokassets.core.pool import Pool, usable_cores
 from tokassets.core.shard_file import ENTRY
-from tokassets.core.stage import Context
+from tokassets.core.stage import Context, of_kind
+from tokassets.core.store import Store
 from tokassets.engine.forecast import EncodedSample, SourceForecast
-from tokassets.engine.graph import Graph, freshness
+from tokassets.engine.freshness import freshness
+from tokassets.engine.graph import Graph
 from tokassets.engine.sampling import sample_source
 from tokassets.engine.supplies import MixtureForecast, exact_forecast, sampled_forecast
 from tokassets.exports.stage import ExportStage
-from tokassets.mixtures.distribution import Distribution
 from tokassets.mixtures.manifest import Sizes
 from tokassets.mixtures.settings import MAX_PASSES, MAX_SIZE
 from tokassets.mixtures.stage import MixtureStage
@@ -26,9 +28,11 @@ from tokassets.rows.spans import DOCUMENT
 from tokassets.shards.manifest import ShardsManifest
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.inventory import Inventory
-from tokassets.sources.stage import SourceStage
+from tokassets.sources.reader import Corpus
+from tokassets.sources.stage import SourceStage, views_needed
 from tokassets.tokenizers.encoder import Encoder
 from tokassets.tokenizers.frozen import Frozen
+from tokassets.tokenizers.stage import freeze
 
 Report = dict[str, Any]
 
@@ -44,47 +48,61 @@ _MOST_SHORTAGES = 8
 
 def estimate_build(graph: Graph, pool: Pool) -> Report:
     """It freezes the tokenizers, and leaves nothing else in the store."""
+    graph.validate_against_files()
+    with tempfile.TemporaryDirectory(prefix="tokassets-") as folder:
+        return _estimate(graph, pool, Store(folder))
+
+
+def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
     warnings: list[str] = []
     stages, context = graph.entries(MixtureStage), Context(pool)
-    frozen, engines, estimates, inventories, sources, sampled = {}, {}, {}, {}, {}, 0
+    tokenizers, frozen, engines = {}, {}, {}
     for tokenizer in dict.fromkeys(stage.tokenizer for stage in stages.values()):
-        plan = tokenizer.plan(Context(pool), [0])
-        with plan.resources:
-            outcome = plan.commit([])
-        frozen[tokenizer] = Frozen.of(graph.store, outcome.manifest)
-        engines[tokenizer] = str(outcome.facts["engine"])
-        warnings += outcome.manifest.warnings
+        tokenizers[tokenizer.key], _ = freeze(tokenizer.request(), graph.store)
+        frozen[tokenizer] = Frozen.of(graph.store, tokenizers[tokenizer.key])
+        engines[tokenizer], _ = tokenizer.admit(frozen[tokenizer], pool)
+        warnings += tokenizers[tokenizer.key].warnings
     built = [other.key for stage in stages.values() for other in stage.inputs if other.ref()]
     states = freshness(graph, built) if built else {}
     fresh = {key for key, state in states.items() if state.state == "fresh"}
-    excluded = {entry for stage in stages.values() for entry in stage.settings.exclude or []}
-    for key, shards in graph.stages.items():
-        if not isinstance(shards, ShardsStage):
-            continue
-        source, own = shards.source, frozen[shards.tokenizer]
-        inventories[source.name] = inventory = source.pin(pool, identify=False)
-        encoder = source.corpus(inventory.origin).kind.encoder(own, engines[shards.tokenizer])
-        manifest = context.manifest(shards) if key in fresh else None
-        estimates[key], read = _forecast(
-            source, inventory, encoder, manifest, source.name in excluded
+
+    estimates, inventories, sources, sampled = {}, {}, {}, 0
+    trained_part = set()  # the sources of which only the training files are sampled
+    for shards in of_kind(ShardsStage, graph.stages.values()):
+        source, tokenizer = shards.source, shards.tokenizer
+        views = views_needed(graph, source.name, tokenized_only=True)
+        inventories[source.name] = inventory = source.pin(pool, views[0], identify=False)
+        corpus = source.corpus(inventory.origin)
+        encoder = corpus.kind.encoder(frozen[tokenizer], engines[tokenizer])
+        manifest = context.manifest(shards) if shards.key in fresh else None
+        sample, unfiltered, read = _samples(
+            corpus, inventory, encoder, manifest is None, "whole" in views
         )
-        sampled += read
-        sources[key] = _source(source, inventory, estimates[key], own.dtype)
+        shard = sample.as_shard(samples, corpus, frozen[tokenizer])
+        estimate = SourceForecast(corpus.kind, sample, unfiltered, _sizes(manifest), shard)
+        estimates[shards.key], sampled = estimate, sampled + read
+        sources[shards.key] = _source(source, inventory, estimate, frozen[tokenizer].dtype)
+        if inventory.has_held_out and views[0] == "training":
+            trained_part.add(source.name)
         warnings += inventory.warnings
-        if source.settings.hub and not sources[key]["license"]:
+        if source.settings.hub and not sources[shards.key]["license"]:
             warnings.append(f"Source {source.name!r} states no licence; add `license:`.")
+
     mixtures = {}
     for name, stage in stages.items():
-        framing = stage.framing(frozen[stage.tokenizer])
-        used = {source: estimates[shards.key] for source, shards in stage.shards.items()}
-        forecast = sampled_forecast(stage, framing, used)
+        # A sample lacks the test files that training leaves out, and that an exclusion has.
+        unsampled = {use.source for use in stage.source_uses if use.view == "whole"} & trained_part
+        usable = {k: e for k, e in estimates.items() if e.shard.corpus.name not in unsampled}
+        forecast = sampled_forecast(stage, tokenizers, usable)
         if all(other.key in fresh for other in stage.inputs):
             with suppress(OSError, TokassetsError):  # a read-only store has no room to sort in
                 forecast = exact_forecast(stage, context, forecast, warnings)
-        mixtures[name] = _mixture(forecast, inventories)
+        mixtures[name], distributions = _mixture(forecast, inventories), forecast.distributions
+        if stage.fields and stage.fields.key in fresh:
+            distributions = context.manifest(stage.fields).details.distributions
         mixtures[name]["fields"] = {
-            source: {field: asdict(spread) for field, spread in own.items()}
-            for source, own in _fields(stage, context, fresh, used).items()
+            source: {field: asdict(spread) for field, spread in by_field.items()}
+            for source, by_field in distributions.items()
         }
         warnings += [
             f"No row of source {source!r} that was read has the field {field!r}."
@@ -128,31 +146,29 @@ def _stored_bytes(inventory: Inventory) -> int:
     return sum(piece.size for piece in inventory.pieces)
 
 
-def _forecast(
-    source: SourceStage,
-    inventory: Inventory,
-    encoder: Encoder,
-    shards: ShardsManifest | None,
-    is_excluded: bool,
-) -> tuple[SourceForecast, int]:
-    """With the bytes that were read for it."""
-    corpus, size = source.corpus(inventory.origin), _stored_bytes(inventory)
-    corpus = replace(corpus, fields=tuple(sorted(source.fields)))
+def _samples(
+    corpus: Corpus, inventory: Inventory, encoder: Encoder, is_unbuilt: bool, is_excluded: bool
+) -> tuple[EncodedSample, EncodedSample | None, int]:
+    """Return a sample, one without the source's conditions if it is needed, and the bytes read."""
+    size = _stored_bytes(inventory)
     budget = int(np.clip(size * _SAMPLE_SHARE, *_SAMPLE_BYTES))
     if is_excluded and size <= _EXCLUDED_BYTES:
         budget = size
     sample = sample_source(corpus, inventory.pieces, budget)
-    built, unfiltered, read = None, None, sample.bytes_read
-    if shards:
-        written, trained = shards.ledger.written, sum(s.trained for s in shards.details.shards)
-        built = Sizes(written.rows, written.tokens, trained)
-    elif (corpus.source.keep or corpus.source.drop) and not sample.is_whole:
+    unfiltered, read = None, sample.bytes_read
+    if is_unbuilt and (corpus.source.keep or corpus.source.drop) and not sample.is_whole:
         corpus = replace(corpus, source=corpus.source.model_copy(update=_UNFILTERED))
         everything = sample_source(corpus, inventory.pieces, budget)
         unfiltered = EncodedSample(everything, encoder, size)
         read += everything.bytes_read
-    encoded = EncodedSample(sample, encoder, size)
-    return SourceForecast(source.kind, encoded, unfiltered, built), read
+    return EncodedSample(sample, encoder, size), unfiltered, read
+
+
+def _sizes(shards: ShardsManifest | None) -> Sizes | None:
+    if shards is None:
+        return None
+    written, trained = shards.ledger.written, sum(s.trained for s in shards.details.shards)
+    return Sizes(written.rows, written.tokens, trained)
 
 
 def _source(stage: SourceStage, inventory: Inventory, source: SourceForecast, dtype: str) -> Report:
@@ -200,23 +216,10 @@ def _mixture(forecast: MixtureForecast, inventories: dict[str, Inventory]) -> Re
         "unit": demand.mixture.unit,
         "buckets": buckets,
         "thresholds": forecast.thresholds,
+        "known_once_tokenized": [*forecast.unknown],
         "steps": round(totals["tokens"] / STEP_TOKENS, 1),
         "step_tokens": STEP_TOKENS,
         "bytes_to_store": round(totals["documents"] * DOCUMENT.itemsize),
-    }
-
-
-def _fields(
-    stage: MixtureStage, context: Context, fresh: set[str], sources: dict[str, SourceForecast]
-) -> dict[str, dict[str, Distribution]]:
-    """By source and field."""
-    if stage.fields and stage.fields.key in fresh:
-        return context.manifest(stage.fields).details.distributions
-    return {
-        source: {
-            n: sources[source].sample.distribution(stage.shards[source].source, n) for n in own
-        }
-        for source, own in stage.settings.fields().items()
     }
 
 
@@ -253,7 +256,7 @@ def _shortages(stage: MixtureStage, buckets: Report, forecast: MixtureForecast) 
     warnings = []
     for (label, bucket), own in zip(buckets.items(), forecast.buckets, strict=True):
         left = own.left
-        has = f"{left.low:,}" + f" to {left.high:,}" * (left.low < left.high)
+        has = f"{left.low:,} to {left.high:,}" if left.low < left.high else f"{left.low:,}"
         remedy = "raise its `max_passes` or `limit`, or lower `size`"
         if bucket["may_be_enough"]:
             covered = {key for other in stage.inputs for key in other.upstream}

@@ -2,24 +2,27 @@
 
 import math
 import time
+import uuid
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Self
 
 import numpy as np
 
+from tokassets.core.shard_file import Footer, writing_shard
+from tokassets.core.store import Store
 from tokassets.engine.sampling import SourceSample
-from tokassets.mixtures.candidates import Candidates, FieldBlocks, Flags
-from tokassets.mixtures.distribution import Distribution, FieldTally
+from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.manifest import Sizes, sums_by
 from tokassets.mixtures.settings import Unit
 from tokassets.rows.gather import Framing
 from tokassets.rows.spans import Integers
-from tokassets.shards.tasks import entries_of
+from tokassets.shards.annotations import AnnotatedShard
+from tokassets.shards.tasks import entries_of, summary_for
 from tokassets.sources.kinds import DocumentKind
-from tokassets.sources.reader import Batch
-from tokassets.sources.stage import SourceStage
+from tokassets.sources.pieces import Piece
+from tokassets.sources.reader import Batch, Corpus
 from tokassets.tokenizers.encoder import Encoder
+from tokassets.tokenizers.frozen import Frozen
 
 _SIGMAS = 3
 _EVEN_FACTOR = 1.02  # the least error granted to a sample of even windows
@@ -51,18 +54,27 @@ class EncodedSample:
         self.scale = source_bytes / max(1, sample.bytes_covered)
         self.seconds = (time.process_time() - started) * self.scale  # for the whole source
         counts, self._covered = np.array(sample.parts, dtype=np.int64).reshape(-1, 2).T
-        parts = np.repeat(np.arange(len(counts)), counts).tolist()  # stand in for their rows
-        self._entries = entries_of(encoder, Batch(parts, sample.documents), encoded)
-        self._values = [sample.values[place] for place in np.flatnonzero(encoded.lengths)]
-        self.texts = self._entries["hash_high"]
+        self._parts = np.repeat(np.arange(len(counts)), counts)[encoded.lengths > 0]
+        self.entries = entries_of(encoder, Batch(sample.rows, sample.documents), encoded)
+        self._encoded = encoded
+        self._pieces = sample.pieces
         self.is_whole = sample.is_whole
         self._has_mask = encoded.mask is not None
         self._is_even = sample.is_even
         # Its independent looks at what a filter keeps: none if it read only the starts of files.
         self.looks = int(np.count_nonzero(counts)) * sample.is_even
 
+    def as_shard(self, store: Store, corpus: Corpus, frozen: Frozen) -> AnnotatedShard:
+        """Write it to `store` as a real shard, which filters and annotations can read."""
+        name = uuid.uuid4().hex
+        footer = Footer(name, frozen.dtype, self._has_mask, rows=sum(n for _, n in self._pieces))
+        with writing_shard(store, footer) as writer:
+            writer.append(self.entries, self._encoded.ids, self._encoded.mask)
+        summary = summary_for(writer, Piece("(sample)", 0, 0, name))
+        return AnnotatedShard(store, corpus, frozen, summary, self._pieces)
+
     def sizes(self, unit: Unit, framing: Framing) -> Integers:
-        entries = self._entries
+        entries = self.entries
         if unit == "documents":
             return np.ones(len(entries), dtype=np.int64)
         sizes = entries["length" if unit == "tokens" else "trained"].astype(np.int64)
@@ -70,26 +82,9 @@ class EncodedSample:
             sizes += entries["first"] != framing.begin
         return sizes + (framing.end is not None)
 
-    def candidates(self, source: SourceStage, framing: Framing) -> Candidates:
-        @cache
-        def blocks(name: str) -> FieldBlocks:
-            from tokassets.sources.values import FieldBlock
-
-            values = [own[sorted(source.fields).index(name)] for own in self._values]
-            return [(FieldBlock.of(values), np.arange(len(values)))]
-
-        lengths, are_pairs = self.sizes("tokens", framing), source.kind.is_pair
-        return Candidates(source.name, self._entries, lengths, blocks, are_pairs)
-
-    def distribution(self, source: SourceStage, name: str) -> Distribution:
-        """Scaled to the whole source."""
-        tally, own = FieldTally(), self.candidates(source, Framing("", None, None, False))
-        tally.add(own.blocks(name), np.round(own.lengths * self.scale).astype(np.int64))
-        return tally.distribution()
-
     def total(self, unit: Unit, framing: Framing) -> Spread:
         """Of the whole source. The error is that of a ratio, with the parts as the sample."""
-        by_part = sums_by(self._entries["row"], self.sizes(unit, framing), len(self._covered))
+        by_part = sums_by(self._parts, self.sizes(unit, framing), len(self._covered))
         seen = int(by_part.sum())
         if self.is_whole:
             return Spread.exactly(seen)
@@ -110,6 +105,7 @@ class SourceForecast:
     sample: EncodedSample
     unfiltered: EncodedSample | None  # without `keep` and `drop`, where their share is in doubt
     built: Sizes | None  # of its shards, if they are fresh
+    shard: AnnotatedShard  # the sample, in a temporary store
 
     def framed(self, framing: Framing) -> Framing:
         return framing if self.kind.takes_markers else replace(framing, begin=None, end=None)

@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokassets.core.annotations import ANNOTATIONS
 from tokassets.core.errors import DamagedError, DataError
 from tokassets.core.leases import holding, leases
 from tokassets.core.manifest import MANIFEST, OBJECT_KINDS, Manifest
@@ -22,7 +23,18 @@ from tokassets.exports.folder import ElsewhereManifest
 _OBJECT = re.compile(r"((\w+)/(?:\w+/)?[0-9a-f]{32})/(.+)")
 _REF = re.compile(r"(refs/[^/]+)/(.+)/([0-9a-f]{32})\.json")
 _PIN = re.compile(rf"refs/[^/]+/{PINS}/.+\.json")
-_OTHER_FOLDERS = ("refs", "shards", "receipts", "previews", "leases", PARTIAL)
+_ANNOTATION = re.compile(rf"{ANNOTATIONS}/\w\w/[0-9a-f]{{32}}\.arrows")
+_OLD_TEXT_HASHES = "seen/texts"  # where format 3 kept them
+_OTHER_FOLDERS = (
+    "refs",
+    "shards",
+    ANNOTATIONS,
+    _OLD_TEXT_HASHES,
+    "receipts",
+    "previews",
+    "leases",
+    PARTIAL,
+)
 
 Candidate = tuple[str, str, list[str]]  # what, why, and its files, which may be gone already
 
@@ -143,14 +155,17 @@ def _unneeded(graph: Graph, sizes: dict[str, int], products: bool) -> Iterator[C
     waiting += [folder for pin in filter(None, pins) for folder in pin.folders.values()]
     live: set[str] = set()
     live_shards: set[str] = set()
+    live_annotations: set[str] = set()
     while waiting:
         if (folder := waiting.pop()) not in live:
             stand_in = f"{ElsewhereManifest.KIND}/{folder.rpartition('/')[2]}"
             live |= {folder}
-            waiting += [stand_in] * (stand_in in files)
+            if stand_in in files:
+                waiting.append(stand_in)
             if manifest := manifests.get(folder):
                 waiting += manifest.lineage()
                 live_shards |= _shard_names(store, manifest)
+                live_annotations.update(manifest.annotation_files())
     dead = [folder for folder in files if folder not in live]
     shards: set[str] = set()
     for manifest in filter(None, map(manifests.get, dead)):
@@ -158,6 +173,14 @@ def _unneeded(graph: Graph, sizes: dict[str, int], products: bool) -> Iterator[C
             shards |= _shard_names(store, manifest)
     # Shards go before the manifests that own them, so that a stopped collection can be finished.
     yield "shards", "of pieces that no recipe has now", sorted(shards - live_shards)
+    annotations = [
+        n for n in sizes if _ANNOTATION.fullmatch(n) or n.startswith(f"{_OLD_TEXT_HASHES}/")
+    ]
+    yield (
+        ANNOTATIONS,
+        "that no mixture reads now",
+        [n for n in annotations if n not in live_annotations],
+    )
     for folder in dead:
         name = folder.rpartition("/")[2]
         caches = [f"receipts/{name}/{receipt}" for receipt in store.sizes(f"receipts/{name}")]

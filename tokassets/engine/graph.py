@@ -1,18 +1,19 @@
-"""The whole recipe, its stages as a graph, and whether each is up to date."""
+"""The whole recipe, and its stages as a graph."""
 
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
-from typing import Annotated, Any, Literal, Self
+from operator import methodcaller
+from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from tokassets.core.cluster import DaskPool
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.core.errors import DataError, RecipeError
 from tokassets.core.pool import LocalPool, Pool
 from tokassets.core.printable import Lines, spelled
 from tokassets.core.settings import (
@@ -25,7 +26,7 @@ from tokassets.core.settings import (
     at_most,
     no_such,
 )
-from tokassets.core.stage import Context, Project, Stage
+from tokassets.core.stage import AnyStage, Project, Rebuild
 from tokassets.engine.recipe_file import Given, RecipeFile, Where, explain
 from tokassets.exports.format import Export
 from tokassets.exports.stage import ExportStage
@@ -39,7 +40,6 @@ from tokassets.models.settings import Evaluation, Model
 from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.rows.dataset import Dataset
-from tokassets.rows.stage import IndexStage
 from tokassets.rows.stream import IndexManifest
 from tokassets.sources.settings import Source
 from tokassets.sources.stage import SourceStage
@@ -50,7 +50,7 @@ MAX_PARTITIONS = 64
 MAX_WORKERS = 512
 _FEWER_WORKERS = "each is a process on this machine, so give no more than it has cores"
 # Each has its `section` among the fields of `Recipe`. Other stages exist as the inputs of these.
-KINDS: list[type[Stage[Any]]] = [
+KINDS: list[type[AnyStage]] = [
     TokenizerStage,
     SourceStage,
     MixtureStage,
@@ -60,7 +60,6 @@ KINDS: list[type[Stage[Any]]] = [
     EvaluationStage,
 ]
 _MOST_PROBLEMS = 10
-State = Literal["fresh", "stale", "partial", "missing"]
 
 
 class Schedule(Settings):
@@ -164,35 +163,39 @@ class Recipe(Settings):
 class Graph(Project):
     """Making one reads the recipe and nothing else."""
 
-    def __init__(self, given: Given = None, instead: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        given: Given = None,
+        instead: Mapping[str, Any] | None = None,
+        rebuild: Rebuild | None = None,
+    ) -> None:
         """`given` is a recipe, its folder or its content. `instead` replaces top-level settings."""
-        document = RecipeFile(given)
+        self._document = document = RecipeFile(given)
         document.expanded |= instead or {}
-
-        def refuse(problems: Iterable[tuple[Where, str]]) -> None:
-            if first := list(islice(problems, _MOST_PROBLEMS)):
-                lines = (spelled(document.describe(*problem)) for problem in first)
-                raise RecipeError(Lines("\n".join(lines)))
-
+        refuse = self._refuse
         try:
             self.recipe = recipe = Recipe.model_validate(document.expanded)
         except ValidationError as error:
             refuse(explain(error.errors(), Recipe, document.expanded))
-        super().__init__(document.file, recipe.store, recipe.name, recipe.partitions)
+        super().__init__(
+            document.file, recipe.store, recipe.name, recipe.partitions, rebuild or Rebuild()
+        )
         self.redact = document.redactor
+        self.declared[ReadStage] = {
+            name: ReadStage(self, name, mixture.after)
+            for name, mixture in recipe.mixtures.items()
+            if mixture.after
+        }
         for kind in KINDS:
             self.declared[kind] = {
                 name: kind(self, name, settings, document.written[kind.section][name])
                 for name, settings in getattr(recipe, kind.section).items()
             }
-        mixtures = self.entries(MixtureStage).values()
-        reads = [
-            ReadStage(stage, stage.settings.after) for stage in mixtures if stage.settings.after
-        ]
-        refuse(filter(None, map(_linked, reads)))
         # A kind follows the links of those before it, so it waits until they are right.
         for entries in self.declared.values():
-            refuse(filter(None, map(_linked, entries.values())))
+            refuse(
+                problem for stage in entries.values() for problem in _problems_of(stage, _validate)
+            )
         refuse(self._sort())
         refuse(
             (("schedule", "select", place), no_such("asset", key, self.stages))
@@ -202,8 +205,8 @@ class Graph(Project):
 
     def _sort(self) -> list[tuple[Where, str]]:
         """Fills `stages`, or gives the circle that prevents it."""
-        stages: dict[str, Stage[Any]] = {}
-        for declared in (stage for entries in self.declared.values() for stage in entries.values()):
+        stages: dict[str, AnyStage] = {}
+        for declared in (stage for kind in KINDS for stage in self.declared[kind].values()):
             for stage in (*(s for s in declared.inputs if not s.section), declared):
                 stages.setdefault(stage.key, stage)
         order = TopologicalSorter({key: [s.key for s in stages[key].inputs] for key in stages})
@@ -213,15 +216,33 @@ class Graph(Project):
             cycle = [stages[key] for key in error.args[1] if stages[key].section]
             names = " -> ".join(stage.name for stage in cycle)
             return [((cycle[0].section, cycle[0].name), f"needs itself ({names})")]
-        shown = {key: [other.key for other in stage.inputs] for key, stage in stages.items()}
-        for stage in (stage for stage in stages.values() if stage.shown_after):
-            try:  # a mixture may continue from its own pinned build, which Dagster could not draw
-                edges = [*shown[stage.key], *(other.key for other in stage.shown_after)]
-                TopologicalSorter(shown | {stage.key: edges}).prepare()
-                shown[stage.key] = edges
-            except CycleError:
-                stage.shown_after = ()
         return []
+
+    def _refuse(self, problems: Iterable[tuple[Where, str]]) -> None:
+        if first := list(islice(problems, _MOST_PROBLEMS)):
+            lines = (spelled(self._document.describe(*problem)) for problem in first)
+            raise RecipeError(Lines("\n".join(lines)))
+
+    def validate_against_files(self) -> None:
+        """Finish validating the entries whose kinds of document only a source's files can tell."""
+        for entries in self.declared.values():
+            waiting = [stage for stage in entries.values() if not stage.kinds_are_stated]
+            validate = methodcaller("validate_documents")
+            self._refuse(problem for stage in waiting for problem in _problems_of(stage, validate))
+
+    @cached_property
+    def drawn_inputs(self) -> dict[str, list[AnyStage]]:
+        """Each stage's inputs, and its pinned ones unless they would close a circle."""
+        drawn = {key: [*stage.inputs] for key, stage in self.stages.items()}
+        for key, stage in self.stages.items():
+            if stage.pinned_inputs:
+                tried = drawn | {key: [*drawn[key], *stage.pinned_inputs]}
+                with suppress(CycleError):  # a mixture may continue from its own pinned build
+                    TopologicalSorter(
+                        {k: [s.key for s in inputs] for k, inputs in tried.items()}
+                    ).prepare()
+                    drawn = tried
+        return drawn
 
     @property
     def digests(self) -> dict[str, str]:
@@ -246,12 +267,18 @@ class Graph(Project):
         return LocalPool(workers or compute.workers)
 
 
-def _linked(stage: Stage[Any]) -> tuple[Where, str] | None:
+def _validate(stage: AnyStage) -> None:
+    stage.validate()
+    if stage.kinds_are_stated:
+        stage.validate_documents()
+
+
+def _problems_of(stage: AnyStage, validate: Callable[[AnyStage], None]) -> list[tuple[Where, str]]:
     try:
-        stage.link()
+        validate(stage)
     except SettingError as problem:
-        return (stage.section or MixtureStage.section, stage.name, *problem.where), str(problem)
-    return None
+        return [((stage.section or MixtureStage.section, stage.name, *problem.where), str(problem))]
+    return []
 
 
 def open_dataset(
@@ -269,7 +296,7 @@ def open_dataset(
         Graph(recipe_path),
         f"open_dataset reads mixture/NAME or packed/NAME, not {key}.",
     )
-    if "@" not in key and not isinstance(graph.stage(key), IndexStage):
+    if "@" not in key and not issubclass(graph.stage(key).manifest_type, IndexManifest):
         raise RecipeError(refusal)
     if fingerprint is not None and not re.fullmatch("[0-9a-f]{32}", fingerprint):
         raise DataError(f"The store has no complete build of {key} with fingerprint {fingerprint}.")
@@ -277,58 +304,3 @@ def open_dataset(
     if not isinstance(index := find_build(graph, name).manifest, IndexManifest):
         raise RecipeError(refusal)
     return Dataset(index.address(graph.store), split)
-
-
-@dataclass(frozen=True)
-class Freshness:
-    state: State
-    reasons: list[str]
-
-
-def freshness(graph: Graph, keys: Iterable[str] | None = None) -> dict[str, Freshness]:
-    """Of `keys` and their upstream. It lists the sources, and needs no cluster and no write."""
-    states: dict[str, Freshness] = {}
-    with closing(LocalPool(graph.recipe.compute.workers)) as pool:
-        context = Context(pool)
-        for key in graph.with_upstream(keys or graph.stages):
-            try:
-                states[key] = judge(context, graph.stages[key], states)
-            except TokassetsError as error:
-                states[key] = Freshness("stale", [str(error)])
-    return states
-
-
-def judge(context: Context, stage: Stage[Any], states: dict[str, Freshness]) -> Freshness:
-    """`states` has those of its inputs."""
-    ref = stage.ref()
-    behind = [other.key for other in stage.inputs if states[other.key].state != "fresh"]
-    inherited = list(
-        dict.fromkeys(
-            reason
-            for key in behind
-            for reason in (
-                states[key].reasons
-                if states[key].state == "stale"
-                else [f"{key} is {states[key].state}"]
-            )
-        )
-    )
-    manifest = stage.find(ref.folder) if ref else None
-    if ref and manifest:
-        rebuilt = [
-            f"{other.key} was rebuilt"
-            for other in stage.inputs
-            if not behind and context.ref(other).folder != ref.upstream.get(other.key)
-        ]
-        reasons = inherited or rebuilt or stage.outside_changes(context, manifest)
-        return Freshness("stale" if reasons else "fresh", reasons)
-    if ref:
-        return Freshness("partial", ["some of its files are missing, or it failed a check"])
-    if history := stage.project.refs.history(stage.key):
-        now, then = stage.setting_digests(), history[0].settings
-        changed = [name for name in now | then if now.get(name) != then.get(name)]
-        own = [f"{', '.join(changed)} changed in {stage.key}"] if changed else []
-        return Freshness("stale", own + inherited or ["settings changed upstream"])
-    if not behind and (progress := stage.unfinished(context)):
-        return Freshness("partial", [progress])
-    return Freshness("missing", ["never built"])

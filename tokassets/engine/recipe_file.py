@@ -227,11 +227,11 @@ def _wrong_value(error: ErrorDetails) -> str:
 def _unknown_key(where: Where, group: type[Settings], data: Any) -> str:
     parts = iter(where[:-1])
     for part in parts:
-        annotation = group.model_fields[str(part)].annotation
+        annotation = group.declared_fields()[str(part)].annotation
         group = next(groups_in(annotation))
         if re.match(r"(typing\.Optional\[)?dict\[", str(annotation)):
             next(parts, None)  # the entry's name
     group = group.variant_for(reduce(operator.getitem, where[:-1], data))
-    keys = [field.alias or name for name, field in group.model_fields.items()]
+    keys = [field.alias or name for name, field in group.declared_fields().items()]
     nearest = get_close_matches(str(where[-1]).lower(), keys, n=1, cutoff=0)[0]
     return f"unknown key; the nearest is `{nearest}`. The keys here are {', '.join(keys)}"

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from tokassets.core.errors import retrying
-from tokassets.shards.columns import field_values
-from tokassets.sources import formats, storage
+from tokassets.sources import storage
+from tokassets.sources.formats.base import SOURCE_FORMATS, LineFormat
 from tokassets.sources.pieces import Piece
 from tokassets.sources.reader import Corpus, PieceReader
 
@@ -23,7 +23,8 @@ class SourceSample:
     """`tokens * stored bytes / bytes_covered` estimates the source's tokens."""
 
     documents: list[Any] = field(default_factory=list)
-    values: list[list[Any]] = field(default_factory=list)  # of `Corpus.fields`, by document
+    rows: list[int] = field(default_factory=list)  # of each document, counted along all the parts
+    pieces: list[tuple[Piece, int]] = field(default_factory=list)  # each part, with its rows
     bytes_read: int = 0
     bytes_covered: int = 0  # the stored bytes that the sampled rows, dropped ones too, stand for
     parts: list[tuple[int, int]] = field(default_factory=list)  # documents, and bytes covered
@@ -46,10 +47,13 @@ def sample_source(corpus: Corpus, pieces: list[Piece], budget_bytes: int) -> Sou
         plan = _windows(ranges, share, _MOST_LOCAL_WINDOWS if local else _MOST_REMOTE_WINDOWS)
         plan += _prefixes([piece for piece in pieces if not _is_range(piece)], share)
         sample.is_even = len(ranges) == len(pieces)
+    rows_before = 0
     for piece, quota in plan:
         part = retrying(partial(_read, corpus, piece, quota), f"sampling source {corpus.name!r}")
         sample.documents += part.documents
-        sample.values += part.values
+        sample.rows += [row + rows_before for row in part.rows]
+        sample.pieces += part.pieces
+        rows_before += part.pieces[0][1]
         sample.bytes_read += part.bytes_read
         sample.bytes_covered += part.bytes_covered
         sample.parts.append((len(part.documents), part.bytes_covered))
@@ -57,17 +61,18 @@ def sample_source(corpus: Corpus, pieces: list[Piece], budget_bytes: int) -> Sou
 
 
 def _is_range(piece: Piece) -> bool:
-    return piece.stop is not None and piece.format in formats.LINE_BASED
+    return piece.stop is not None and isinstance(SOURCE_FORMATS[piece.format], LineFormat)
 
 
 def _as_range(corpus: Corpus, piece: Piece, sample: SourceSample) -> Piece:
     """A local file that was too small to cut may still be entered at any line."""
     location = corpus.locate(piece)
-    if piece.stop is None and piece.format in formats.LINE_BASED and storage.is_local(location):
+    format = SOURCE_FORMATS[piece.format]
+    if piece.stop is None and isinstance(format, LineFormat) and storage.is_local(location):
         with storage.explaining(location), storage.open_stored(location) as file:
             head = file.read(_WINDOW_BYTES)
         sample.bytes_read += len(head)
-        if formats.can_cut_at_lines(head, piece.format, corpus.source.encoding):
+        if format.can_enter_at_any_line(head, corpus.source.format_options()):
             return replace(piece, stop=piece.size)
     return piece
 
@@ -95,7 +100,7 @@ def _prefixes(pieces: list[Piece], share: float) -> list[tuple[Piece, int]]:
         return []
     budget = sum(piece.size for piece in pieces) * share
     count = math.ceil(len(pieces) * share)
-    if pieces[0].format != "files":
+    if not SOURCE_FORMATS[pieces[0].format].is_one_row:
         count = min(len(pieces), max(count, int(budget / _LEAST_PREFIX_BYTES)))
     by_size = sorted(pieces, key=lambda piece: piece.size)
     chosen = [by_size[(2 * n + 1) * len(pieces) // (2 * count)] for n in range(count)]
@@ -104,19 +109,20 @@ def _prefixes(pieces: list[Piece], share: float) -> list[tuple[Piece, int]]:
 
 
 def _read(corpus: Corpus, piece: Piece, quota: int) -> SourceSample:
-    reader, sample = PieceReader(corpus, replace(piece, identity="")), SourceSample()
+    piece = replace(piece, identity="")  # since it may not be read to its end
+    reader, sample = PieceReader(corpus, piece), SourceSample()
     cursor = reader.parser.cursor
     cursor.chunk_bytes = max(_WINDOW_BYTES, min(quota // 16, cursor.chunk_bytes))
-    covered = 0
-    for _, document in reader.documents():
+    covered = rows = 0
+    for row, document in reader.documents():
         # Stop only where the parser needed more bytes, having used up those before.
-        if cursor.covered != covered and quota <= covered < piece.size and quota < piece.size:
+        if reader.covered != covered and quota <= covered < piece.size and quota < piece.size:
             break
-        covered = cursor.covered
+        covered, rows = reader.covered, row + 1
         if document is not None:
             sample.documents.append(document)
-            sample.values.append(field_values(reader, reader.record))
+            sample.rows.append(row)
     else:
         covered = piece.size
-    sample.bytes_read, sample.bytes_covered = cursor.read, covered
+    sample.pieces, sample.bytes_read, sample.bytes_covered = [(piece, rows)], cursor.read, covered
     return sample

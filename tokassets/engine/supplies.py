@@ -1,27 +1,32 @@
-"""A mixture's supply before it is built: exact from its shards, else a range from samples."""
+"""A mixture's supply before it is built. Its real filters run, on its shards or on samples."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
 
 import numpy as np
 
 from tokassets.core.errors import DamagedError, DataError
-from tokassets.core.pool import InlinePool
-from tokassets.core.stage import Context
+from tokassets.core.pool import InlinePool, Pool
+from tokassets.core.scratch import read_records, scratch_folder
+from tokassets.core.stage import AnyStage, Context
+from tokassets.core.store import Store
 from tokassets.engine.forecast import SourceForecast, Spread
+from tokassets.mixtures.distribution import Distribution
+from tokassets.mixtures.fields import details_of, field_figures
+from tokassets.mixtures.filters.base import Filter, GroupFilter
+from tokassets.mixtures.inputs import MixtureInputs, with_lacking_annotations
 from tokassets.mixtures.manifest import sizes_in, sums_by
-from tokassets.mixtures.mix import measure_supply
-from tokassets.mixtures.routing import Routed, Router, survey, traced_in
+from tokassets.mixtures.mix import measure
+from tokassets.mixtures.routing import NOWHERE
 from tokassets.mixtures.settings import EachBucket, Unit
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.mixtures.targets import Demand, Reserve, Targets, declared_leaves
-from tokassets.mixtures.tops import least_value, thresholds
-from tokassets.mixtures.weights import leaves_of
-from tokassets.rows.gather import Framing
-from tokassets.rows.spans import DOCUMENT, Integers, joined
+from tokassets.mixtures.targets import Demand, Reserve, Targets
+from tokassets.rows.spans import DOCUMENT, joined
+from tokassets.shards.annotations import Wanted, ensure_all, links_of
+from tokassets.shards.manifest import ShardsManifest
+from tokassets.tokenizers.frozen import TokenizerManifest
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class MixtureForecast:
     buckets: list[BucketForecast]  # one for each of the demand's leaves
     ratios: dict[str, dict[Unit, float]]  # by declared bucket: other units, for one of its own
     thresholds: dict[str, float] = field(default_factory=dict)
+    unknown: Sequence[str] = ()  # the reasons of the filters whose toll no sample can tell
+    distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict)
 
     def reserves(self, end: str) -> list[Reserve]:
         """With every supply at one `end` of its range: low, likely or high."""
@@ -52,96 +59,118 @@ class MixtureForecast:
         return self.demand.asked([getattr(b.left, end) for b in self.buckets], self.reserves(end))
 
 
-def _routed(
-    stage: MixtureStage, framing: Framing, sources: dict[str, SourceForecast]
-) -> tuple[Router, dict[str, Integers]]:
-    """As a build would route them, and by source the leaf of each sampled document."""
-    mixture, files = stage.settings, stage.named_files()
-    own = {
-        name: sources[name].sample.candidates(
-            stage.shards[name].source, sources[name].framed(framing)
-        )
-        for name in mixture.source_names
-    }
-    lists = {
-        rule.test: cache(partial(files[rule.name].values, rule.field, rule.file.match))
-        for rule in mixture.rules()
-        if rule.file and not rule.is_trace
-    }
-    scaled = [
-        replace(one, lengths=np.round(one.lengths * sources[name].sample.scale).astype(np.int64))
-        for name, one in own.items()
-    ]
-    with stage.naming():
-        ranks = thresholds(mixture, InlinePool(), iter, [scaled])
-        router = Router(mixture, lists, ranks, traced=traced_in(mixture, files))
-        leaves, _ = leaves_of(mixture, [survey(router, iter, own.values())], files)
-        router = replace(router, leaves=leaves)
-        return router, {name: router.route(one, Routed())[1] for name, one in own.items()}
+class _SampleContext(Context):
+    """Has frozen tokenizers, and a sample of each source in place of its tokens."""
+
+    def __init__(
+        self, tokenizers: dict[str, TokenizerManifest], samples: dict[str, SourceForecast]
+    ) -> None:
+        super().__init__(InlinePool())
+        self._manifests |= tokenizers
+        for key, source in samples.items():
+            self._manifests[key] = ShardsManifest.of(key, {}, [source.shard.summary])
+
+    def has(self, stage: AnyStage) -> bool:
+        return stage.key in self._manifests
 
 
 def sampled_forecast(
-    stage: MixtureStage, framing: Framing, sources: dict[str, SourceForecast]
+    stage: MixtureStage,
+    tokenizers: dict[str, TokenizerManifest],
+    samples: dict[str, SourceForecast],
 ) -> MixtureForecast:
-    """What a sample cannot bound, such as the copies among unread rows, may be everything."""
-    mixture = stage.settings
-    router, leaf_of = _routed(stage, framing, sources)
-    demand = Demand(mixture, router.leaves)
-    excluded = [sources.get(entry) for entry in mixture.exclude or []]
-    banned = np.concatenate([np.empty(0, np.uint64), *(s.sample.texts for s in excluded if s)])
-    is_bounded = all(source and source.sample.is_whole for source in excluded)
-    is_bounded &= not (mixture.after or mixture.decontaminate or isinstance(mixture.holdout, str))
-    is_bounded &= mixture.match == "text"
-    copies: Counter[int] = Counter()  # of each text, so far
-    owners: set[tuple[int, int]] = set()  # each text, with each bucket that has it
+    """Run the filters that need only `samples`, which are by the keys of their tokens.
+
+    A filter that needs more, or that compares the rows that were not read, may take everything.
+    """
+    mixture, context = stage.settings, _SampleContext(tokenizers, samples)
+    filters = [one for one in stage.filters if all(map(context.has, one.stages(stage)))]
+    pooled = {s.name: samples[stage.shards_of(s).key] for s in stage.pooled_sources}
+    is_whole = all(source.sample.is_whole for source in pooled.values())
+
+    def is_known(one: Filter) -> bool:
+        if isinstance(one, GroupFilter) and one.compares_pool and not is_whole:
+            return False
+        stages = one.stages(stage)
+        return all(other.key in samples and samples[other.key].sample.is_whole for other in stages)
+
+    unknown = [one.reason for one in stage.filters if not is_known(one)]
+    unknown += ["already_read"] if mixture.after else []
+    wanted = [
+        Wanted(samples[request.shards.key].shard, request.annotations)
+        for request in stage.annotation_requests(filters)
+        if request.shards.key in samples
+    ]
+    with stage.naming():
+        ensured = ensure_all((), field_figures, wanted)
+        inputs = stage.inputs_with(context, filters, links_of(ensured.shards))
+        store = next(iter(pooled.values())).shard.store
+        forecast = _scaled(store, inputs, pooled, [*dict.fromkeys(unknown)])
+    distributions = details_of([], [ensured.summary]).distributions
+    for source, by_field in distributions.items():
+        for name, distribution in by_field.items():
+            by_field[name] = distribution.scaled(pooled[source].sample.scale)
+    forecast = replace(forecast, distributions=distributions)
+    if is_whole and not unknown:
+        return _measured_forecast(store, InlinePool(), inputs, forecast, [])
+    return forecast
+
+
+def _scaled(
+    store: Store, inputs: MixtureInputs, sources: dict[str, SourceForecast], unknown: list[str]
+) -> MixtureForecast:
+    """Return the supplies of whole sources, by the share of their samples that each bucket gets."""
+    mixture, framing = inputs.mixture, inputs.framing
+    weights = {name: source.sample.scale for name, source in sources.items()}
+    unsplit = mixture.model_copy(update={"holdout": 0, "simulate": None})
+    with scratch_folder(store) as scratch:
+        screening = replace(inputs, mixture=unsplit, sample_weights=weights)
+        measured = measure(store, InlinePool(), scratch, screening)
+        slices = [one for tier in measured.supply.tiers for _, one in tier.slices]
+        passed = read_records(store, slices, DOCUMENT)
+    demand = Demand(mixture, measured.job.router.leaves)
+    leaf_of = {}
+    for place, entry in enumerate(inputs.shards):
+        rows, of_source = (
+            sources[entry.source].sample.entries["row"],
+            passed[passed["shard"] == place],
+        )
+        leaf_of[entry.source] = np.full(len(rows), NOWHERE)
+        leaf_of[entry.source][rows.searchsorted(of_source["row"])] = of_source["bucket"]
+
+    is_whole = all(source.sample.is_whole for source in sources.values())
     sums: dict[str, Counter[Unit]] = defaultdict(Counter)
-    has_filter = bool(mixture.rules() or mixture.fields() or mixture.exclude or mixture.max_tokens)
-    has_filter |= any(
-        b.max_tokens or max(b.min_tokens, mixture.min_tokens) > 1 for b in demand.buckets
-    )
-    supplies, shortest, all_read = [], [], True
+    supplies, shortest = [], []
     for place, (leaf, bucket) in enumerate(zip(demand.leaves, demand.buckets, strict=True)):
-        supply, others_read = Spread(), all_read
-        shortest.append(math.inf)
+        supply = Spread()
         for name in bucket.sources:
-            source, sample = sources[name], sources[name].sample
-            passing = (leaf_of[name] == place) & ~np.isin(sample.texts, banned)
-            amounts = {
-                unit: source.amount(unit, framing, passing if has_filter else None)
-                for unit in {mixture.unit, "tokens", "documents"}
-            }
+            passing = leaf_of[name] == place if inputs.filters or bucket.by else None
+            units: set[Unit] = {mixture.unit, "tokens", "documents"}
+            amounts = {unit: sources[name].amount(unit, framing, passing) for unit in units}
             sums[leaf.declared].update({unit: amount.likely for unit, amount in amounts.items()})
-            amount, sizes = (
-                amounts[mixture.unit],
-                sample.sizes(mixture.unit, source.framed(framing)),
-            )
-            distinct, all_read = 0, all_read and sample.is_whole
-            for text, size in zip(
-                sample.texts[passing].tolist(), sizes[passing].tolist(), strict=True
-            ):
-                distinct += size * (text not in copies)
-                copies[text] += 1
-                owners.add((text, place))
-                shortest[place] = min(shortest[place], size)
-            if mixture.dedup:
-                unsure = replace(amount, low=distinct * others_read)
-                amount = Spread.exactly(distinct) if all_read else unsure
-            supply += amount
-        # A value that the sample missed would take its own part of the weight.
-        is_sure = is_bounded and (all_read or (bucket.weights is None and bucket.alpha == 1))
+            supply += amounts[mixture.unit]
+        # A value of `by` that the sample missed would take its own part of the weight.
+        is_sure = not unknown and (is_whole or (bucket.weights is None and bucket.alpha == 1))
         supplies.append(supply if is_sure else replace(supply, low=0))
+        sizes = sizes_in(mixture.unit, passed[passed["bucket"] == place])
+        shortest.append(int(sizes.min()) if len(sizes) else math.inf)
 
     # Every copy of a held-out text leaves the pool, in whichever bucket it is.
-    held, buckets = _held(demand, [supply.likely for supply in supplies]), []
-    most_copies = 1 if mixture.dedup else max(copies.values(), default=1)
-    share_texts = len(owners) > len(copies) and not mixture.dedup
-    for supply, own, least in zip(supplies, held, shortest, strict=True):
-        loss = most_copies * (sum(held) if share_texts else own)
-        left = (supply.low - loss, supply.likely - own, supply.high - own)
-        buckets.append(BucketForecast(supply, Spread(*(max(0, n) for n in left)), own, least))
-    ratios = {n: {u: own[u] / max(1, own[mixture.unit]) for u in own} for n, own in sums.items()}
-    least_values = {name: least_value(rank) for name, rank in router.ranks.items()}
-    return MixtureForecast(demand, buckets, ratios, least_values)
+    held = _held(demand, [supply.likely for supply in supplies])
+    copies = np.unique(passed["hash_high"], return_counts=True)[1]
+    spans_buckets = len(np.unique(passed[["hash_high", "bucket"]])) > len(copies)
+    buckets = []
+    for supply, apart, least in zip(supplies, held, shortest, strict=True):
+        loss = int(copies.max(initial=1)) * (sum(held) if spans_buckets else apart)
+        if mixture.match == "prompt" and any(held):
+            loss = supply.low  # any number of texts may have a held-out prompt
+        left = (supply.low - loss, supply.likely - apart, supply.high - apart)
+        buckets.append(BucketForecast(supply, Spread(*(max(0, n) for n in left)), apart, least))
+    ratios = {
+        name: {unit: total / max(1, totals[mixture.unit]) for unit, total in totals.items()}
+        for name, totals in sums.items()
+    }
+    return MixtureForecast(demand, buckets, ratios, measured.thresholds, unknown)
 
 
 def _held(demand: Demand, supplies: list[int]) -> list[int]:
@@ -158,52 +187,46 @@ def _held(demand: Demand, supplies: list[int]) -> list[int]:
 def exact_forecast(
     stage: MixtureStage, context: Context, sampled: MixtureForecast, warnings: list[str]
 ) -> MixtureForecast:
-    """The figures of a build, from its shards' indexes and its columns, which must be fresh."""
-    mixture, inputs = stage.settings, stage.inputs_in(context)
-    built = stage.find_named(inputs.fingerprint)
-    if built and not (
-        built.settings.declared or mixture.simulate or mixture.after or mixture.rules()
-    ):
-        splits = [built.details.splits[name].buckets for name in mixture.own_splits]
-        held = [
-            sum(s[n].counted_in(mixture.unit) for s in splits if n in s) for n in mixture.strata
-        ]
-        reserves = [Reserve(built.details.supply[name]) for name in mixture.strata]
-        return _exact(sampled, Demand(mixture, declared_leaves(mixture)), reserves, held, 0)
-    is_possible = True
-    try:
-        measured = measure_supply(stage.store, context.pool, inputs)
-    except DamagedError:
-        raise
-    except DataError as error:  # if the holdout cannot be chosen, nothing is left to train on
-        warnings.append(f"In mixture {stage.name!r}: {error}")
-        inputs = replace(inputs, mixture=mixture.model_copy(update={"holdout": 0}))
-        measured, is_possible = measure_supply(stage.store, context.pool, inputs), False
-    supply, demand = measured.supply, Demand(mixture, measured.demand.leaves)
-    parts = [part for split in supply.holdout.values() for part in split.orders]
-    apart = joined(parts, DOCUMENT)
-    held = sums_by(apart["bucket"], sizes_in(mixture.unit, apart), len(supply.reserves)).tolist()
-    reserves, held = (
-        (supply.reserves, held) if is_possible else ([Reserve(0)] * len(held), supply.sizes)
-    )
-    warnings += [f"In mixture {stage.name!r}: {warning}" for warning in measured.warnings]
-    exact = _exact(sampled, demand, reserves, held, supply.longest)
-    return replace(exact, thresholds=measured.thresholds)
+    """Return the figures of a build, from its inputs' builds, which must be fresh."""
+    inputs, found = stage.resolve(context), list[str]()
+    inputs = with_lacking_annotations(context, inputs)
+    forecast = _measured_forecast(stage.store, context.pool, inputs, sampled, found)
+    warnings += [f"In mixture {stage.name!r}: {warning}" for warning in found]
+    return forecast
 
 
-def _exact(
-    sampled: MixtureForecast, demand: Demand, reserves: list[Reserve], held: list[int], longest: int
+def _measured_forecast(
+    store: Store, pool: Pool, inputs: MixtureInputs, sampled: MixtureForecast, warnings: list[str]
 ) -> MixtureForecast:
-    longest = min(longest, 1) if demand.mixture.unit == "documents" else longest
+    mixture, is_possible = inputs.mixture, True
+    with scratch_folder(store) as scratch:
+        try:
+            measured = measure(store, pool, scratch, inputs)
+        except DamagedError:
+            raise
+        except DataError as error:  # if the holdout cannot be chosen, nothing is left to train on
+            warnings.append(str(error))
+            unsplit = replace(inputs, mixture=mixture.model_copy(update={"holdout": 0}))
+            measured, is_possible = measure(store, pool, f"{scratch}/unsplit", unsplit), False
+    warnings += measured.warnings
+    supply, demand = measured.supply, Demand(mixture, measured.job.router.leaves)
+    apart = joined([part for split in supply.holdout.values() for part in split.orders], DOCUMENT)
+    held = sums_by(apart["bucket"], sizes_in(mixture.unit, apart), len(supply.reserves)).tolist()
+    reserves = supply.reserves
+    if not is_possible:
+        reserves, held = [Reserve(0)] * len(held), supply.sizes
+    longest = min(supply.longest, 1) if mixture.unit == "documents" else supply.longest
     seen = {n.name: b.shortest for n, b in zip(sampled.demand.leaves, sampled.buckets, strict=True)}
     buckets = [
         BucketForecast(
-            Spread.exactly(reserve.size + apart),
+            Spread.exactly(reserve.size + size),
             Spread.exactly(reserve.size),
-            apart,
+            size,
             min(longest, seen.get(leaf.name, longest)),
             reserve.spent,
         )
-        for leaf, reserve, apart in zip(demand.leaves, reserves, held, strict=True)
+        for leaf, reserve, size in zip(demand.leaves, reserves, held, strict=True)
     ]
-    return MixtureForecast(demand, buckets, sampled.ratios)
+    return replace(
+        sampled, demand=demand, buckets=buckets, thresholds=measured.thresholds, unknown=()
+    )

@@ -35,7 +35,7 @@ def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]
             (piece.path, piece.identity): (corpus, piece)
             for raw in filter(None, map(source.find, listings))
             for corpus in [source.corpus(raw.details.origin)]
-            for piece in raw.details.pieces
+            for piece in raw.details.all_pieces
         }
 
     spans = [(table, span) for table, own in parts for span in own]

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
+from tokassets.core.annotations import damaged_annotations
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import MANIFEST, ContentTest, FileRecord, Manifest, record_of
 from tokassets.core.pool import Pool
@@ -12,6 +13,7 @@ from tokassets.core.shard_file import damaged_shards
 from tokassets.core.store import Store
 from tokassets.engine.graph import Graph
 from tokassets.history.builds import find_build
+from tokassets.shards.annotations import AnnotationsManifest
 
 # What Megatron, git and the Hub's client put beside an export's files.
 _Test = ContentTest | None
@@ -60,6 +62,12 @@ def verify_key(graph: Graph, key: str, pool: Pool) -> Verification:
             for error in damaged_shards(root, pool, links)
         ]
         result.add(Verification(len(links), sum(link.size for link in links), problems))
+        annotations = manifest.all_links() if isinstance(manifest, AnnotationsManifest) else []
+        problems = [
+            FileProblem(root.location(name), "damaged or missing")
+            for name in damaged_annotations(root, pool, annotations)
+        ]
+        result.add(Verification(len(annotations), sum(a.size for a in annotations), problems))
     return result
 
 

@@ -10,10 +10,10 @@ import orjson
 
 from tokassets.core import manifest as manifests
 from tokassets.core.manifest import Amount, FileRecord, Ledger, Manifest
+from tokassets.core.outcome import Made, Tasks
 from tokassets.core.pool import Pool, Progress
 from tokassets.core.scratch import scratch_folder
 from tokassets.core.shard_file import Shard, damaged_shards, shard_name
-from tokassets.core.stage import Outcome, Plan, Shares, Tally
 from tokassets.core.store import Store
 from tokassets.exports import croissant
 from tokassets.exports import format as formats
@@ -127,24 +127,15 @@ class ExportInputs:
     def data_fingerprint(self) -> str:
         return self.settings.data_fingerprint(self.origin.folder)
 
-    @property
-    def whole_fingerprint(self) -> str:
-        """Covers the provenance too. Format 1 named every export so."""
-        carried = self.format.tokenizer_files()
-        files = {n: self.tokenizer.files[f"{PRETRAINED}/{n}"] for n in carried}
-        decides = {"settings": self.settings.plain(), "croissants": self.croissants}
-        origin = self.origin.fingerprint
-        return manifests.fingerprint("export", origin=origin, tokenizer=files, **decides)
-
     @cached_property
     def copies(self) -> dict[str, bytes]:
-        """The files that the export takes over from its sources and its tokenizer."""
+        """The files that the export takes from its sources and tokenizer, and their list."""
         files = {croissant.source_croissant_name(s): _json(c) for s, c in self.croissants.items()}
         for name in self.format.tokenizer_files():
             frozen, own = self.tokenizer, f"{PRETRAINED}/{name}"
             content = manifests.read_listed(self.store, frozen.folder, own, frozen.files[own])
             files[f"{formats.TOKENIZER_FOLDER}/{name}"] = content
-        return files
+        return files | {INPUTS: _json(self.listed)}
 
     def has_data(self, manifest: formats.ExportManifest) -> bool:
         return manifest.settings.data_fingerprint(manifest.origin) == self.data_fingerprint
@@ -174,7 +165,7 @@ class ExportFolder:
     def __init__(
         self, inputs: ExportInputs, root: Store, folder: str, earlier: formats.ExportManifest | None
     ) -> None:
-        self._inputs = inputs
+        self.inputs = inputs
         self._store = inputs.store
         self._earlier = earlier
         origin = inputs.origin.address(inputs.store)
@@ -182,17 +173,21 @@ class ExportFolder:
         name = folder.rpartition("/")[2]
         self._job = ExportJob(origin, inputs.format, columns, root, folder, name)
 
-    def plan(self, pool: Pool, partitions: Sequence[int]) -> Plan[formats.ExportManifest]:
+    @property
+    def fingerprint(self) -> str:
+        return self._job.fingerprint
+
+    def warnings(self, manifest: formats.ExportManifest) -> list[str]:
+        """Return those that come from the data files."""
+        return []
+
+    def tasks(self, pool: Pool, partitions: Sequence[int]) -> Tasks[formats.ExportManifest]:
         job, earlier = self._job, self._earlier
-        is_whole = earlier and earlier.is_whole(job.root, job.folder)
-        if earlier and is_whole and self._inputs.has_provenance(earlier):
-            shares = _shares(earlier.receipts(), [], partitions)
-            return Plan(lambda _: Outcome(self._locate(earlier), shares, is_new=False))
         parts = self._parts(pool)
         done = self._finished(parts)
         missing = [p for p in parts if p.partition in partitions and p not in done]
 
-        def commit(new: list[formats.Receipt]) -> Outcome[formats.ExportManifest]:
+        def finish(new: list[formats.Receipt]) -> Made[formats.ExportManifest]:
             known = done | dict(zip(missing, new, strict=True))
             if len(known) < len(parts):  # another run may have written the others meanwhile
                 known = self._finished(parts) | known
@@ -201,10 +196,10 @@ class ExportFolder:
             manifest = self._manifest(receipts, is_complete)
             if is_complete:
                 self._describe(manifest)
-            return Outcome(manifest, _shares(receipts, missing, partitions), True, is_complete)
+            return Made(manifest, {part.stem for part in missing}, is_complete)
 
         if not missing:
-            return Plan(commit)
+            return Tasks(finish)
         if earlier:  # or it would pass for whole again, before its new files are checked
             for part, receipt in done.items():
                 self._store.write_json(f"receipts/{job.fingerprint}/{part.stem}.json", receipt)
@@ -212,8 +207,8 @@ class ExportFolder:
         with ExitStack() as stack:
             write, tasks = self._work(pool, parts, missing, stack)
             weights = [part.tokens for part in missing]
-            progress = Progress(f"Writing {self._inputs.settings.name}", "tokens", sum(weights))
-            return Plan(commit, write, tasks, weights, progress, stack.pop_all())
+            progress = Progress(f"Writing {self.inputs.settings.name}", "tokens", sum(weights))
+            return Tasks(finish, write, tasks, weights, progress, stack.pop_all())
 
     def _work(
         self, pool: Pool, parts: list[Part], missing: list[Part], stack: ExitStack
@@ -228,8 +223,8 @@ class ExportFolder:
         if self._earlier:
             return list(self._earlier.details.parts)
         parts = []
-        for split, epoch in self._inputs.streams():
-            count = self._inputs.settings.partitions if split == "train" else 1
+        for split, epoch in self.inputs.streams():
+            count = self.inputs.settings.partitions if split == "train" else 1
             parts += cut(self._job.origin, split, epoch, count, self._job.format.file_tokens, pool)
         return [replace(part, files=tuple(self._job.format.file_names(part))) for part in parts]
 
@@ -262,7 +257,7 @@ class ExportFolder:
     def _manifest(
         self, receipts: dict[Part, formats.Receipt], is_complete: bool
     ) -> formats.ExportManifest:
-        inputs = self._inputs
+        inputs = self.inputs
         sizes = inputs.origin.split_sizes()
         due = [sizes[split] for split, _ in inputs.streams()]
         ledger = Ledger(
@@ -287,18 +282,18 @@ class ExportFolder:
     def _describe(self, manifest: formats.ExportManifest) -> None:
         """Write the provenance, in place of any earlier one."""
         root, folder = self._job.root, self._job.folder
-        for name, content in (self._inputs.copies | manifest.format.sidecars(manifest)).items():
+        for name, content in (self.inputs.copies | manifest.format.sidecars(manifest)).items():
             manifest.put(root, name, content, folder)
-        manifest.put(root, INPUTS, _json(self._inputs.listed), folder)
         manifest.put(root, croissant.CROISSANT, _json(self._croissant(manifest)), folder)
         outdated = self._earlier.files.keys() - manifest.files.keys() if self._earlier else ()
         root.remove(*(f"{folder}/{name}" for name in outdated))
-        self._locate(manifest)
+        self.locate(manifest)
 
     def _croissant(self, manifest: formats.ExportManifest) -> dict[str, Any]:
         return croissant.describe(manifest)
 
-    def _locate(self, manifest: formats.ExportManifest) -> formats.ExportManifest:
+    def locate(self, manifest: formats.ExportManifest) -> None:
+        """Write the files that hold the export's location, if they are missing or wrong."""
         root, folder = self._job.root, self._job.folder
         for name, content in manifest.format.located(root, folder, manifest).items():
             if not root.exists(f"{folder}/{name}") or root.read(f"{folder}/{name}") != content:
@@ -306,16 +301,3 @@ class ExportFolder:
         stand_in = ElsewhereManifest(fingerprint=manifest.fingerprint, needs=manifest.needs)
         if folder != manifest.folder and not ElsewhereManifest.read(self._store, stand_in.folder):
             stand_in.commit(self._store)
-        return manifest
-
-
-def _shares(
-    receipts: dict[Part, formats.Receipt], new: list[Part], partitions: Sequence[int]
-) -> Shares:
-    shares = {partition: Tally() for partition in partitions}
-    written_now = set(new)
-    for part, receipt in receipts.items():
-        if tally := shares.get(part.partition):
-            size = sum(record.bytes for record in receipt.records.values())
-            tally.count(part in written_now, part.amount.rows, part.tokens, size)
-    return shares

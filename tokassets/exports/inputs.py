@@ -1,8 +1,10 @@
 """`inputs.json`: the files that an export was built from, so that a copy can say so."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Self
 
+from tokassets.core.stage import View
 from tokassets.sources.stage import SourceDetails
 
 INPUTS = "inputs.json"
@@ -15,9 +17,11 @@ class SourceInputs:
     lists: list[str] | None = None
 
     @classmethod
-    def of(cls, raw: SourceDetails) -> Self:
+    def of(cls, raw: SourceDetails, views: Collection[View]) -> Self:
+        """Return the files that are in any of those views."""
         files: dict[str, list[str]] = {}
-        for piece in raw.pieces:
+        pieces = {piece for view in views for piece in raw.pieces_of(view)}
+        for piece in sorted(pieces, key=lambda piece: (piece.path, piece.index)):
             files.setdefault(piece.path, []).append(piece.identity)
         return cls(files, raw.origin.revision, raw.origin.lists)
 

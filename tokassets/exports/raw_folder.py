@@ -10,10 +10,10 @@ import hashlib
 import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount, record_of
 from tokassets.core.pool import Pool, grouped
 from tokassets.core.scratch import scratch_folder
-from tokassets.core.stage import Outcome, Plan
 from tokassets.core.store import Store
 from tokassets.exports.folder import ExportFolder, ExportJob, receipt_for, rows_of
 from tokassets.exports.format import ExportManifest, Part, PartWindows, Receipt
@@ -171,25 +170,14 @@ class RawFolder(ExportFolder):
     def __init__(self, sources: PinnedSources, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._sources = sources
-        self._written: list[Part] = []
 
-    def plan(self, pool: Pool, partitions: Sequence[int]) -> Plan[ExportManifest]:
-        plan = super().plan(pool, partitions)
+    def _schema(self, manifest: ExportManifest) -> Any:
+        return schema_of(self._job.root, self._job.folder, manifest.details.parts[0])
 
-        def commit(receipts: list[Receipt]) -> Outcome[ExportManifest]:
-            outcome = plan.commit(receipts)
-            self._written = outcome.manifest.details.parts
-            outcome.warnings += self._warnings()
-            return outcome
-
-        return replace(plan, commit=commit)
-
-    @cached_property
-    def _schema(self) -> Any:
-        return schema_of(self._job.root, self._job.folder, self._written[0])
-
-    def _warnings(self) -> list[str]:
-        return orjson.loads(self._schema.metadata[_WARNINGS]) if self._written else []
+    def warnings(self, manifest: ExportManifest) -> list[str]:
+        if not manifest.details.parts:
+            return []
+        return list(orjson.loads(self._schema(manifest).metadata[_WARNINGS]))
 
     def _work(
         self, pool: Pool, parts: list[Part], missing: list[Part], stack: ExitStack
@@ -225,16 +213,17 @@ class RawFolder(ExportFolder):
 
     def _manifest(self, receipts: dict[Part, Receipt], is_complete: bool) -> ExportManifest:
         manifest = super()._manifest(receipts, is_complete)
-        self._written = list(receipts)
-        manifest.details = replace(manifest.details, columns=self._schema.names if receipts else [])
-        manifest.warnings = manifest.warnings + self._warnings()
+        manifest.details = replace(
+            manifest.details, columns=self._schema(manifest).names if receipts else []
+        )
+        manifest.warnings = manifest.warnings + self.warnings(manifest)
         return manifest
 
     def _croissant(self, manifest: ExportManifest) -> dict[str, Any]:
         document = super()._croissant(manifest)
-        document["description"] = SUMMARY
+        document["description"], schema = SUMMARY, self._schema(manifest)
         for label in dict.fromkeys(part.label for part in manifest.details.parts):
-            files, records = croissant_split(label, self._schema)
+            files, records = croissant_split(label, schema)
             document["distribution"].append(files)
             document["recordSet"][-1:-1] = [records] if records["field"] else []
         return document

@@ -1,9 +1,9 @@
 """The asset `FORMAT/NAME`."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 import tokassets.exports.formats  # noqa: F401  (enters them in FORMATS)
 from tokassets.core.errors import DataError, RecipeError, without_credentials
 from tokassets.core.manifest import fingerprint, read_listed
+from tokassets.core.outcome import StoredUnit, Tasks
 from tokassets.core.pages import Markdown, Metadata, Schema, code, fenced
 from tokassets.core.refs import Ref
 from tokassets.core.settings import SettingError, locate, no_such
-from tokassets.core.stage import Check, Context, Outcome, Plan, Project
+from tokassets.core.stage import AnyStage, Check, Context, ParallelStage, Project, of_kind
 from tokassets.core.store import Store
 from tokassets.exports.folder import ExportFolder, ExportInputs
 from tokassets.exports.format import (
@@ -30,20 +31,23 @@ from tokassets.exports.raw_folder import RawFolder, column_types
 from tokassets.exports.resolved import ResolvedExport, SourceCredit, TokenizerCredit
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
+from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.rows.spans import DOCUMENT
 from tokassets.shards.originals import pinned_sources
 from tokassets.sources.pieces import Origin
 from tokassets.sources.stage import SourceStage
 from tokassets.tokenizers.frozen import Frozen
-from tokassets.tokenizers.stage import TokenizerUser
+from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 
 _NO_OPTIONS = ("origin", "format", "dtype", "drop_mask", "to", "push_to", "private")
 _COLUMN_TYPES = {f"{side}attention_mask": "list<int8>" for side in ("", "chosen_", "rejected_")}
 _COLUMN_TYPES |= {"loss_mask": "list<int8>", "turns": "json"}
 
 
-class ExportStage(TokenizerUser[ExportManifest]):
+class ExportStage(
+    TokenizerUser[ExportManifest, ExportFolder], ParallelStage[ExportManifest, ExportFolder]
+):
     noun = "export"
     section = "exports"
     manifest_type = ExportManifest
@@ -56,23 +60,50 @@ class ExportStage(TokenizerUser[ExportManifest]):
         self.format = FORMATS[settings.format]
         self.is_on_request = settings.push_to is not None
 
-    def link(self) -> None:
-        origin = self.settings.origin
-        mixtures, packings = self.project.entries(MixtureStage), self.project.entries(PackingStage)
-        if origin not in (known := [*mixtures, *packings]):
+    @cached_property
+    def packing(self) -> PackingStage | None:
+        return self.project.entries(PackingStage).get(self.settings.origin)
+
+    @cached_property
+    def mixture(self) -> MixtureStage:
+        origin, mixtures = self.settings.origin, self.project.entries(MixtureStage)
+        if self.packing:
+            return self.packing.mixture
+        if origin not in mixtures:
+            known = [*mixtures, *self.project.entries(PackingStage)]
             raise SettingError(no_such("mixture or packing", origin, known), "from")
-        self.packing = packings.get(origin)
-        self.mixture = self.packing.mixture if self.packing else mixtures[origin]
-        self.epochs = self.packing.settings.epochs if self.packing else 1
-        self._packed_as = self.packing.with_method if self.packing else None
-        self.tokenizer = self.mixture.tokenizer
-        self.inputs = [self.packing or self.mixture]
+        return mixtures[origin]
+
+    @cached_property
+    def tokenizer(self) -> TokenizerStage:
+        return self.mixture.tokenizer
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        return [self.packing or self.mixture]
+
+    @property
+    def epochs(self) -> int:
+        return self.packing.settings.epochs if self.packing else 1
+
+    @property
+    def kinds_are_stated(self) -> bool:
+        return self.mixture.kinds_are_stated
+
+    @property
+    def _packed_as(self) -> Packing | None:
+        return self.packing.with_method if self.packing else None
+
+    def validate(self) -> None:
+        super().validate()
+        if self.format.holds_tokens:
+            self._check_layout()
+        elif self.packing:
+            raise SettingError(f"a block has no raw row; write `from: {self.mixture.name}`", "from")
+
+    def validate_documents(self) -> None:
         if not self.format.holds_tokens:
-            if self.packing:
-                problem = f"a block has no raw row; write `from: {self.mixture.name}`"
-                raise SettingError(problem, "from")
             return
-        self._check_layout()
         needs_mask = any(source.kind.needs_mask for source in self.mixture.sources)
         if needs_mask and not (self.format.keeps_mask or self.settings.drop_mask):
             raise SettingError(
@@ -146,10 +177,9 @@ class ExportStage(TokenizerUser[ExportManifest]):
             warnings.append(f"No licence is stated for {', '.join(unlicensed)}; add `license:`.")
         return warnings
 
-    def warnings(self, outcome: Outcome[ExportManifest]) -> list[str]:
-        """Those that hold now, since an export is reused whatever its `push_to` or its release."""
-        present = self._warnings(outcome.manifest.settings) + outcome.warnings
-        return [*map(self.project.redact, present)]
+    def warnings(self, resolved: ExportFolder, manifest: ExportManifest) -> list[str]:
+        """Return those that hold now, since an export is reused whatever its `push_to`."""
+        return self._warnings(manifest.settings) + resolved.warnings(manifest)
 
     def usage(self, manifest: ExportManifest) -> list[str]:
         """The lines that point the trainer at this build."""
@@ -166,7 +196,11 @@ class ExportStage(TokenizerUser[ExportManifest]):
             origin = context.manifest(source).details.origin
             shards = context.manifest(self.mixture.shards_of(source))
             tokens = train.source_tokens.get(source.name, 0)
-            pieces = [piece for shard in shards.details.shards for piece in shard.pieces.items()]
+            pieces = [
+                piece
+                for shard in shards.details.shards_of("training")
+                for piece in shard.pieces.items()
+            ]
             sources[source.name] = SourceCredit(
                 **source.credit(origin),
                 content=fingerprint("content", pieces=pieces),
@@ -207,11 +241,14 @@ class ExportStage(TokenizerUser[ExportManifest]):
         )
 
     def _listed(self, context: Context) -> InputList:
-        sources = [stage for stage in self.upstream.values() if isinstance(stage, SourceStage)]
-        mixtures = [stage for stage in self.upstream.values() if isinstance(stage, MixtureStage)]
+        sources = of_kind(SourceStage, self.upstream.values())
+        mixtures = of_kind(MixtureStage, self.upstream.values())
+        views = defaultdict(set)
+        for use in (use for mixture in mixtures for use in mixture.source_uses):
+            views[use.source].add(use.view)
         files = {stage.name: context.manifest(stage).details.files for stage in mixtures}
         return InputList(
-            {stage.name: SourceInputs.of(context.manifest(stage).details) for stage in sources},
+            {s.name: SourceInputs.of(context.manifest(s).details, views[s.name]) for s in sources},
             {
                 f"{name}.{rule}": digest
                 for name, own in files.items()
@@ -229,7 +266,7 @@ class ExportStage(TokenizerUser[ExportManifest]):
         private = f"{kind}/{fingerprint('export', data=usual, owner=refs.folder)}"
         own = [ref.folder for ref in refs.history(self.key)]
         found = {}
-        for folder in dict.fromkeys([*own, private, f"{kind}/{inputs.whole_fingerprint}"]):
+        for folder in dict.fromkeys([*own, private]):
             with suppress(DataError):  # an old export that is damaged is not in the way
                 found[folder] = ExportManifest.read(*self.place(folder))
         found[usual] = found.get(usual) or ExportManifest.read(*self.place(usual))
@@ -243,16 +280,39 @@ class ExportStage(TokenizerUser[ExportManifest]):
                 return other.folder, other
         return private if found[usual] else usual, None
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[ExportManifest]:
+    def folder_of(self, fingerprint: str) -> str:
+        return f"{ExportManifest.KIND}/{self.format.name}/{fingerprint}"
+
+    def resolve(self, context: Context) -> ExportFolder:
         inputs = self._inputs(context)
         folder, earlier = self._choose_folder(inputs)
-        root, below = self.place(folder)
+        if self.format.holds_tokens:
+            return ExportFolder(inputs, *self.place(folder), earlier)
+        return RawFolder(
+            pinned_sources(context, self.mixture), inputs, *self.place(folder), earlier
+        )
+
+    def fingerprint(self, resolved: ExportFolder) -> str:
+        return resolved.fingerprint
+
+    def differences(self, resolved: ExportFolder, manifest: ExportManifest) -> list[str]:
+        """Add the provenance, which is not in the fingerprint, and is written again by itself."""
+        if not resolved.inputs.has_provenance(manifest):
+            return ["the provenance of its sources or tokenizer changed"]
+        return super().differences(resolved, manifest)
+
+    def tasks(
+        self, context: Context, resolved: ExportFolder, partitions: Sequence[int]
+    ) -> Tasks[ExportManifest]:
         if self.settings.to:
+            root, _ = self.place(self.folder_of(resolved.fingerprint))
             context.pool.require_shared(f"`to` of export {self.name!r}", root)
-        if not self.format.holds_tokens:
-            sources = pinned_sources(context, self.mixture)
-            return RawFolder(sources, inputs, root, below, earlier).plan(context.pool, partitions)
-        return ExportFolder(inputs, root, below, earlier).plan(context.pool, partitions)
+        return resolved.tasks(context.pool, partitions)
+
+    def units(self, manifest: ExportManifest) -> Iterator[StoredUnit]:
+        for part in manifest.details.parts:
+            size = sum(manifest.files[name].bytes for name in part.files)
+            yield StoredUnit(part.stem, part.partition, part.amount.rows, part.tokens, size)
 
     @property
     def checks(self) -> list[Check]:
@@ -263,7 +323,10 @@ class ExportStage(TokenizerUser[ExportManifest]):
 
         return [*super().checks, ids_within_vocabulary, *map(placed, self.format.checks)]
 
-    def deliver(self, ref: Ref, manifest: ExportManifest) -> dict[str, str | None]:
+    def deliver(
+        self, resolved: ExportFolder, ref: Ref, manifest: ExportManifest
+    ) -> dict[str, str | None]:
+        resolved.locate(manifest)  # the store may have moved
         repository = self.settings.push_to
         if not (self.format.push and repository and self._is_unpushed(ref, manifest)):
             return {}
@@ -277,14 +340,9 @@ class ExportStage(TokenizerUser[ExportManifest]):
         return {"pushed_to": self.project.redact(str(self.settings.push_to)), "pushed_files": files}
 
     def _is_unpushed(self, ref: Ref, manifest: ExportManifest) -> bool:
-        if "pushed_to" not in ref.facts:
-            return True
-        # Format 1 recorded only where to.
-        return any(ref.facts.get(name, now) != now for name, now in self._pushed(manifest).items())
+        return not self._pushed(manifest).items() <= ref.facts.items()
 
-    def outside_changes(self, context: Context, manifest: ExportManifest) -> list[str]:
-        if not self._inputs(context).has_provenance(manifest):
-            return ["the provenance of its sources or tokenizer changed"]
+    def evident_changes(self, context: Context, manifest: ExportManifest) -> list[str]:
         if self.settings.push_to and self._is_unpushed(context.ref(self), manifest):
             return [f"it is not pushed to {self.settings.push_to}"]
         return []

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from tokassets.core.errors import DataError, RecipeError, without_credentials
 from tokassets.core.leases import holding
 from tokassets.core.manifest import MANIFEST, OBJECT_KINDS, Manifest
 from tokassets.core.refs import Pin
-from tokassets.core.stage import Project, Stage
+from tokassets.core.stage import Project
 from tokassets.core.store import Store
 from tokassets.exports.format import ExportManifest
 from tokassets.mixtures.manifest import MixtureManifest
@@ -115,13 +116,18 @@ def _pin_named(project: Project, key: str, name: str) -> Pin:
     return named[0]
 
 
-def _upstream_folders(project: Project, stage: Stage[Any] | None, folder: str) -> dict[str, str]:
-    """By key, as far as references still say."""
-    refs = [ref for ref in project.refs.history(stage.key) if ref.folder == folder] if stage else []
-    found = dict(refs[0].upstream) if refs else {}
-    for key, own in list(found.items()):
-        found = _upstream_folders(project, project.stages.get(key), own) | found
-    return found
+def _upstream_folders(project: Project, key: str, folder: str) -> dict[str, str]:
+    """Return the builds that one was made from, by key, as far as references still say."""
+    folders: dict[str, str] = {}
+    waiting = deque([(key, folder)])
+    while waiting:
+        key, folder = waiting.popleft()
+        refs = project.refs.history(key) if key in project.stages else []
+        upstream = next((ref.upstream for ref in refs if ref.folder == folder), {})
+        new = {other: built for other, built in upstream.items() if other not in folders}
+        folders |= new
+        waiting += new.items()
+    return folders
 
 
 def pin_build(project: Project, given: str, name: str) -> Build:
@@ -136,7 +142,7 @@ def pin_build(project: Project, given: str, name: str) -> Build:
                     f"{key}@{pin.name} names another build, which a run may be reading. Choose "
                     f"another name, or first run `tokassets pin --remove {key} {pin.name}`."
                 )
-        upstream = _upstream_folders(project, project.stages.get(key), folder)
+        upstream = _upstream_folders(project, key, folder)
         root = None if build.root == project.store else without_credentials(build.root.url)
         project.refs.put_pin(Pin(key, name, upstream | {key: folder}, root, time.time()))
     return build

@@ -12,8 +12,9 @@ from tokassets.core.store import Store
 from tokassets.exports.format import ExportManifest
 from tokassets.history.builds import Build
 from tokassets.history.like import file_changes, inputs_of
-from tokassets.mixtures.job import IndexFile, repeats_previous, shares_text
 from tokassets.mixtures.manifest import MixtureManifest
+from tokassets.mixtures.match_keys import are_among, repeat_previous, text_keys
+from tokassets.mixtures.text_lists import IndexFile
 from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.rows.spans import Records
 
@@ -81,12 +82,12 @@ def _deal_texts(store: Store, ranges: int, dealer: Dealer, file: IndexFile) -> N
 def _distinct(group: Group) -> Records:
     texts = group.read()
     texts = texts.take(np.lexsort((texts["hash_low"], texts["hash_high"])))
-    return texts.compress(~repeats_previous(texts))
+    return texts.compress(~repeat_previous(text_keys(texts)))
 
 
 def _compare(groups: tuple[Group, ...]) -> list[int]:
     a, b = map(_distinct, groups)
-    both = int(shares_text(a, b).sum())
+    both = int(are_among(text_keys(a), text_keys(b)).sum())
     return [len(a) - both, len(b) - both, both]
 
 
@@ -99,7 +100,7 @@ def _overlap(store: Store, pool: Pool, a: MixtureManifest, b: MixtureManifest) -
         sides = []
         for side, mixture in (("a", a), ("b", b)):
             names = [file.name for file in mixture.details.splits["train"].files]
-            files = [IndexFile(mixture.folder, name, mixture.files[name], "") for name in names]
+            files = [IndexFile(mixture.folder, name, mixture.files[name]) for name in names]
             texts = shuffle(pool, store, f"{scratch}/{side}", _TEXT, deal, files)
             sides.append(texts.groups(ranges))
         counts = pool.map(_compare, [*zip(*sides, strict=True)])

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 from tokassets.core.errors import DataError, RecipeError
 from tokassets.core.manifest import read_listed
 from tokassets.core.pool import Pool
 from tokassets.core.printable import Lines, spelled
-from tokassets.core.stage import Project
+from tokassets.core.stage import Project, Rebuild, of_kind
 from tokassets.core.store import Store, adapter_of
 from tokassets.exports.format import ExportManifest
 from tokassets.exports.inputs import INPUTS, InputList, SourceInputs
+from tokassets.exports.stage import ExportStage
 from tokassets.history.builds import Build
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.sources.stage import SourceManifest, SourceStage
-from tokassets.tokenizers.stage import TokenizerUser
+from tokassets.sources.stage import SourceManifest, SourceStage, views_needed
 
 _MOST_NAMED = 50
 
@@ -24,7 +25,7 @@ def inputs_of(store: Store, build: Build) -> InputList:
     """As an export lists them, else as its pin or its mixture has them."""
     manifest = build.with_rows()
     if record := manifest.files.get(INPUTS):
-        content = read_listed(Store(build.root.location(build.folder)), ".", INPUTS, record)
+        content = read_listed(build.root, build.folder, INPUTS, record)
         listed: InputList = adapter_of(InputList).validate_json(content)
         return listed
     mixture = next((m for m in build.indexes(store) if isinstance(m, MixtureManifest)), None)
@@ -45,7 +46,7 @@ def inputs_of(store: Store, build: Build) -> InputList:
         if key.partition("/")[0] == SourceStage.prefix and (
             raw := SourceManifest.read(store, folder)
         ):
-            sources[key.partition("/")[2]] = SourceInputs.of(raw.details)
+            sources[key.partition("/")[2]] = SourceInputs.of(raw.details, raw.details.views[:1])
     return InputList(sources)
 
 
@@ -60,26 +61,30 @@ def file_changes(then: InputList, now: InputList) -> Iterator[tuple[str, str]]:
                 yield f"{source}/{path}", state
 
 
-def build_like(project: Project, build: Build, pool: Pool) -> None:
-    """Holds the project's sources and tokenizer to those of `build`, or says which have changed.
-
-    The recipe's digests stay, so what is built next is its present build.
-    """
+def rebuild_of(project: Project, build: Build) -> Rebuild:
+    """Return what holds a project's sources and tokenizer to those of `build`."""
     stage, then = project.stage(build.key), inputs_of(project.store, build)
-    _ = stage.digest  # before any setting is replaced
-    export = build.manifest.settings if isinstance(build.manifest, ExportManifest) else None
-    if export and export.tokenizer.revision and isinstance(stage, TokenizerUser):
-        revision = {"revision": export.tokenizer.revision}
-        stage.tokenizer.settings = stage.tokenizer.settings.model_copy(update=revision)
+    if lacking := [name for name in then.sources if name not in project.entries(SourceStage)]:
+        raise RecipeError(
+            f"{build.name} was built from source {lacking[0]!r}, which the recipe lacks."
+        )
+    tokenizers = {}
+    if isinstance(build.manifest, ExportManifest) and (
+        commit := build.manifest.settings.tokenizer.revision
+    ):
+        tokenizers[cast(ExportStage, stage).tokenizer.name] = commit
+    revisions = {name: listed.revision for name, listed in then.sources.items() if listed.revision}
+    return Rebuild(
+        tokenizers, revisions, {name: listed.files for name, listed in then.sources.items()}
+    )
+
+
+def require_inputs(project: Project, build: Build, pool: Pool) -> None:
+    """Refuse, with the names of the files that have changed, unless `build` can be made again."""
+    stage, then = project.stage(build.key), inputs_of(project.store, build)
     problems = []
     for name, listed in then.sources.items():
-        if (source := project.entries(SourceStage).get(name)) is None:
-            raise RecipeError(
-                f"{build.name} was built from source {name!r}, which the recipe lacks."
-            )
-        revision = {"revision": listed.revision} if listed.revision and source.settings.hub else {}
-        source.settings = source.settings.model_copy(update={"limit": None} | revision)
-        inventory, source.only = source.pin(pool), listed.files
+        inventory = project.entries(SourceStage)[name].pin(pool, views_needed(project, name)[-1])
         present = {(piece.path, piece.identity) for piece in inventory.pieces}
         paths = {path for path, _ in present}
         problems += [
@@ -89,14 +94,15 @@ def build_like(project: Project, build: Build, pool: Pool) -> None:
         ]
         if listed.lists and listed.lists != inventory.origin.lists:
             problems.append(f"a list of source {name} changed")
-    for mixture in (s for s in (stage, *stage.upstream.values()) if isinstance(s, MixtureStage)):
+    for mixture in of_kind(MixtureStage, (stage, *stage.upstream.values())):
         problems += [
             f"{file.location} changed"
             for rule, file in mixture.named_files().items()
             if then.lists.get(f"{mixture.name}.{rule}", file.digest) != file.digest
         ]
+    if more := problems[_MOST_NAMED:]:
+        problems[_MOST_NAMED:] = [f"and {len(more):,} more"]
     if problems:
-        more = [f"and {len(problems) - _MOST_NAMED:,} more"] * (len(problems) > _MOST_NAMED)
         lines = [f"{build.name} cannot be built again. Restore these, or build without --like:"]
-        lines += [f"  {problem}" for problem in problems[:_MOST_NAMED] + more]
+        lines += [f"  {problem}" for problem in problems]
         raise DataError(Lines("\n".join(map(spelled, lines))))

@@ -1,21 +1,22 @@
 """The asset `read/MIXTURE`: what a run had read of an earlier build when this mixture took over."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokassets.core.errors import DataError, RecipeError, without_credentials
 from tokassets.core.manifest import Amount, FileRecord, fingerprint, record_of
+from tokassets.core.outcome import Made, StoredUnit
 from tokassets.core.pages import Metadata, Table, code
 from tokassets.core.pool import Pool, grouped
 from tokassets.core.scratch import scratch_folder
 from tokassets.core.settings import SettingError, locate, no_such
 from tokassets.core.shard_file import Shard
-from tokassets.core.stage import Context, Outcome, Plan, Stage, Tally
+from tokassets.core.stage import AnyStage, Context
 from tokassets.core.store import Store
 from tokassets.exports.format import FORMATS, ExportManifest
 from tokassets.exports.formats.megatron import Megatron
@@ -23,6 +24,7 @@ from tokassets.exports.stage import ExportStage
 from tokassets.history.builds import Build, find_build
 from tokassets.history.megatron_cache import MegatronCache
 from tokassets.mixtures.after import After
+from tokassets.mixtures.chain import ContinuationStage
 from tokassets.mixtures.manifest import MixtureManifest, sums_by
 from tokassets.mixtures.settings import MAX_PASSES
 from tokassets.mixtures.stage import MixtureStage
@@ -115,7 +117,13 @@ def _name_texts(
     return record_of(content)
 
 
-class ReadStage(Stage[UsageManifest]):
+class EarlierRun(NamedTuple):
+    build: Build
+    cache: MegatronCache | None
+    manifest: UsageManifest  # as it is stored, or with no files yet
+
+
+class ReadStage(ContinuationStage[EarlierRun]):
     prefix = "read"
     noun = "`after` of mixture"
     manifest_type = UsageManifest
@@ -123,42 +131,66 @@ class ReadStage(Stage[UsageManifest]):
     has_ledger = False
     settings: After
 
-    def __init__(self, mixture: MixtureStage, after: After) -> None:
-        super().__init__(mixture.project, mixture.name, after)
-        self._mixture = mixture
+    @cached_property
+    def _build(self) -> str:
+        """What `after` names, as `KEY` or `KEY@NAME`."""
+        build = self.settings.build
+        return build if "/" in build.partition("@")[0] else f"{MixtureStage.prefix}/{build}"
 
-    def link(self) -> None:
-        """Before any other stage is linked, since a mixture inherits from the one before it."""
-        after, project = self.settings, self.project
-        mixtures, packings = project.entries(MixtureStage), project.entries(PackingStage)
-        entries: list[Stage[Any]] = [*mixtures.values(), *packings.values()]
-        entries += project.entries(ExportStage).values()
-        stages: dict[str, Stage[Any]] = {stage.key: stage for stage in entries}
-        name, at, label = after.build.partition("@")
-        key = name if "/" in name else f"{MixtureStage.prefix}/{name}"
-        self._build = f"{key}{at}{label}"
-        if key not in stages and not at:
-            known = ("mixture", mixtures) if key != name else ("mixture, packing or export", stages)
-            raise SettingError(no_such(known[0], name, known[1]), "after")
+    @cached_property
+    def _readable(self) -> dict[str, AnyStage]:
+        """The stages of the recipe that a trainer can read, by key."""
+        stages: list[AnyStage] = [*self.project.entries(MixtureStage).values()]
+        stages += self.project.entries(PackingStage).values()
+        stages += self.project.entries(ExportStage).values()
+        return {stage.key: stage for stage in stages}
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        if "@" in self._build:
+            return []
+        if self._build not in self._readable:
+            name = self.settings.build
+            if "/" in name:
+                raise SettingError(
+                    no_such("mixture, packing or export", name, self._readable), "after"
+                )
+            raise SettingError(
+                no_such("mixture", name, self.project.entries(MixtureStage)), "after"
+            )
+        return [self._readable[self._build]]
+
+    @property
+    def pinned_inputs(self) -> list[AnyStage]:
+        key, at, _ = self._build.partition("@")
+        return [self._readable[key]] if at and key in self._readable else []
+
+    @property
+    def earlier_mixture(self) -> str | None:
+        """The mixture's name, found by settings alone: the packing or export may not be valid."""
+        if not self.inputs:
+            return None
+        [read], project = self.inputs, self.project
+        name = read.settings.origin if read in project.entries(ExportStage).values() else read.name
+        if name not in project.entries(MixtureStage) and (
+            packing := project.entries(PackingStage).get(name)
+        ):
+            name = packing.settings.mixture
+        return name if name in project.entries(MixtureStage) else None
+
+    def validate(self) -> None:
+        super().validate()
+        after, key = self.settings, self._build.partition("@")[0]
         format = FORMATS.get(key.partition("/")[0])
-        if after.cache and not (format and issubclass(format, Megatron)):
+        is_megatron = format is not None and issubclass(format, Megatron)
+        if after.cache and not is_megatron:
             raise SettingError(f"`cache` is Megatron's, and {key} is not; give `rows`", "after")
-        if format and issubclass(format, Megatron) and after.rows is not None:
+        if is_megatron and after.rows is not None:
             raise SettingError(
                 "Megatron shuffles its rows, so give `step`, `global_batch` and `cache`; for a "
                 "trainer that reads these files in order, name the mixture or packing",
                 "after",
             )
-        self._mixture.read = self
-        if at:
-            self.shown_after = [stages[key]] if key in stages else []
-            return
-        self.inputs = [earlier := stages[key]]
-        if isinstance(earlier, ExportStage):
-            earlier = (mixtures | packings).get(earlier.settings.origin, earlier)
-        if isinstance(earlier, PackingStage):
-            earlier = mixtures.get(earlier.settings.mixture, earlier)
-        self._mixture.continues = earlier if isinstance(earlier, MixtureStage) else None
 
     def identity(self) -> dict[str, Any]:
         return self.settings.identity("partly_read")
@@ -171,8 +203,11 @@ class ReadStage(Stage[UsageManifest]):
             amount = "All" if after.rows is None else f"The first {after.rows:,} rows"
         return f"{amount} of {code(self._build)}, which mixture `{self.name}` continues from."
 
-    def _find(self, context: Context) -> tuple[Build, MegatronCache | None, UsageManifest]:
-        """The earlier build, its cache, and the manifest: as it is stored, or with no files yet."""
+    def resolve(self, context: Context) -> EarlierRun:
+        with self.naming():
+            return self._earlier_run(context)
+
+    def _earlier_run(self, context: Context) -> EarlierRun:
         after, name = self.settings, self._build
         for stage in self.inputs:
             name = f"{stage.key}@{context.manifest(stage).fingerprint}"
@@ -194,7 +229,7 @@ class ReadStage(Stage[UsageManifest]):
                 cache = MegatronCache(self.project, name, folder, "train")
             except DataError:
                 if kept := self._kept(settings):
-                    return build, None, kept
+                    return EarlierRun(build, None, kept)
                 raise
         own = fingerprint("reading", settings=settings, run=cache and cache.description)
         earlier = mixture.details.after
@@ -204,35 +239,47 @@ class ReadStage(Stage[UsageManifest]):
             needs=[*dict.fromkeys([build.manifest.folder, mixture.folder, *earlier])],
             details=UsageDetails(mixture.folder, earlier),
         )
-        return build, cache, manifest
+        return EarlierRun(build, cache, manifest)
 
     def _kept(self, settings: dict[str, Any]) -> UsageManifest | None:
         """What was read from this very cache while it was there."""
-        names = (self.find_named(name) for name in self.store.children(UsageManifest.KIND))
+        names = (
+            self.find(self.folder_of(name)) for name in self.store.children(UsageManifest.KIND)
+        )
         same = [other for other in names if other and other.settings == settings]
         own = [other for other in same if (ref := self.ref()) and ref.folder == other.folder]
         return (own or same)[0] if len(own or same) == 1 else None
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[UsageManifest]:
-        def commit(_: list[Any]) -> Outcome[UsageManifest]:
-            with self.naming():
-                build, cache, manifest = self._find(context)
-                if (found := self.find(manifest.folder)) is None:
-                    self._record(context.pool, build, cache, manifest)
-            manifest, shares = found or manifest, {n: Tally() for n in partitions}
-            for place, record in enumerate(manifest.files.values()):
-                if tally := shares.get(place % self.project.partitions):
-                    tally.count(not found, record.bytes // USE.itemsize, 0, record.bytes)
-            return Outcome(manifest, shares, is_new=not found, warnings=self._unpinned())
+    def fingerprint(self, resolved: EarlierRun) -> str:
+        return resolved.manifest.fingerprint
 
-        return Plan(commit)
+    def make(
+        self, context: Context, resolved: EarlierRun, partitions: Sequence[int]
+    ) -> Made[UsageManifest]:
+        with self.naming():
+            if self.settings.cache and not resolved.cache:
+                raise DataError(
+                    f"What was read of {self._build} is damaged in the store, and "
+                    f"{self.settings.cache} is gone. Restore that folder."
+                )
+            self._record(context.pool, *resolved)
+        return Made(resolved.manifest)
 
-    def _unpinned(self) -> list[str]:
+    def units(self, manifest: UsageManifest) -> Iterator[StoredUnit]:
+        for place, (name, record) in enumerate(manifest.files.items()):
+            partition = place % self.project.partitions
+            yield StoredUnit(name, partition, record.bytes // USE.itemsize, 0, record.bytes)
+
+    def explain(self, resolved: EarlierRun, manifest: UsageManifest) -> list[str]:
+        return [f"{self._build} is another build now, or its cache belongs to a different run"]
+
+    def warnings(self, resolved: EarlierRun, manifest: UsageManifest) -> list[str]:
         if not self.inputs or self.settings.rows is None:
-            return []
+            return manifest.warnings
         return [
+            *manifest.warnings,
             f"`after` counts rows of whatever {self._build} is now, and a new file or weight "
-            f"changes those. Run `tokassets pin {self._build} NAME`, and write {self._build}@NAME."
+            f"changes those. Run `tokassets pin {self._build} NAME`, and write {self._build}@NAME.",
         ]
 
     def _record(
@@ -318,11 +365,6 @@ class ReadStage(Stage[UsageManifest]):
                 f"other data ({prefixes}), and what they read is not counted."
             )
         return passages, sum(member.tokens for member in members if member.part)
-
-    def outside_changes(self, context: Context, manifest: UsageManifest) -> list[str]:
-        with self.naming():
-            is_same = self._find(context)[2].fingerprint == manifest.fingerprint
-        return [] if is_same else [f"{self._build} or its cache is another than was read"]
 
     def metadata(self, context: Context, manifest: UsageManifest) -> Metadata:
         last = manifest.details.chain[-1]

@@ -1,29 +1,30 @@
-"""The documents of a part of a shard as a mixture first sees them: their index and their fields."""
+"""The documents of a part of a shard as a mixture first sees them: their index and annotations."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.pool import grouped
+from tokassets.core.annotations import Annotation, AnnotationFile, AnnotationLink, values_at
+from tokassets.core.arrow import to_numpy
+from tokassets.core.pool import Pool, R, grouped
 from tokassets.core.shard_file import Shard
 from tokassets.core.store import Store
-from tokassets.overlaps.manifest import ListedFiles, is_contaminated
 from tokassets.rows.gather import Framing
 from tokassets.rows.spans import DOCUMENT, Integers, Records, starts_of
 from tokassets.rows.stream import ShardEntry
 from tokassets.rows.text_hashes import with_hashes
-from tokassets.shards.columns import ColumnLink, blocks_of
+from tokassets.shards.annotations import AnnotationLinks
+from tokassets.shards.row_values import FieldValues, block_of
 
 if TYPE_CHECKING:
     from tokassets.sources.values import FieldBlock
 
 Flags = NDArray[np.bool_]
 FieldBlocks = Sequence[tuple["FieldBlock", Integers]]  # each with its rows that are documents
-PieceColumns = Mapping[tuple[str, str, str], Mapping[str, ColumnLink]]  # by source, path and piece
 _SHARD_COST = 1000  # what opening a shard costs, in documents
 
 
@@ -35,63 +36,97 @@ class ShardSlice:
     entry: ShardEntry
     start: int
     stop: int
-    columns: Mapping[str, ColumnLink] = field(default_factory=dict)
+    annotations: Mapping[str, AnnotationLink] = field(default_factory=dict)  # by label
     before: int = 0  # documents of its source in earlier shards
 
 
 def shard_tasks(
-    shards: Sequence[ShardEntry], columns: PieceColumns, chunk: int
+    shards: Sequence[ShardEntry], annotations: AnnotationLinks, chunk: int
 ) -> list[list[ShardSlice]]:
     """In order, and each of at most `chunk` documents."""
     parts = []
     seen: dict[str, int] = {}
     for place, entry in enumerate(shards):
-        own = columns.get((entry.source, entry.path, entry.identity), {})
+        links = annotations.get(entry.key, {})
         before = seen.get(entry.source, 0)
         for start in range(0, entry.documents, chunk):
             stop = min(start + chunk, entry.documents)
-            parts.append(ShardSlice(place, entry, start, stop, own, before))
+            parts.append(ShardSlice(place, entry, start, stop, links, before))
         seen[entry.source] = before + entry.documents
     return grouped(parts, [max(part.stop - part.start, _SHARD_COST) for part in parts], chunk)
 
 
 @dataclass
 class Candidates:
-    """Documents of one source, in order."""
+    """Consecutive documents of one shard, for filters to judge."""
 
-    source: str
+    store: Store
+    entry: ShardEntry
     index: Records  # as a shard has it
     lengths: Integers  # markers included
-    blocks: Callable[[str], FieldBlocks]  # of a field
+    annotations: Mapping[str, AnnotationLink]  # by label
     are_pairs: bool = False
-    entry: ShardEntry | None = None  # of their shard, unless they are a sample
-    contaminated: Flags | None = None
+    weight: float = 1  # how many documents each stands for: more than one in a sample
+    memo: dict[Any, Any] = field(default_factory=dict)  # for what several filters would compute
+    notes: set[str] = field(default_factory=set)  # what filters noticed, for their warnings
 
-    def where(self, place: int) -> str:
-        if not self.entry:
-            return f"A row of source {self.source!r}"
-        path, row = self.entry.origin(self.entry.first_row + int(self.index["row"][place]))
-        return f"{self.source}/{path}, row {row:,}"
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def source(self) -> str:
+        return self.entry.source
+
+    @cached_property
+    def rows(self) -> Integers:
+        """Their rows in the shard's piece."""
+        return self.index["row"].astype(np.int64)
 
     @property
     def bounded_lengths(self) -> Integers:
-        """What `min_tokens` and `max_tokens` judge: of a pair, its longer side."""
+        """What `min_tokens` and `max_tokens` judge. Of a pair, that is its longer side."""
         return self.index["first"].astype(np.int64) if self.are_pairs else self.lengths
 
-    def having(self, name: str, chosen: Callable[["FieldBlock"], Flags]) -> Flags:
-        """Which of them have one of the values that `chosen` picks among a block's."""
-        flags = [block.rows_with(chosen(block))[rows] for block, rows in self.blocks(name)]
+    def where(self, place: int) -> str:
+        if self.weight != 1:
+            return f"A row of source {self.source!r}"
+        path, row = self.entry.origin(self.entry.first_row + int(self.rows[place]))
+        return f"{self.source}/{path}, row {row:,}"
+
+    def values(self, annotation: Annotation[Any], column: str) -> NDArray[Any]:
+        """Return each one's number in a column of an annotation."""
+        return values_at(self.store, self.annotations[annotation.label], self.rows, column)[0]
+
+    def are_listed(self, annotation: Annotation[Any]) -> Flags:
+        """Say which have a row in an annotation that lists only some. It may have no file."""
+        if (link := self.annotations.get(annotation.label)) is None:
+            return np.zeros(len(self), np.bool_)
+        tables = AnnotationFile(self.store, link.fingerprint).tables_for(self.rows)
+        listed = [to_numpy(table["row"]).astype(np.int64) for table, _ in tables]
+        return np.isin(self.rows, np.concatenate([np.empty(0, np.int64), *listed]))
+
+    def blocks(self, name: str) -> FieldBlocks:
+        """Return the values of a field."""
+        if ("blocks", name) not in self.memo:
+            file = AnnotationFile(self.store, self.annotations[FieldValues(name).label].fingerprint)
+            self.memo["blocks", name] = [block_of(*part) for part in file.tables_for(self.rows)]
+        blocks: FieldBlocks = self.memo["blocks", name]
+        return blocks
+
+    def judged(self, name: str, judge: Callable[["FieldBlock"], Flags]) -> Flags:
+        """Return for each what `judge` says of its row in the blocks of a field."""
+        flags = [judge(block)[rows] for block, rows in self.blocks(name)]
         return np.concatenate([np.empty(0, np.bool_), *flags])
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        """NaN for one that has none."""
+        """Return each one's number in a field, or NaN where it has none."""
         numbers = [block.greatest()[rows] for block, rows in self.blocks(name)]
         return np.concatenate([np.empty(0), *numbers])
 
-    def values(self, name: str, place: int) -> list[str]:
+    def row_in_block(self, name: str, place: int) -> tuple["FieldBlock", int]:
         for block, rows in self.blocks(name):
             if place < len(rows):
-                return [block.label(code) for code in block.items_of(rows[place]).tolist()]
+                return block, int(rows[place])
             place -= len(rows)
         raise IndexError(place)
 
@@ -103,8 +138,8 @@ class Frames:
     store: Store
     framing: Framing
     unmarked: Collection[str]  # the sources whose documents take no markers
-    overlaps: ListedFiles | None = None
     tokenizer: str | None = None  # its folder, if the hashes of texts are needed
+    weights: Mapping[str, float] = field(default_factory=dict)  # of samples, by source
 
     def open(self, part: ShardSlice) -> "FramedSlice":
         return FramedSlice(self, part)
@@ -113,7 +148,7 @@ class Frames:
 class FramedSlice:
     def __init__(self, frames: Frames, part: ShardSlice) -> None:
         self._store, self._part = frames.store, part
-        self._overlaps = frames.overlaps
+        self._weight = frames.weights.get(part.entry.source, 1)
         self._shard = Shard.open(frames.store, part.entry)
         index = self._shard.index(part.start, part.stop)
         if frames.tokenizer:
@@ -127,18 +162,11 @@ class FramedSlice:
             self._begins += index["first"] != self._begin
         self._markers = self._begins + np.uint32(framing.end is not None and is_marked)
 
-    @cached_property
     def candidates(self) -> Candidates:
-        store, part, index = self._store, self._part, self._index
-        entry, rows = part.entry, index["row"].astype(np.int64)
+        part, index = self._part, self._index
+        lengths = (index["length"] + self._markers).astype(np.int64)
         return Candidates(
-            entry.source,
-            index,
-            (index["length"] + self._markers).astype(np.int64),
-            cache(lambda name: list(blocks_of(store, part.columns[name], rows))),
-            self._are_pairs,
-            entry,
-            is_contaminated(self._overlaps, entry.fingerprint, rows) if self._overlaps else None,
+            self._store, part.entry, index, lengths, part.annotations, self._are_pairs, self._weight
         )
 
     def documents(self) -> Records:
@@ -162,3 +190,27 @@ class FramedSlice:
             index["trained"] + self._markers - self._begins * shard.footer.is_chat
         )
         return documents
+
+
+@dataclass(frozen=True)
+class PoolReader:
+    """Lets the driver make a pass over a mixture's documents, on the workers."""
+
+    pool: Pool
+    frames: Frames
+    scratch: str
+    shards: Sequence[ShardEntry]
+    annotations: AnnotationLinks
+    chunk: int  # documents in one task
+
+    def map(self, task: Callable[[Iterator[Candidates]], R], sources: Collection[str]) -> list[R]:
+        """Run `task` on each chunk of the documents of some sources."""
+        shards = [entry for entry in self.shards if entry.source in sources]
+        chunks = shard_tasks(shards, self.annotations, self.chunk)
+        return self.pool.map(partial(_on_candidates, self.frames, task), chunks)
+
+
+def _on_candidates(
+    frames: Frames, task: Callable[[Iterator[Candidates]], R], parts: list[ShardSlice]
+) -> R:
+    return task(frames.open(part).candidates() for part in parts)

@@ -1,102 +1,153 @@
-"""A mixture among others: whose validation it has, and which it continues from."""
+"""A mixture among the other entries: its sources, whose validation it has, and what it follows."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from tokassets.core.errors import DataError
 from tokassets.core.settings import SettingError
-from tokassets.core.stage import Stage
-from tokassets.mixtures.holdout import borrow
-from tokassets.mixtures.job import Borrowed
+from tokassets.core.stage import Resolved, Stage
+from tokassets.mixtures.borrowing import Borrowed, borrow
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.usage import UsageManifest
 from tokassets.rows.gather import Framing
 from tokassets.rows.stage import IndexStage
+from tokassets.shards.stage import ShardsStage
 from tokassets.sources.stage import SourceStage
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage
 
 _BANS = {"drop": "drop", "excluded": "exclude", "contaminated": "decontaminate"}  # by ledger line
+_MARKERS = ("begin_document", "end_document")
 
 
-class ChainedStage(IndexStage[MixtureManifest]):
-    """It reads only the settings of other mixtures, which may not be linked yet."""
+class ContinuationStage(Stage[UsageManifest, Resolved]):
+    """The stage that records what was read before a mixture, whose name it shares."""
+
+    @property
+    @abstractmethod
+    def earlier_mixture(self) -> str | None:
+        """The name of the recipe's mixture that was read, or None if a pinned build was."""
+
+
+class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
+    """The links of a mixture's stage, which its filters may follow too."""
 
     settings: Mixture
-    has_masks: bool
-    has_pairs: bool
-    takes_markers: bool
-    # For an `after`, both are set before it is linked.
-    read: Stage[UsageManifest] | None = None
-    continues: Self | None = None  # unless that build is pinned
 
-    def _tokenizer(self) -> TokenizerStage:
+    @cached_property
+    def tokenizer(self) -> TokenizerStage:
         tokenizers = self.project.entries(TokenizerStage)
         if self.settings.tokenizer is None and len(tokenizers) != 1:
             raise SettingError("declare one tokenizer, or choose one with `tokenizer:`")
         chosen = self.settings.tokenizer or next(iter(tokenizers))
         return self.named(TokenizerStage, chosen, "tokenizer")
 
-    def _own_sources(self) -> list[SourceStage]:
-        at = ["buckets"] * bool(self.settings.buckets)
-        found = {
-            self.named(SourceStage, name, *(at and [*at, label]), "sources", place): None
-            for label, bucket in self.settings.strata.items()
-            for place, name in enumerate(bucket.sources)
-        }
-        return [*found]
+    @cached_property
+    def pooled_sources(self) -> list[SourceStage]:
+        """The sources of its buckets."""
+        sources = []
+        for label, bucket in self.settings.strata.items():
+            at = ("buckets", label, "sources") if self.settings.buckets else ("sources",)
+            for place, name in enumerate(bucket.sources):
+                sources.append(self.named(SourceStage, name, *at, place))
+        return [*dict.fromkeys(sources)]
 
-    def _lenders(self) -> list[Self]:
+    @cached_property
+    def sources(self) -> list[SourceStage]:
+        """The sources of all its splits, a borrowed validation included."""
+        chain = (self, *self.lenders)
+        return [*dict.fromkeys(source for mixture in chain for source in mixture.pooled_sources)]
+
+    def shards_of(self, source: SourceStage) -> ShardsStage:
+        return ShardsStage(self.tokenizer, source)
+
+    @property
+    def has_masks(self) -> bool:
+        return any(source.kind.has_mask for source in self.sources)
+
+    @property
+    def takes_markers(self) -> bool:
+        return any(source.kind.takes_markers for source in self.sources)
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(source.settings.pair for source in self.sources)
+
+    @cached_property
+    def kinds_are_stated(self) -> bool:
+        return all(source.kinds_are_stated for source in self.sources)
+
+    @property
+    def continuation(self) -> ContinuationStage[Any] | None:
+        """The stage of its `after`, if it has one."""
+        return self.project.entries(ContinuationStage).get(self.name)  # type: ignore[type-abstract]
+
+    @property
+    def continued(self) -> Self | None:
+        """The mixture that its `after` names, unless that is a pinned build."""
+        name = self.continuation and self.continuation.earlier_mixture
+        return self.project.entries(type(self))[name] if name else None
+
+    @cached_property
+    def lenders(self) -> list[Self]:
         """The mixture whose validation it has, the one that that has it from, and so on."""
         chain: list[Self] = [self]
-        at = "after" if self.settings.after else "holdout"
         while lender := chain[-1]._lender():
             if lender in chain:
                 if lender is not self or self.name != min(stage.name for stage in chain):
                     return []  # one mixture of the circle reports it
                 names = " -> ".join(stage.name for stage in (*chain, lender))
-                remedy = "continue from a pinned build" if self.read else "give one of them a size"
-                raise SettingError(f"needs itself ({names}); {remedy}", at)
-            self._require_alike(lender, at)
+                remedy = "give one of them a size"
+                if self.continuation:
+                    remedy = "continue from a pinned build"
+                raise SettingError(f"needs itself ({names}); {remedy}", self._lending_setting)
+            if lender.tokenizer is not self.tokenizer:
+                raise self._unlike(lender, "tokenizer")
             chain.append(lender)
         return chain[1:]
 
     def _lender(self) -> Self | None:
         if not isinstance(name := self.settings.holdout, str):
-            return self.continues
+            return self.continued
         lender = self.named(type(self), name, "holdout")
         if not (lender.settings.holdout or lender.settings.after):
             raise SettingError(f"mixture {name!r} has no `holdout`; give it one", "holdout")
         return lender
 
-    def _require_alike(self, other: Self, *at: str) -> None:
-        """Its documents are taken over as they are, with their ids and markers."""
-        differs = ["tokenizer"] * (other._tokenizer() is not self._tokenizer())
-        if any(source.kind.takes_markers for source in other._own_sources()):
-            markers = ("begin_document", "end_document")
-            differs += [
-                n for n in markers if getattr(other.settings, n) != getattr(self.settings, n)
-            ]
-        if differs:
-            split = "train" if self.read else VALIDATION
-            raise SettingError(
-                f"mixture {other.name!r} has another `{differs[0]}`; make them the same, or only "
-                f"keep its texts out with `exclude: [{other.name}/{split}]`",
-                *at,
-            )
+    @property
+    def _lending_setting(self) -> str:
+        return "after" if self.settings.after else "holdout"
+
+    def _unlike(self, lender: Self, setting: str) -> SettingError:
+        split = "train" if self.continuation else VALIDATION
+        return SettingError(
+            f"mixture {lender.name!r} has another `{setting}`; make them the same, or only "
+            f"keep its texts out with `exclude: [{lender.name}/{split}]`",
+            self._lending_setting,
+        )
+
+    def validate_documents(self) -> None:
+        """Refuse a lender with other markers, since its documents are taken over as they are."""
+        for lender in self.lenders:
+            if any(source.kind.takes_markers for source in lender.pooled_sources):
+                for marker in _MARKERS:
+                    if getattr(lender.settings, marker) != getattr(self.settings, marker):
+                        raise self._unlike(lender, marker)
 
     @cached_property
     def split_names(self) -> list[str]:
-        """Those of a pinned build are not known before it is read, and may be any."""
-        chain = (self, *self._lenders())
+        """The splits that it may have. Those of a pinned build are not known before it is read."""
+        chain = (self, *self.lenders)
         names = [name for stage in chain[::-1] for name in stage.settings.own_splits]
-        is_pinned = chain[-1].read and not chain[-1].continues
-        return [*dict.fromkeys(["train", *names, *[VALIDATION] * bool(is_pinned)])]
+        if chain[-1].continuation and not chain[-1].continued:
+            names.append(VALIDATION)
+        return [*dict.fromkeys(["train", *names])]
 
     def _inherit(self, other: MixtureManifest, frozen: Frozen) -> tuple[Framing, Borrowed]:
-        """Its validation, and markers that serve both. A pinned build is first seen here."""
+        """Return markers that serve both, and its validation. A pinned build is first seen here."""
         ours, theirs, borrowed = (
             self.framing(frozen),
             other.settings.framing,
@@ -106,7 +157,7 @@ class ChainedStage(IndexStage[MixtureManifest]):
             raise DataError("The earlier build has another tokenizer. Use that one.")
         if theirs.has_pairs != ours.has_pairs:
             raise DataError("Of this mixture and the earlier build, only one has preference pairs.")
-        if not (self.read or borrowed.splits):
+        if not (self.continuation or borrowed.splits):
             raise DataError(f"Mixture {self.settings.holdout!r} has no validation to share.")
         markers = (theirs.begin, theirs.end)
         if not self.takes_markers:
@@ -122,7 +173,7 @@ class ChainedStage(IndexStage[MixtureManifest]):
         return replace(ours, has_masks=ours.has_masks or has_masks), borrowed
 
     def _lapsed_bans(self, manifest: MixtureManifest) -> list[str]:
-        """A warning if it may take documents that the stage before it kept out."""
+        """Warn if it may take documents that the stage before it kept out."""
         if not manifest.details.after:
             return []
         folder = UsageManifest.load(self.store, manifest.details.after[-1]).details.mixture
@@ -135,7 +186,8 @@ class ChainedStage(IndexStage[MixtureManifest]):
             if (setting := _BANS.get(verb)) is None or field in dropped:
                 continue
             if setting not in own.model_fields_set or (field and own.drop):
-                lapsed.append(f"{amount.rows:,} by `{setting}`{f' on {field!r}' * bool(field)}")
+                on_field = f" on {field!r}" if field else ""
+                lapsed.append(f"{amount.rows:,} by `{setting}`{on_field}")
         if not lapsed or pooled.isdisjoint(own.source_names):
             return []
         return [

@@ -1,8 +1,8 @@
 """How a source's tokens are spread over the values of a field, in bounded memory."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,24 @@ class Distribution:
     is_whole: bool  # `values` lacks none
     # For numbers that are too many to list: at place n, the value that n% of the tokens reach.
     percentiles: list[float | None] = field(default_factory=list)
+
+    def scaled(self, factor: float) -> Self:
+        values = {value: round(tokens * factor) for value, tokens in self.values.items()}
+        return replace(self, tokens=round(self.tokens * factor), values=values)
+
+
+@dataclass(frozen=True)
+class Presence:
+    """How many of a source's rows have a field."""
+
+    rows: int = 0
+    lacking: int = 0
+    others: list[str] = field(default_factory=list)  # fields of the rows that lack it
+
+    def __add__(self, other: "Presence") -> "Presence":
+        return Presence(
+            self.rows + other.rows, self.lacking + other.lacking, self.others or other.others
+        )
 
 
 @dataclass

@@ -1,190 +1,163 @@
-"""The asset `fields/MIXTURE`: the fields that a mixture names, as columns beside its shards."""
+"""The asset `fields/MIXTURE`: the annotations that a mixture's filters and its `by` read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from tokassets.core.annotations import AnnotationFile, AnnotationLink
 from tokassets.core.errors import DataError
-from tokassets.core.manifest import Manifest, fingerprint
+from tokassets.core.manifest import fingerprint
 from tokassets.core.pages import Markdown, Metadata, Table, code, plotted
-from tokassets.core.pool import Pool, Progress, grouped
 from tokassets.core.printable import spelled
 from tokassets.core.settings import Settings
-from tokassets.core.shard_file import OPEN_COST_BYTES, Shard, ShardLink, shard_name
-from tokassets.core.stage import Context, Outcome, Plan, Stage, Tally
-from tokassets.core.store import Store
-from tokassets.mixtures.candidates import PieceColumns
-from tokassets.mixtures.distribution import Distribution, FieldTally, summary_of
+from tokassets.core.stage import Context, View
+from tokassets.mixtures.distribution import Distribution, FieldTally, Presence, summary_of
 from tokassets.mixtures.pages import shortened
 from tokassets.mixtures.settings import Mixture
-from tokassets.shards.columns import (
-    BLOCK_ROWS,
-    PROMPT,
-    ColumnLink,
-    blocks_of,
-    column_name,
-    ensure_columns,
+from tokassets.shards.annotations import (
+    AnnotatedDetails,
+    AnnotatedShard,
+    AnnotationsManifest,
+    AnnotationStage,
+    LinkedShard,
+    ShardAnnotation,
+    Wanted,
 )
-from tokassets.shards.manifest import ShardSummary
+from tokassets.shards.row_values import FieldValues, block_of, lacking_in
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.folders import some
-from tokassets.sources.pieces import Piece, bundle_of
-from tokassets.sources.reader import Corpus
-from tokassets.sources.stage import partition_of
 
-_TASK_BYTES = 32 << 20  # smaller pieces share a task
 _MOST_PLOTS = 8
 _PLOTTED_VALUES = 12
 
-
-@dataclass(frozen=True)
-class PieceFields:
-    source: str
-    path: str
-    identity: str
-    columns: dict[str, ColumnLink]
+FieldFigures = dict[tuple[str, str], tuple[FieldTally, Presence]]  # by source and field
 
 
-@dataclass(frozen=True)
-class FieldsDetails:
-    pieces: list[PieceFields]
-    distributions: dict[str, dict[str, Distribution]]  # by source and field
+class AnnotationRequest(NamedTuple):
+    """The annotations that a mixture needs of one view of a source."""
+
+    shards: ShardsStage
+    view: View
+    annotations: list[ShardAnnotation]
+
+    def wanted(self, context: Context) -> list[Wanted]:
+        return [
+            Wanted(shard, self.annotations) for shard in self.shards.annotated(context, self.view)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FieldsDetails(AnnotatedDetails):
+    # Both are by source and field.
+    distributions: dict[str, dict[str, Distribution]]
+    presence: dict[str, dict[str, Presence]] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
-class FieldsManifest(Manifest):
+class FieldsManifest(AnnotationsManifest):
     KIND = "fields"
-
     details: FieldsDetails
 
-    @property
-    def columns(self) -> PieceColumns:
-        return {(p.source, p.path, p.identity): p.columns for p in self.details.pieces}
-
-    def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
-        return [link for piece in self.details.pieces for link in piece.columns.values()]
-
-    def is_whole(self, store: Store, folder: str) -> bool:
-        expected = {shard_name(link.fingerprint): link.size for link in self.shards(store)}
-        return expected.items() <= store.sizes_of("shards", list(expected)).items()
+    @classmethod
+    def upgraded(cls, content: dict[str, Any]) -> dict[str, Any]:
+        if content["format_version"] == 1:
+            pieces = content["details"].pop("pieces")
+            columns = [column for piece in pieces for column in piece["columns"].values()]
+            content["details"]["old_containers"] = columns
+        return content
 
 
-@dataclass(frozen=True)
-class _Wanted:
-    corpus: Corpus
-    fields: list[str]
-    others: list[str]  # that other mixtures name, so that a piece is read once for all
-    pieces: list[tuple[Piece, ShardSummary]]
+def field_figures(task: list[Wanted], linked: list[LinkedShard]) -> FieldFigures:
+    """Tally the fields of some shards, in a worker."""
+    figures: FieldFigures = {}
+    for (shard, annotations), links in zip(task, linked, strict=True):
+        for name in (one.field for one in annotations if isinstance(one, FieldValues)):
+            key = shard.corpus.name, name
+            tally, presence = figures.get(key) or (FieldTally(), Presence())
+            figures[key] = tally, presence + _tally(shard, name, links.links[name], tally)
+    return figures
 
 
-_Found = tuple[list[tuple[PieceFields, bool]], dict[str, FieldTally]]
+def _tally(shard: AnnotatedShard, name: str, link: AnnotationLink, tally: FieldTally) -> Presence:
+    if link.rows != shard.summary.rows:
+        raise DataError(
+            f"{shard.corpus.name}/{shard.summary.path} has other rows when {name} is looked for in "
+            "its header. Remove the lines above its header."
+        )
+    opened, presence, done = shard.open(), Presence(), 0
+    for table in AnnotationFile(shard.store, link.fingerprint).tables():
+        presence += Presence(table.num_rows, *lacking_in(table))
+        index = opened.index(done, min(done + table.num_rows, shard.summary.documents))
+        index = index[index["row"] < presence.rows]
+        tally.add([block_of(table, index["row"].astype(np.int64))], index["length"])
+        done += len(index)
+    return presence
 
 
-def _columns_of(store: Store, wanted: _Wanted) -> _Found:
-    """For each piece, its columns and whether it was read now."""
-    found, tallies = [], {name: FieldTally() for name in wanted.fields if name != PROMPT}
-    for piece, summary in wanted.pieces:
-        links, is_read = ensure_columns(store, wanted.corpus, piece, wanted.fields, wanted.others)
-        if any(link.rows != summary.rows for link in links.values()):
-            raise DataError(
-                f"{wanted.corpus.name}/{piece.path} has other rows when {some(wanted.fields)} is "
-                "looked for in its header. Remove the lines above its header."
-            )
-        shard = Shard.open(store, summary)
-        for start in range(0, summary.documents, 4 * BLOCK_ROWS):
-            index = shard.index(start, min(start + 4 * BLOCK_ROWS, summary.documents))
-            for name in tallies:
-                blocks = list(blocks_of(store, links[name], index["row"].astype("int64")))
-                tallies[name].add(blocks, index["length"])
-        found.append((PieceFields(wanted.corpus.name, piece.path, piece.identity, links), is_read))
-    return found, tallies
+def details_of(shards: list[LinkedShard], figures: list[FieldFigures]) -> FieldsDetails:
+    tallies: dict[str, dict[str, FieldTally]] = defaultdict(lambda: defaultdict(FieldTally))
+    presence: dict[str, dict[str, Presence]] = defaultdict(dict)
+    for (source, name), (tally, present) in (item for part in figures for item in part.items()):
+        tallies[source][name].absorb(tally)
+        presence[source][name] = presence[source].get(name, Presence()) + present
+    distributions = {
+        source: {name: tally.distribution() for name, tally in by_field.items()}
+        for source, by_field in tallies.items()
+    }
+    return FieldsDetails(shards=shards, distributions=distributions, presence=dict(presence))
 
 
-class FieldsStage(Stage[FieldsManifest]):
+class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
     prefix = noun = "fields"
+    doing = "Fields of"
     manifest_type = FieldsManifest
     rows_are = "pieces"
     has_ledger = False
+    starts_ahead = False  # two mixtures side by side would each read the same piece
+    summarise = field_figures
 
-    def __init__(self, name: str, named: dict[ShardsStage, list[str]]) -> None:
-        super().__init__(next(iter(named)).project, name, Settings())
-        self.named_in = named
-        self.inputs = list(named)
-        for shards, fields in named.items():
-            shards.source.fields.update({*fields} - {PROMPT})
+    def __init__(self, name: str, requests: list[AnnotationRequest]) -> None:
+        super().__init__(requests[0].shards.project, name, Settings())
+        self.requests = requests
+        self.inputs = [*{request.shards.key: request.shards for request in requests}.values()]
 
     def identity(self) -> dict[str, Any]:
-        return {"the list of fields": {s.name: fields for s, fields in self.named_in.items()}}
+        labels: dict[str, dict[str, None]] = defaultdict(dict)
+        for shards, _, annotations in self.requests:
+            labels[shards.name].update(dict.fromkeys(one.label for one in annotations))
+        return {"the list of fields": {source: [*names] for source, names in labels.items()}}
 
     def describe(self) -> str:
-        names = sorted({name for fields in self.named_in.values() for name in fields})
+        labels = sorted({one.label for request in self.requests for one in request.annotations})
         return (
-            f"Fields {some([*map(code, names)])} for mixture `{self.name}`.\n\n"
-            "A column for each piece and field, which every mixture shares. A new threshold, list "
+            f"Fields {some([*map(code, labels)])} for mixture `{self.name}`.\n\n"
+            "A file for each piece and field, which every mixture shares. A new threshold, list "
             "or weight reads only these."
         )
 
-    def _work(self, context: Context) -> tuple[list[_Wanted], str]:
-        """For each source; and the fingerprint of them all."""
-        work, names = [], {}
-        for shards, fields in self.named_in.items():
-            source, tokens = shards.source, context.manifest(shards)
-            raw = context.manifest(source).details
-            corpus, pieces = source.corpus(raw.origin), {(p.path, p.index): p for p in raw.pieces}
-            own = [
-                (bundle_of([pieces[path, shard.index] for path in shard.pieces]), shard)
-                for shard in tokens.details.shards
-            ]
-            work.append(_Wanted(corpus, fields, sorted(source.fields - {*fields}), own))
-            columns = [column_name(corpus, piece, name) for piece, _ in own for name in fields]
-            names[source.name] = [tokens.fingerprint, fields, columns]
-        return work, fingerprint("fields", sources=names)
+    def resolve(self, context: Context) -> list[Wanted]:
+        return [wanted for request in self.requests for wanted in request.wanted(context)]
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[FieldsManifest]:
-        """Whole, and in its own turn: two mixtures side by side would each read the same piece."""
+    def fingerprint(self, resolved: list[Wanted]) -> str:
+        shards = [(w.shard.key, w.shard.summary.fingerprint, w.fingerprints) for w in resolved]
+        return fingerprint("fields", shards=shards)
 
-        def commit(_: list[Any]) -> Outcome[FieldsManifest]:
-            work, name = self._work(context)
-            found = self.find_named(name)
-            manifest, read = (found, set()) if found else self._make(context.pool, work, name)
-            shares = {partition: Tally() for partition in partitions}
-            for piece in manifest.details.pieces:
-                if tally := shares.get(partition_of(piece.path, self.project.partitions)):
-                    size = sum(link.size for link in piece.columns.values())
-                    tally.count((piece.source, piece.identity) in read, 1, 0, size)
-            return Outcome(manifest, shares, is_new=not found)
+    def wanted(self, resolved: list[Wanted]) -> list[Wanted]:
+        return resolved
 
-        return Plan(commit)
-
-    def _make(
-        self, pool: Pool, work: list[_Wanted], name: str
-    ) -> tuple[FieldsManifest, set[tuple[str, str]]]:
-        """With the source and identity of each piece that was read."""
-        tasks = []
-        for wanted in work:
-            costs = [piece.size + OPEN_COST_BYTES for piece, _ in wanted.pieces]
-            most = min(_TASK_BYTES, sum(costs) // pool.workers + 1)
-            tasks += [replace(wanted, pieces=own) for own in grouped(wanted.pieces, costs, most)]
-        weights = [sum(piece.size for piece, _ in task.pieces) for task in tasks]
-        progress, results = Progress(f"Fields of {self.name}", "bytes", sum(weights)), {}
-        progress.advance(0)
-        with closing(pool.start(partial(_columns_of, self.store), tasks)) as finished:
-            for place, result in finished:
-                results[place] = result
-                progress.advance(weights[place])
-        pieces = []
-        tallies: dict[str, dict[str, FieldTally]] = defaultdict(lambda: defaultdict(FieldTally))
-        for place, task in enumerate(tasks):
-            pieces += results[place][0]
-            for field, tally in results[place][1].items():
-                tallies[task.corpus.name][field].absorb(tally)
-        spread = {s: {f: t.distribution() for f, t in own.items()} for s, own in tallies.items()}
-        details = FieldsDetails([piece for piece, _ in pieces], spread)
-        read = {(piece.source, piece.identity) for piece, is_read in pieces if is_read}
-        return FieldsManifest(fingerprint=name, details=details), read
+    def manifest_of(
+        self,
+        context: Context,
+        resolved: list[Wanted],
+        shards: list[LinkedShard],
+        summaries: list[Any],
+    ) -> FieldsManifest:
+        details = details_of(shards, summaries)
+        return FieldsManifest(fingerprint=self.fingerprint(resolved), details=details)
 
     def metadata(self, context: Context, manifest: FieldsManifest) -> Metadata:
         each = [
@@ -218,40 +191,32 @@ def _draw(name: str, distribution: Distribution, axes: Any) -> None:
     axes.set(xlabel="% of tokens" + f" (the largest {len(values)} values)" * more)
 
 
-def _absences(manifest: FieldsManifest) -> dict[tuple[str, str], tuple[int, int, list[str]]]:
-    """By source and field: its rows, those that lack the field, and what those have instead."""
-    found: dict[tuple[str, str], tuple[int, int, list[str]]] = {}
-    for piece in manifest.details.pieces:
-        for field, link in piece.columns.items():
-            rows, lacking, others = found.get((piece.source, field), (0, 0, []))
-            found[piece.source, field] = (
-                rows + link.rows,
-                lacking + link.lacking,
-                others or link.others,
-            )
-    return found
-
-
 def doubts_of(mixture: Mixture, fields: FieldsManifest) -> Iterator[str]:
-    """Refuses a field that no row has, unless it only drops and another source has it."""
-    absent = _absences(fields)
+    """Refuse a field that no row has, unless it only drops and another source has it."""
+    presence = {
+        (source, name): present
+        for source, by_field in fields.details.presence.items()
+        for name, present in by_field.items()
+    }
     needed = {
         (source, rule.field)
         for rule in mixture.rules()
         if rule.verb == "keep" and not (isinstance(c := rule.condition, list) and None in c)
-        for source in mixture.pool_of(rule)
+        for source in mixture.sources_of(rule.bucket)
     }
     needed |= {(s, f) for b in mixture.strata.values() for s in b.sources for f in b.by or []}
-    known = {field for (_, field), (rows, lacking, _) in absent.items() if lacking < rows}
+    known = {name for (_, name), present in presence.items() if present.lacking < present.rows}
     partly = []
-    for (source, field), (rows, lacking, others) in absent.items():
-        if lacking == rows and ((source, field) in needed or field not in known):
-            remedy = "move the condition to a bucket" if field in known else "mend the name"
+    for (source, name), present in presence.items():
+        if present.lacking == present.rows and ((source, name) in needed or name not in known):
+            remedy = "move the condition to a bucket" if name in known else "mend the name"
             raise DataError(
-                f"No row of source {source!r} has the field {field!r}. Its rows have: "
-                f"{some(others, 30) or 'no fields'}. Add the field, or {remedy}."
+                f"No row of source {source!r} has the field {name!r}. Its rows have: "
+                f"{some(present.others, 30) or 'no fields'}. Add the field, or {remedy}."
             )
-        if lacking:
-            partly.append(f"{lacking:,} of the {rows:,} rows of {source} lack `{field}`")
+        if present.lacking:
+            partly.append(
+                f"{present.lacking:,} of the {present.rows:,} rows of {source} lack `{name}`"
+            )
     if partly:
         yield f"{some(partly, 3)}. There it counts as null."

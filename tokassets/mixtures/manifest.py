@@ -102,13 +102,14 @@ class MixtureDetails:
     supply: dict[str, int]
     longest: int
     splits: dict[str, MixtureSplit]
-    unmatched: list[str] = field(default_factory=list)  # entries of `exclude`, where recorded
     borrowed: list[str] = field(default_factory=list)  # the splits that another mixture chose
     files: dict[str, str] = field(default_factory=dict)  # the digest of each list, by its rule
     after: list[str] = field(default_factory=list)  # the folders of what earlier stages read
     chain: list[StageRead] = field(default_factory=list)  # those stages
     spent: dict[str, int] = field(default_factory=dict)  # by bucket, of its supply, by those
     thresholds: dict[str, float] = field(default_factory=dict)  # the least value of each `top`
+    handed_on: list[tuple[str, Any]] = field(default_factory=list)  # settings, to later stages
+    annotations: list[str] = field(default_factory=list)  # the files that it computed itself
 
 
 @dataclass(kw_only=True)
@@ -128,6 +129,9 @@ class MixtureManifest(IndexManifest):
     def lineage(self) -> list[str]:
         checked = self.settings.decontaminated
         return [*self.needs, *self.details.after, *([checked.overlaps] if checked else [])]
+
+    def annotation_files(self) -> list[str]:
+        return self.details.annotations
 
     def is_weighted(self, split: str) -> bool:
         """Whether it has the buckets' shares, which for a `by` differ before the holdout."""

@@ -1,10 +1,9 @@
-"""From the indexes of shards and the columns of fields to a mixture's splits and manifest."""
+"""From the indexes and annotations of shards to a mixture's splits and manifest."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,82 +13,65 @@ from tokassets.core.pool import Pool, grouped
 from tokassets.core.scratch import scratch_folder
 from tokassets.core.store import Store, adapter_of
 from tokassets.mixtures import manifest as mixtures
-from tokassets.mixtures.candidates import Frames, shard_tasks
-from tokassets.mixtures.job import MixJob, MixtureInputs, candidates_in
+from tokassets.mixtures.candidates import Frames, PoolReader
+from tokassets.mixtures.filters.base import FILTERS, DocumentFilter
+from tokassets.mixtures.inputs import MixtureInputs
+from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.merge import describe_split, write_split
-from tokassets.mixtures.routing import Router, stored_list, survey, traced_in
+from tokassets.mixtures.routing import Router, survey
 from tokassets.mixtures.selection import Tier, segments_of, select, slices_of
 from tokassets.mixtures.supply import Supply, screen
 from tokassets.mixtures.targets import Demand, Reserve, Targets
-from tokassets.mixtures.tops import least_value, thresholds
 from tokassets.mixtures.weights import leaves_of
-from tokassets.overlaps.manifest import ListedFiles
 from tokassets.rows.spans import Records, amount_of
 from tokassets.rows.stream import SHARD_TABLE, ShardEntry, ShardList
-from tokassets.sources.folders import some
 
 CHUNK = 125_000
 LARGEST_CHUNK = 2_000_000
 _HELD_SEGMENT = 1024
 
 
-def _job(
-    store: Store, pool: Pool, scratch: str, inputs: MixtureInputs, chunk: int | None
-) -> tuple[MixJob, list[str]]:
-    """With its lists at hand, its thresholds found and its buckets named; and warnings."""
-    mixture, pooled = inputs.mixture, Counter[str]()
-    for entry in inputs.shards:
-        pooled[entry.source] += entry.documents
-    # Every chunk has a slice for every other, so a large pool takes larger ones.
-    chunk = chunk or min(LARGEST_CHUNK, max(CHUNK, 100 * math.isqrt(pooled.total())))
-    overlaps = ListedFiles.of(store, inputs.overlaps) if inputs.overlaps else None
-    tokenizer = inputs.tokenizer if mixture.compares_texts else None
-    frames = Frames(store, inputs.framing, inputs.unmarked, overlaps, tokenizer)
-    lists: dict[str, Any] = {}
-    for rule in mixture.rules():
-        if rule.file and not rule.is_trace and rule.test not in lists:
-            name, match = f"{scratch}/list-{len(lists)}", rule.file.match
-            store.write(name, inputs.files[rule.name].values(rule.field, match).to_bytes())
-            lists[rule.test] = partial(stored_list, store, name, match)
-
-    def tasks_of(sources: set[str]) -> list[list[object]]:
-        shards = [entry for entry in inputs.shards if entry.source in sources]
-        return [[*task] for task in shard_tasks(shards, inputs.columns, chunk)]
-
-    read = partial(candidates_in, frames)
-    ranked = {source for rule in mixture.rules() if rule.top for source in mixture.pool_of(rule)}
-    ranks = thresholds(mixture, pool, read, tasks_of(ranked))
-    router = Router(mixture, lists, ranks, traced=traced_in(mixture, inputs.files))
-    parted = {source for b in mixture.strata.values() if b.by for source in b.sources}
-    surveys = pool.map(partial(survey, router, read), tasks_of(parted))
-    leaves, warnings = leaves_of(mixture, surveys, inputs.files)
-    warnings += [w for listed in router.traced.values() for w in listed.strays(inputs.shards)]
-    router = replace(router, leaves=leaves)
-    return MixJob(frames, scratch, router, chunk, pooled, [*inputs.borrowed.splits]), warnings
-
-
 @dataclass(frozen=True)
 class Measured:
-    """The figures that a build would start from."""
+    """A mixture after its filters, with the figures that selection starts from."""
 
-    demand: Demand
+    job: MixJob
     supply: Supply
     reserves: list[Reserve]  # what training may draw on
     thresholds: dict[str, float]
     warnings: list[str]
 
 
-def _measure(job: MixJob, pool: Pool, inputs: MixtureInputs, warnings: list[str]) -> Measured:
-    supply = screen(job, pool, inputs)
-    least = {name: least_value(rank) for name, rank in job.router.ranks.items()}
-    if idle := [r.name for r in job.mixture.rules() if r.test not in supply.matched]:
-        warnings = [
-            *warnings,
-            f"No document matches {some([f'`{name}`' for name in idle])}. Values are compared "
-            "exactly; `tokassets plan` shows those that each field has.",
-        ]
-    reserves = _cut_to_scale(job, pool, supply) if job.mixture.simulate else supply.reserves
-    return Measured(job.demand, supply, reserves, least, warnings)
+def measure(
+    store: Store, pool: Pool, scratch: str, inputs: MixtureInputs, chunk: int | None = None
+) -> Measured:
+    """Prepare the filters, name the buckets, and screen the pool. It writes only to `scratch`."""
+    mixture, pooled = inputs.mixture, Counter[str]()
+    for entry in inputs.shards:
+        pooled[entry.source] += entry.documents
+    # Every chunk has a slice for every other, so a large pool takes larger ones.
+    chunk = chunk or min(LARGEST_CHUNK, max(CHUNK, 100 * math.isqrt(pooled.total())))
+    tokenizer = inputs.tokenizer if inputs.reads_text_hashes else None
+    frames = Frames(store, inputs.framing, inputs.unmarked, tokenizer, inputs.sample_weights)
+    reader = PoolReader(pool, frames, scratch, inputs.shards, inputs.annotations, chunk)
+
+    by_kind = {kind: [one for one in inputs.filters if type(one) is kind] for kind in FILTERS}
+    prepared = {
+        kind: kind.prepared(filters, reader) for kind, filters in by_kind.items() if filters
+    }
+    filters = [one for of_kind in prepared.values() for one in of_kind]
+    router = Router(mixture, [one for one in filters if isinstance(one, DocumentFilter)])
+    parted = {source for b in mixture.strata.values() if b.by for source in b.sources}
+    leaves, warnings = leaves_of(mixture, reader.map(partial(survey, router), parted), inputs.files)
+    router = replace(router, leaves=leaves)
+
+    job = MixJob(frames, scratch, router, chunk, pooled, [*inputs.borrowed.splits])
+    supply = screen(job, reader, replace(inputs, filters=filters))
+    for kind, of_kind in prepared.items():
+        warnings += kind.warnings(of_kind, supply.notes, mixture)
+    thresholds = {name: least for one in router.filters for name, least in one.thresholds.items()}
+    reserves = _cut_to_scale(job, pool, supply) if mixture.simulate else supply.reserves
+    return Measured(job, supply, reserves, thresholds, warnings)
 
 
 def _cut_to_scale(job: MixJob, pool: Pool, supply: Supply) -> list[Reserve]:
@@ -102,27 +84,16 @@ def _cut_to_scale(job: MixJob, pool: Pool, supply: Supply) -> list[Reserve]:
     return [Reserve(int(order["size"].sum())) for order in orders]
 
 
-def measure_supply(store: Store, pool: Pool, inputs: MixtureInputs) -> Measured:
-    """It leaves nothing in the store."""
-    with scratch_folder(store) as scratch:
-        job, warnings = _job(store, pool, scratch, inputs, None)
-        return _measure(job, pool, inputs, warnings)
-
-
 def build_mixture(
     store: Store, pool: Pool, inputs: MixtureInputs, chunk: int | None = None
 ) -> mixtures.MixtureManifest:
-    """Reads the shards' indexes and columns, and neither their tokens nor any raw text."""
+    """Write a mixture's files from indexes and annotations. No token or raw text is read."""
     name = inputs.fingerprint
     folder = f"{mixtures.MixtureManifest.KIND}/{name}"
     with scratch_folder(store) as scratch:
-        job, warnings = _job(store, pool, scratch, inputs, chunk)
-        measured = _measure(job, pool, inputs, warnings)
-        supply, reserves, names = (
-            measured.supply,
-            measured.reserves,
-            [n.name for n in job.router.leaves],
-        )
+        measured = measure(store, pool, scratch, inputs, chunk)
+        job, supply, reserves = measured.job, measured.supply, measured.reserves
+        names = [leaf.name for leaf in job.router.leaves]
         asked = job.demand.training(supply.sizes, reserves, " ".join(measured.warnings))
         orders = {"train": select(job, pool, supply.tiers, reserves, asked.amounts, supply.ledger)}
         if not any(map(len, orders["train"])):
@@ -146,13 +117,13 @@ def build_mixture(
             {name: reserve.size for name, reserve in zip(names, reserves, strict=True)},
             supply.longest,
             splits,
-            [entry for entry in job.mixture.exclude or [] if entry not in supply.matched],
             borrowed=[*inputs.borrowed.splits],
             files={rule: file.digest for rule, file in inputs.files.items()},
             after=[reading.folder for reading in inputs.readings],
             chain=[stage for last in inputs.readings[-1:] for stage in last.details.chain],
             spent={n: sum(r.spent) for n, r in zip(names, reserves, strict=True) if r.spent},
             thresholds=measured.thresholds,
+            handed_on=[*inputs.handed_on],
         ),
     )
     shards, used = list(inputs.shards), set[int]()

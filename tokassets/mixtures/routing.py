@@ -1,51 +1,27 @@
-"""Which bucket takes each document: lengths, `keep`, `drop` and `by`."""
+"""Which bucket takes each document: the first whose filters pass it, and then `by`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount, Ledger
-from tokassets.core.store import Store
 from tokassets.mixtures.candidates import Candidates, Flags
+from tokassets.mixtures.filters.base import DocumentFilter
 from tokassets.mixtures.settings import (
     MAX_BUCKETS,
     Bucket,
-    FieldRule,
     Mixture,
     bucket_label,
 )
 from tokassets.mixtures.targets import Leaf
-from tokassets.mixtures.tops import ranked, reaches
-from tokassets.mixtures.traced import TracedDocuments
 from tokassets.rows.spans import Integers, starts_of
-from tokassets.sources.conditions import Bounds, Match, not_a_number, number_of
-from tokassets.sources.lists import NamedFile
-
-if TYPE_CHECKING:
-    from tokassets.sources.values import FieldBlock, ValueList
 
 NOWHERE = -1
-
-
-@lru_cache(8)
-def stored_list(store: Store, name: str, match: Match) -> "ValueList":
-    """A worker reads it once for all its tasks."""
-    from tokassets.sources.values import ValueList
-
-    return ValueList.from_bytes(store.read(name), match)
-
-
-@lru_cache(4096)
-def _inline_list(values: tuple[str | None, ...]) -> "ValueList":
-    from tokassets.sources.values import ValueList
-
-    return ValueList.inline(values)
 
 
 @dataclass
@@ -53,23 +29,25 @@ class Routed:
     """What became of some documents."""
 
     ledger: Ledger = field(default_factory=Ledger)
-    matched: set[str] = field(default_factory=set)  # the `test` of each rule that met a document
+    notes: set[str] = field(default_factory=set)  # what the filters noticed
+
+    def drop(self, reason: str, candidates: Candidates, unwanted: Flags) -> None:
+        if count := int(np.count_nonzero(unwanted)):
+            self.ledger.drop(reason, Amount(count, int(candidates.index["length"][unwanted].sum())))
 
 
 @dataclass(frozen=True)
 class Router:
     mixture: Mixture
-    lists: Mapping[str, Callable[[], "ValueList"]] = field(default_factory=dict)  # by `test`
-    ranks: Mapping[str, int] = field(default_factory=dict)  # of each `top`, by its rule
+    filters: Sequence[DocumentFilter] = ()
     leaves: Sequence[Leaf] = ()
-    traced: Mapping[str, TracedDocuments] = field(default_factory=dict)  # by `test`
 
     @cached_property
-    def _rules(self) -> dict[str | None, list[FieldRule]]:
-        rules = defaultdict(list)
-        for rule in self.mixture.rules():
-            rules[rule.bucket].append(rule)
-        return rules
+    def _filters_by_bucket(self) -> dict[str | None, list[DocumentFilter]]:
+        filters = defaultdict(list)
+        for one in self.filters:
+            filters[one.bucket].append(one)
+        return filters
 
     @cached_property
     def _takers(self) -> dict[str, list[tuple[int, str, Bucket]]]:
@@ -85,22 +63,30 @@ class Router:
         return {leaf.name: place for place, leaf in enumerate(self.leaves)}
 
     def declared(self, candidates: Candidates, routed: Routed) -> Integers:
-        """The place of the declared bucket that takes each document, or `NOWHERE`."""
-        judge = _Judge(self, candidates, routed)
-        waiting = np.ones(len(candidates.lengths), dtype=np.bool_)
-        if candidates.contaminated is not None:
-            judge.drop("contaminated", candidates.contaminated)
-            waiting = ~candidates.contaminated
-        waiting = judge.passing(waiting, self.mixture, self._rules[None], "")
-        found, takers = np.full(len(waiting), NOWHERE), self._takers[candidates.source]
-        for place, name, bucket in takers:
-            label = f"{name}." if len(takers) == 1 else None
-            taken = judge.passing(waiting, bucket, self._rules[name], label)
-            found[np.flatnonzero(taken)] = place
+        """Return the place of the declared bucket that takes each document, or `NOWHERE`."""
+        waiting = self._passing(None, candidates, np.ones(len(candidates), np.bool_), routed)
+        places, takers = np.full(len(waiting), NOWHERE), self._takers[candidates.source]
+        is_shared = len(takers) > 1  # so what one bucket passes over is not lost yet
+        for place, name, _ in takers:
+            taken = self._passing(name, candidates, waiting, None if is_shared else routed)
+            places[np.flatnonzero(taken)] = place
             waiting = waiting ^ taken
-        if len(takers) > 1:
-            judge.drop("no_bucket", waiting)
-        return found
+        if is_shared:
+            routed.drop("no_bucket", candidates, waiting)
+        routed.notes |= candidates.notes
+        return places
+
+    def _passing(
+        self, bucket: str | None, candidates: Candidates, waiting: Flags, routed: Routed | None
+    ) -> Flags:
+        """Return which `waiting` documents pass a bucket's filters. `routed` counts the others."""
+        for one in self._filters_by_bucket[bucket]:
+            one.check(candidates, waiting)
+            rejected = one.rejects(candidates)
+            if routed:
+                routed.drop(one.reason, candidates, waiting & rejected)
+            waiting = waiting & ~rejected
+        return waiting
 
     def labels(
         self, candidates: Candidates, declared: Integers
@@ -131,86 +117,6 @@ class Router:
         return declared, found
 
 
-def traced_in(mixture: Mixture, files: Mapping[str, NamedFile]) -> dict[str, TracedDocuments]:
-    return {r.test: TracedDocuments.read(files[r.name]) for r in mixture.rules() if r.is_trace}
-
-
-class _Judge:
-    """Tries each distinct rule once on all the candidates, however many buckets have it."""
-
-    def __init__(self, router: Router, candidates: Candidates, routed: Routed) -> None:
-        self._router, self._candidates, self._routed = router, candidates, routed
-        self._verdicts: dict[str, Flags] = {}
-        self._ranked = cache(partial(ranked, candidates))
-        self._words: dict[str, Flags | None] = {}
-
-    def drop(self, reason: str, unwanted: Flags) -> None:
-        if count := int(np.count_nonzero(unwanted)):
-            tokens = int(self._candidates.index["length"][unwanted].sum())
-            self._routed.ledger.drop(reason, Amount(count, tokens))
-
-    def passing(
-        self, waiting: Flags, owner: Mixture | Bucket, rules: list[FieldRule], label: str | None
-    ) -> Flags:
-        """With a `label`, no other bucket could take the rest, so each is counted by its cause."""
-        lengths = self._candidates.bounded_lengths
-        tests: list[tuple[str, Flags | FieldRule]] = [(rule.name, rule) for rule in rules]
-        if owner.max_tokens:
-            tests.insert(0, (f"{label}too_long", lengths <= owner.max_tokens))
-        if owner.min_tokens > 1:
-            tests.insert(0, (f"{label}too_short", lengths >= owner.min_tokens))
-        for reason, test in tests:
-            if isinstance(test, FieldRule):
-                self._require_numbers(test, waiting)
-                test = self._matching(test) if test.verb == "keep" else ~self._matching(test)
-            if label is not None:
-                self.drop(reason, waiting & ~test)
-            waiting = waiting & test
-        return waiting
-
-    def _matching(self, rule: FieldRule) -> Flags:
-        if rule.test not in self._verdicts:
-            if rule.is_trace:
-                found = self._router.traced[rule.test].holds(self._candidates)
-            elif rule.top:
-                rank = self._router.ranks[rule.name]
-                found = reaches(self._candidates, self._ranked(rule.field), rank)
-                if rule.condition != Bounds(top=rule.top):
-                    found &= self._candidates.having(rule.field, self._chooser(rule))
-            else:
-                found = self._candidates.having(rule.field, self._chooser(rule))
-            if found.any():
-                self._routed.matched.add(rule.test)
-            self._verdicts[rule.test] = found
-        return self._verdicts[rule.test]
-
-    def _chooser(self, rule: FieldRule) -> Callable[["FieldBlock"], Flags]:
-        condition = rule.condition
-        if isinstance(condition, Bounds):
-            low, high = condition.low, condition.high
-            return lambda block: (block.numbers >= low) & (block.numbers <= high)
-        if isinstance(condition, list):
-            return _inline_list(tuple(condition)).holds
-        return self._router.lists[rule.test]().holds
-
-    def _require_numbers(self, rule: FieldRule, waiting: Flags) -> None:
-        from tokassets.sources.values import WORDS
-
-        candidates, name = self._candidates, rule.field
-        if not isinstance(rule.condition, Bounds):
-            return
-        if name not in self._words:
-            words = candidates.having(name, lambda block: block.kinds == WORDS)
-            self._words[name] = words if words.any() else None
-        if (known := self._words[name]) is not None and (wrong := known & waiting).any():
-            values = candidates.values(name, place := int(wrong.argmax()))
-            value = next(value for value in values if number_of(value) is None)
-            raise DataError(
-                f"{candidates.where(place)}: {not_a_number(name, value)}. Mend the row, or leave "
-                f"such rows out with `drop: {{{name}: [{value!r:.60}]}}` on the mixture."
-            )
-
-
 def _coded(
     candidates: Candidates, bucket: str, by: str, own: Integers
 ) -> tuple[Integers, list[str]]:
@@ -229,7 +135,14 @@ def _coded(
                     f"of bucket {bucket!r} needs one value. `{by}.0` is the first of a list."
                 )
             items = block.bounds[items]
-        is_seen = np.bincount(chosen := block.codes[items], minlength=1) > 0
+        chosen = block.codes[items]
+        if (is_unreadable := block.are_unreadable()[chosen]).any():
+            first = int(is_unreadable.argmax())
+            raise DataError(
+                f"{candidates.where(places[first])}: `{by}` cannot be read: "
+                f"{block.label(int(chosen[first]))}. Mend the row."
+            )
+        is_seen = np.bincount(chosen, minlength=1) > 0
         require_few(bucket, int(is_seen.sum()))
         codes.append((np.cumsum(is_seen) - 1)[chosen] + len(labels))
         labels += map(block.label, np.flatnonzero(is_seen).tolist())
@@ -245,12 +158,10 @@ def require_few(bucket: str, count: int) -> None:
         )
 
 
-def survey(
-    router: Router, read: Callable[[Any], Iterable[Candidates]], task: Any
-) -> dict[str, set[str]]:
+def survey(router: Router, chunk: Iterable[Candidates]) -> dict[str, set[str]]:
     """By declared bucket, the labels of the documents that it takes."""
     found = defaultdict(set)
-    for candidates in read(task):
+    for candidates in chunk:
         for name, _, labels, _ in router.labels(candidates, router.declared(candidates, Routed())):
             found[name].update(labels)
             require_few(name, len(found[name]))

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -17,25 +16,20 @@ import numpy as np
 from tokassets.core.manifest import Amount, Ledger
 from tokassets.core.pool import Pool, grouped
 from tokassets.core.randomness import random_keys
+from tokassets.core.scratch import Slice, read_records, write_records
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.closing import WINDOW, choose
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.targets import Reserve
-from tokassets.rows.external_sort import (
-    Slice,
-    SortRun,
-    range_of,
-    read_records,
-    scatter,
-    write_records,
-)
 from tokassets.rows.gather import body_slices
-from tokassets.rows.spans import Integers, Records, joined, starts_of
+from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
+from tokassets.rows.spans import DOCUMENT, Integers, Records, joined, starts_of
 
 _SEGMENT_ROWS = (16, 8192)  # the least and the most
 _SEGMENTS_A_FILE = 4  # of each bucket, so that a file's writer reads little that is not its own
 _REACH = 64 * WINDOW  # documents on each side of the cut that closing may touch
+_SECONDS_A_ROW = 6e-7  # of those, to close a gap
 _TOTALS = ("rows", "size", "tokens")  # in documents, the mixture's unit, and tokens of bodies
 # Consecutive documents of a bucket's order, in a scratch file.
 SEGMENT = np.dtype([("file", "S24"), *((name, "<i8") for name in ("start", *_TOTALS, "round"))])
@@ -47,14 +41,6 @@ class Tier:
 
     slices: list[tuple[int, Slice]]  # each with its bucket
     round: int = 1
-
-    @classmethod
-    def of(cls, run: SortRun, round: int = 1) -> Self:
-        """`run` is grouped by bucket."""
-        edges = enumerate(pairwise(run.bounds.tolist()))
-        return cls(
-            [(n, (run.name, start, stop)) for n, (start, stop) in edges if start < stop], round
-        )
 
 
 def totals_of(segments: Records) -> Amount:
@@ -89,6 +75,10 @@ class _Grid:
     firsts: Integers  # each bucket's first cell, then the number of cells
     steps: Integers  # the rows of each bucket's segments
 
+    @property
+    def cells(self) -> int:
+        return int(self.firsts[-1])
+
     @classmethod
     def of(
         cls, job: MixJob, tiers: list[Tier], reserves: Sequence[Reserve], targets: list[int]
@@ -106,13 +96,6 @@ class _Grid:
         return cls(firsts, np.clip(steps, *_SEGMENT_ROWS).astype(np.int64))
 
 
-@dataclass(frozen=True)
-class _Scattered:
-    run: SortRun  # grouped by those cells
-    cells: Integers
-    totals: Integers  # by each of `_TOTALS`, then by cell
-
-
 def select(
     job: MixJob,
     pool: Pool,
@@ -124,33 +107,20 @@ def select(
 ) -> list[Records]:
     """By bucket, the segments that it takes. The ledger gets the repeats, and the `rest`."""
     grid = _Grid.of(job, tiers, reserves, targets)
-    scattered = _scatter_rounds(
-        job, pool, grid, tiers, [*map(Reserve.passes_for, reserves, targets)]
+    passes = [*map(Reserve.passes_for, reserves, targets)]
+    offers = _offers(tiers, passes)
+    deal = partial(_deal_by_key, job, grid)
+    by_cell = shuffle(pool, job.store, f"{job.scratch}/keys", DOCUMENT, deal, offers)
+    totals: dict[int, Integers] = defaultdict(
+        lambda: np.zeros((len(_TOTALS), grid.cells), np.int64)
     )
-    bucket_of = np.repeat(np.arange(len(targets)), np.diff(grid.firsts)).tolist()
-    tasks, taken, spare = [], [0] * len(targets), [0] * len(targets)
-    for round, own in sorted(scattered.items()):
-        totals = np.zeros((len(_TOTALS), len(bucket_of)), dtype=np.int64)
-        for one in own:
-            totals[:, one.cells] += one.totals
-        spans: list[list[int]] = []  # of cells, that one task sorts
-        room = 0
-        for cell in np.flatnonzero(totals[0]).tolist():
-            bucket, (rows, size, tokens) = bucket_of[cell], totals[:, cell].tolist()
-            if spare[bucket] < _REACH:
-                spare[bucket] += rows if taken[bucket] > targets[bucket] else 0
-                taken[bucket] += size
-                if rows > room:
-                    spans.append([cell, cell])
-                    room = job.chunk
-                spans[-1][1], room = cell + 1, room - rows
-            else:
-                ledger.drop(rest, Amount(rows, tokens) if round < 2 else Amount())
-                room = 0
-        edges = [one.run.bounds[one.cells.searchsorted(spans)].tolist() for one in own]
-        for bounds in zip(*edges, strict=True):
-            slices = [(o.run.name, a, b) for o, (a, b) in zip(own, bounds, strict=True) if a < b]
-            tasks.append((round, slices))
+    for (round, _), (cells, amounts) in zip(offers, by_cell.results, strict=True):
+        totals[round][:, cells] += amounts
+    spans = _spans_to_sort(job, grid, totals, targets, ledger, rest)
+    groups = by_cell.merged(
+        [[round * grid.cells + cell for cell in span] for round, *span in spans]
+    )
+    tasks = [(round, group) for (round, *_), group in zip(spans, groups, strict=True)]
     parts: list[list[Records]] = [[] for _ in targets]
     for found in pool.map(partial(_sort, job, grid), list(enumerate(tasks))):
         for bucket, segments in found.items():
@@ -163,42 +133,69 @@ def select(
     return orders
 
 
-def _scatter_rounds(
-    job: MixJob, pool: Pool, grid: _Grid, tiers: list[Tier], passes: list[int]
-) -> dict[int, list[_Scattered]]:
-    tasks = []
+def _offers(tiers: list[Tier], passes: list[int]) -> list[tuple[int, list[Slice]]]:
+    """Return what each tier offers in each round, of the buckets that make so many passes."""
+    offers = []
     for tier in tiers:
         wanted = tier.slices
         for round in range(tier.round, 2 * max(passes), 2) if tier.round % 2 else [tier.round]:
             if wanted := [item for item in wanted if round // 2 < passes[item[0]]]:
-                tasks.append((round, [one for _, one in wanted]))
-    by_round = defaultdict(list)
-    results = pool.map(partial(_scatter, job, grid), list(enumerate(tasks)))
-    for (round, _), result in zip(tasks, results, strict=True):
-        by_round[round].append(result)
-    return by_round
+                offers.append((round, [one for _, one in wanted]))
+    return offers
 
 
-def _scatter(job: MixJob, grid: _Grid, task: tuple[int, tuple[int, list[Slice]]]) -> _Scattered:
-    number, (round, slices) = task
-    documents = read_records(job.store, slices)
+def _deal_by_key(
+    job: MixJob, grid: _Grid, dealer: Dealer, offer: tuple[int, list[Slice]]
+) -> tuple[Integers, Integers]:
+    """Deal documents to their cells of one round. Return those cells, and each of `_TOTALS`."""
+    round, slices = offer
+    documents = read_records(job.store, slices, DOCUMENT)
     if round > 1 and job.mixture.shuffle:
         documents["key"] = random_keys(documents["key"], np.full(len(documents), round // 2))
-    buckets, count = documents["bucket"], int(grid.firsts[-1])
+    buckets = documents["bucket"]
     ranges = range_of(documents["key"], np.diff(grid.firsts)[buckets]).astype(np.int64)
     cells = grid.firsts[buckets] + ranges
-    run = scatter(job.store, f"{job.scratch}/keys-{number}", documents, cells, count)
+    dealer.deal(documents, cells + round * grid.cells)
+    rows = np.bincount(cells, minlength=grid.cells)
     amounts = (job.sizes(documents), body_slices(documents)[2])
-    totals = np.stack([np.diff(run.bounds), *(sums_by(cells, one, count) for one in amounts)])
-    used = np.flatnonzero(totals[0])
-    return _Scattered(SortRun(run.name, starts_of(totals[0, used])), used, totals[:, used])
+    totals = np.stack([rows, *(sums_by(cells, one, grid.cells) for one in amounts)])
+    used = np.flatnonzero(rows)
+    return used, totals[:, used]
 
 
-def _sort(
-    job: MixJob, grid: _Grid, task: tuple[int, tuple[int, list[Slice]]]
-) -> dict[int, Records]:
-    number, (round, slices) = task
-    documents = read_records(job.store, slices)
+def _spans_to_sort(
+    job: MixJob,
+    grid: _Grid,
+    totals: dict[int, Integers],
+    targets: list[int],
+    ledger: Ledger,
+    rest: str,
+) -> list[list[int]]:
+    """Return the round, first cell and stop of each task's cells. The ledger gets the `rest`."""
+    bucket_of = np.repeat(np.arange(len(targets)), np.diff(grid.firsts)).tolist()
+    taken, spare = [0] * len(targets), [0] * len(targets)
+    spans: list[list[int]] = []
+    for round in sorted(totals):
+        room = 0
+        for cell in np.flatnonzero(totals[round][0]).tolist():
+            bucket, (rows, size, tokens) = bucket_of[cell], totals[round][:, cell].tolist()
+            if spare[bucket] >= _REACH:
+                ledger.drop(rest, Amount(rows, tokens) if round < 2 else Amount())
+                room = 0
+                continue
+            if taken[bucket] > targets[bucket]:
+                spare[bucket] += rows
+            taken[bucket] += size
+            if rows > room:
+                spans.append([round, cell, cell])
+                room = job.chunk
+            spans[-1][2], room = cell + 1, room - rows
+    return spans
+
+
+def _sort(job: MixJob, grid: _Grid, task: tuple[int, tuple[int, Group]]) -> dict[int, Records]:
+    number, (round, group) = task
+    documents = group.read()
     order = np.argsort(documents["key"])
     keys = documents["key"][order]
     if (keys[1:] == keys[:-1]).any():  # files share a key once in billions of documents
@@ -232,9 +229,8 @@ def _closed(
             ledger.drop(rest, totals_of(order[last:][order["round"][last:] < 2]))
             orders[bucket] = order[:first]
     groups = grouped(gaps, [int(near["rows"].sum()) for _, near, _ in gaps], job.chunk)
-    # A few are closed sooner than a task is handed over.
-    close = partial(_close_all, job, grid)
-    closed = pool.map(close, groups) if len(groups) > 2 else map(close, groups)
+    closing = pool.for_job_of(sum(int(near["rows"].sum()) for _, near, _ in gaps) * _SECONDS_A_ROW)
+    closed = closing.map(partial(_close_all, job, grid), groups)
     for bucket, segments, left in (item for group in closed for item in group):
         orders[bucket] = joined([orders[bucket], segments], SEGMENT)
         ledger.drop(rest, left)
@@ -247,7 +243,7 @@ def _close_all(
     """For each bucket, what it takes of the segments near its cut, and what is left over."""
     closed = []
     for bucket, segments, wanted in gaps:
-        near = read_records(job.store, slices_of(job, segments))
+        near = read_records(job.store, slices_of(job, segments), DOCUMENT)
         rounds = np.repeat(segments["round"], segments["rows"])
         taken = _taken(job.sizes(near), rounds, wanted)
         left = near.compress(~taken & (rounds < 2))

@@ -1,13 +1,23 @@
 """The settings of a mixture and of its buckets."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, WithJsonSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    WithJsonSchema,
+    create_model,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
 
 from tokassets.core.settings import (
     Count,
@@ -178,6 +188,11 @@ def _require_once(setting: str, names: list[str]) -> None:
         raise SettingError(f"{noun} {twice!r} is listed twice; {remedy}", setting)
 
 
+def in_bucket(bucket: str | None, reason: str) -> str:
+    """Return a ledger's reason with the name of the bucket, if it is a bucket's."""
+    return f"{bucket}.{reason}" if bucket else reason
+
+
 @dataclass(frozen=True, eq=False)
 class FieldRule:
     """One field of a `keep` or a `drop`."""
@@ -190,7 +205,7 @@ class FieldRule:
     @cached_property
     def name(self) -> str:
         """As the ledger has it: `drop:url`, or `best.keep:score`."""
-        return f"{self.bucket}." * bool(self.bucket) + f"{self.verb}:{self.field}"
+        return in_bucket(self.bucket, f"{self.verb}:{self.field}")
 
     @cached_property
     def test(self) -> str:
@@ -217,6 +232,15 @@ def _rules(bucket: str | None, owner: "Bucket | Mixture") -> Iterator[FieldRule]
         yield from (
             FieldRule(bucket, verb, field, conditions[field]) for field in sorted(conditions)
         )
+
+
+# The settings that filters declare themselves, each as a type and a `Field` with a default.
+FILTER_SETTINGS: dict[str, tuple[Any, Any]] = {}
+
+
+def filter_settings_type() -> type[Settings]:
+    fields: dict[str, Any] = FILTER_SETTINGS
+    return create_model("FilterSettings", __base__=Settings, **fields)
 
 
 class Mixture(Settings):
@@ -305,6 +329,33 @@ class Mixture(Settings):
     shuffle: bool = Field(True, description="`false` keeps the order of sources, paths and rows.")
     seed: Count = Field(0, description="Decides which documents are taken, and their order.")
 
+    # Those of `FILTER_SETTINGS` that are not at their default: as values, and as JSON.
+    _added: dict[str, Any] = PrivateAttr({})
+    _added_json: dict[str, Any] = PrivateAttr({})
+
+    @classmethod
+    def declared_fields(cls) -> dict[str, FieldInfo]:
+        return cls.model_fields | filter_settings_type().model_fields
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_the_filters_own(cls, value: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(value, dict) or FILTER_SETTINGS.keys().isdisjoint(value):
+            return validate(value)
+        mixture = validate({key: value[key] for key in value if key not in FILTER_SETTINGS})
+        given = {key: value[key] for key in value if key in FILTER_SETTINGS}
+        added = filter_settings_type().model_validate(given)
+        mixture._added_json = added.identity()
+        mixture._added = {name: getattr(added, name) for name in mixture._added_json}
+        return mixture
+
+    def identity(self, *without: str, by_alias: bool = False) -> dict[str, Any]:
+        return super().identity(*without, by_alias=by_alias) | self._added_json
+
+    def setting(self, name: str) -> Any:
+        """Return the value of any setting. One that a filter declares is None at its default."""
+        return self._added.get(name) if name in FILTER_SETTINGS else getattr(self, name)
+
     @property
     def strata(self) -> dict[str, Bucket]:
         """The declared buckets, however they were written."""
@@ -319,19 +370,9 @@ class Mixture(Settings):
         owners: list[tuple[str | None, Bucket | Mixture]] = [(None, self), *self.strata.items()]
         return [rule for name, owner in owners for rule in _rules(name, owner)]
 
-    def pool_of(self, rule: FieldRule) -> list[str]:
-        """The sources that a rule judges."""
-        return self.strata[rule.bucket].sources if rule.bucket else self.source_names
-
-    def fields(self) -> dict[str, list[str]]:
-        """By source, the fields that it names."""
-        named = [(self.pool_of(rule), [rule.field]) for rule in self.rules() if not rule.is_trace]
-        named += [(bucket.sources, bucket.by) for bucket in self.strata.values() if bucket.by]
-        found: dict[str, set[str]] = {}
-        for sources, fields in named:
-            for source in sources:
-                found.setdefault(source, set()).update(fields)
-        return {source: sorted(fields) for source, fields in found.items()}
+    def sources_of(self, bucket: str | None) -> list[str]:
+        """Return the sources of a declared bucket, or for None those of the whole mixture."""
+        return self.strata[bucket].sources if bucket else self.source_names
 
     @property
     def own_splits(self) -> list[str]:
@@ -339,12 +380,6 @@ class Mixture(Settings):
         if isinstance(self.holdout, EachBucket):
             return [f"{VALIDATION}_{name}" for name in self.strata]
         return [VALIDATION] if isinstance(self.holdout, int) and self.holdout else []
-
-    @property
-    def compares_texts(self) -> bool:
-        """Whether the hash of a document's text can decide anything."""
-        has_rule = any(rule.top or rule.is_trace for rule in self.rules())
-        return bool(has_rule or self.dedup or self.holdout or self.exclude or self.after)
 
     @property
     def unit_name(self) -> str:

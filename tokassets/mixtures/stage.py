@@ -1,28 +1,40 @@
 """The asset `mixture/NAME`."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any, Self, cast
 
+from tokassets.core.annotations import AnnotationLink, annotation_name
+from tokassets.core.outcome import Made
 from tokassets.core.pages import Chart, Metadata, code
-from tokassets.core.settings import SettingError, no_such
-from tokassets.core.stage import Check, Context, Outcome, Stage
+from tokassets.core.settings import SettingError
+from tokassets.core.stage import AnyStage, Check, Context, SourceUse
 from tokassets.mixtures import pages
-from tokassets.mixtures.chain import ChainedStage
-from tokassets.mixtures.fields import FieldsStage, doubts_of
-from tokassets.mixtures.job import Borrowed, IndexFile, MixtureInputs
+from tokassets.mixtures.borrowing import Borrowed
+from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.fields import AnnotationRequest, FieldsStage, doubts_of
+from tokassets.mixtures.filters.base import (
+    DocumentFilter,
+    Filter,
+    FilterInputs,
+    GroupFilter,
+    filters_of,
+    handed_on_by,
+    inherited_filters,
+)
+from tokassets.mixtures.inputs import MixtureInputs, with_lacking_annotations
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.mix import build_mixture
-from tokassets.mixtures.prompts import prompt_links
-from tokassets.mixtures.settings import VALIDATION, EachBucket, WeightsFile
+from tokassets.mixtures.settings import EachBucket, WeightsFile
 from tokassets.mixtures.usage import UsageManifest
-from tokassets.overlaps.stage import OverlapsStage
-from tokassets.rows.stream import ShardEntry
-from tokassets.shards.columns import PROMPT
-from tokassets.shards.stage import ShardsStage
+from tokassets.shards.annotations import ShardAnnotation, ShardKey
+from tokassets.shards.row_values import FieldValues, PromptHashes
 from tokassets.sources.folders import some
 from tokassets.sources.lists import NamedFile
-from tokassets.sources.stage import SourceStage
 from tokassets.tokenizers.encoder import unload_encoders
 from tokassets.tokenizers.frozen import Frozen
 
@@ -30,72 +42,84 @@ _NOTABLE_MISS = 0.01  # of a bucket's target
 _MOST_MISSES = 3  # that each get a warning
 
 
-class MixtureStage(ChainedStage):
+class MixtureStage(LinkedMixture[MixtureInputs]):
     prefix = noun = "mixture"
     section = "mixtures"
     manifest_type = MixtureManifest
 
-    def link(self) -> None:
+    @cached_property
+    def filters(self) -> list[Filter]:
+        """Its own filters, and those that it inherits from stages of this recipe."""
+        earlier = takewhile(lambda mixture: mixture.continued, (self, *self.lenders))
+        handed_on = [
+            item for m in earlier for item in handed_on_by(cast(Self, m.continued).settings)
+        ]
+        return self._with_inherited(handed_on)
+
+    def _with_inherited(self, handed_on: Iterable[tuple[str, Any]]) -> list[Filter]:
+        filters = filters_of(self.settings)
+        for inherited in inherited_filters(self.settings, handed_on):
+            if inherited not in filters:
+                filters.append(inherited)
+        return filters
+
+    def annotation_requests(self, filters: Sequence[Filter]) -> list[AnnotationRequest]:
+        """Return the annotations that those filters, `by` and `match: prompt` read."""
         mixture = self.settings
-        self.tokenizer = self._tokenizer()
-        own = self._own_sources()
-        self.shards = {source.name: ShardsStage(self.tokenizer, source) for source in own}
-        against = mixture.decontaminate
-        self.overlaps = OverlapsStage(self, against, self.shards.values()) if against else None
-        lenders = self._lenders()
-        lent = [source for lender in lenders for source in lender._own_sources()]
-        self.sources = [*dict.fromkeys([*own, *lent])]  # of all its splits
-        for source in own:
-            source.is_trained = True
-        self.has_masks = any(source.kind.has_mask for source in self.sources)
-        self.takes_markers = any(source.kind.takes_markers for source in self.sources)
-        pairs = [source.name for source in self.sources if source.kind.is_pair]
-        self.has_pairs = bool(pairs)
+        needed: dict[str, dict[str, ShardAnnotation]] = defaultdict(dict)  # by source and label
+        for one in filters:
+            for source in mixture.sources_of(
+                one.bucket if isinstance(one, DocumentFilter) else None
+            ):
+                needed[source].update(
+                    {annotation.label: annotation for annotation in one.annotations}
+                )
+        for bucket in mixture.strata.values():
+            for source in bucket.sources:
+                needed[source].update({name: FieldValues(name) for name in bucket.by or []})
+        requests = {
+            (source.name, "training"): AnnotationRequest(
+                self.shards_of(source),
+                "training",
+                [needed[source.name][n] for n in sorted(needed[source.name])],
+            )
+            for source in self.pooled_sources
+        }
+        groups = [one for one in filters if isinstance(one, GroupFilter)]
+        if mixture.match == "prompt" and (groups or mixture.holdout):
+            for shards, view in (item for one in groups for item in one.compared_shards(self)):
+                requests.setdefault((shards.name, view), AnnotationRequest(shards, view, []))
+            for request in requests.values():
+                request.annotations.insert(0, PromptHashes())
+        return [request for request in requests.values() if request.annotations]
+
+    @cached_property
+    def fields(self) -> FieldsStage | None:
+        requests = self.annotation_requests(self.filters)
+        return FieldsStage(self.name, requests) if requests else None
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        stages: list[AnyStage] = [*map(self.shards_of, self.pooled_sources)]
+        stages += [stage for one in self.filters for stage in one.stages(self)]
+        if self.fields:
+            stages.append(self.fields)
+        return [*{stage.key: stage for stage in stages}.values()]
+
+    @property
+    def source_uses(self) -> list[SourceUse]:
+        trained = [SourceUse(name, "training", True) for name in self.settings.source_names]
+        return trained + [use for one in self.filters for use in one.source_uses]
+
+    def validate(self) -> None:
+        _ = self.tokenizer, self.sources
+        super().validate()
+        pairs = [source.name for source in self.sources if source.settings.pair]
         if pairs and (rest := [s.name for s in self.sources if s.name not in pairs]):
             raise SettingError(
                 f"{pairs[0]!r} has preference pairs and {rest[0]!r} does not, and no trainer "
                 "reads both; give the pairs a mixture of their own"
             )
-        self._excluded_splits: list[tuple[MixtureStage, str, str]] = []
-        for place, entry in enumerate(mixture.exclude or []):
-            self._link_excluded(entry, "exclude", place)
-        self.fields = self._fields(lenders[:1])
-        others: list[Stage[Any] | None] = [self.fields, *(o for o, *_ in self._excluded_splits)]
-        others += [self.read] if self.read else lenders[:1]
-        others += [*self.overlaps.benchmarks.values(), self.overlaps] if self.overlaps else []
-        self.inputs = [*self.shards.values(), *dict.fromkeys(filter(None, others))]
-
-    def _fields(self, lenders: list["MixtureStage"]) -> FieldsStage | None:
-        """`match: prompt` needs the prompts of all that its documents are compared with."""
-        mixture, shards = self.settings, dict(self.shards)
-        named = mixture.fields()
-        if mixture.match == "prompt" and (mixture.dedup or mixture.holdout or mixture.exclude):
-            for other in [*lenders, *(other for other, *_ in self._excluded_splits)]:
-                for source in (s for m in (other, *other._lenders()) for s in m._own_sources()):
-                    shards.setdefault(source.name, ShardsStage(other._tokenizer(), source))
-            named = {name: [PROMPT, *named.get(name, [])] for name in shards}
-        return FieldsStage(self.name, {shards[n]: named[n] for n in named}) if named else None
-
-    def shards_of(self, source: SourceStage) -> ShardsStage:
-        """Of one of its `sources`."""
-        return self.shards.get(source.name) or ShardsStage(self.tokenizer, source)
-
-    def _link_excluded(self, entry: str, *at: str | int) -> None:
-        sources, mixtures = self.project.entries(SourceStage), self.project.entries(MixtureStage)
-        name, _, split = entry.partition("/")
-        splits = mixtures[name].split_names if split and name in mixtures else []
-        known = [*sources, *(f"{m}/{split}" for m in mixtures for split in ("train", VALIDATION))]
-        if entry not in known and split not in splits:
-            known += [f"{name}/{other}" for other in splits]
-            raise SettingError(no_such("source or split", entry, known), *at)
-        if entry in self.settings.source_names:
-            raise SettingError(f"{entry!r} is also one of its sources; remove one", *at)
-        if split == VALIDATION and len(splits) == 1:
-            raise SettingError(f"{entry!r} is empty; give that mixture a `holdout`", *at)
-        if split:
-            self._excluded_splits.append((mixtures[name], split, entry))
-        else:
-            self.shards[name] = ShardsStage(self.tokenizer, sources[name])
 
     def describe(self) -> str:
         mixture, unit, holdout = self.settings, self.settings.unit_name, self.settings.holdout
@@ -103,7 +127,7 @@ class MixtureStage(ChainedStage):
         parts = [
             (f"{float(b.weight / total) * 100:.3g}%" if b.weight else f"{b.passes} passes of")
             + f" {name}"
-            + f" by {' and '.join(map(code, b.by or []))}" * bool(b.by)
+            + (f" by {' and '.join(map(code, b.by))}" if b.by else "")
             for name, b in sorted(mixture.strata.items(), key=lambda item: -(item[1].weight or 0))
         ]
         listed = some(parts if mixture.buckets else mixture.source_names, pages.NAMED_BUCKETS)
@@ -113,7 +137,7 @@ class MixtureStage(ChainedStage):
         elif isinstance(holdout, str):
             held = f", with the validation of `{holdout}`"
         else:
-            held = f", and {holdout:,} held out" * bool(holdout)
+            held = f", and {holdout:,} held out" if holdout else ""
         after = f", after {code(mixture.after.build)}" if mixture.after else ""
         size = size if total else "those passes"
         return f"Mixture of {listed}{after}.\n\nFor training, {size}{held}."
@@ -134,101 +158,109 @@ class MixtureStage(ChainedStage):
             read = {path: NamedFile.read(path, self.project.folder) for path in {*paths.values()}}
         return {name: read[path] for name, path in paths.items()}
 
-    def inputs_in(self, context: Context) -> MixtureInputs:
-        """What it is made from, in the builds that `context` has."""
-
-        def entries(source: str, bucket: int) -> list[ShardEntry]:
-            names = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
-            return [
-                ShardEntry(source, bucket=bucket, **{name: getattr(shard, name) for name in names})
-                for shard in context.manifest(self.shards[source]).details.shards
-            ]
-
-        mixture, frozen, lenders = self.settings, self.tokenizer.frozen(context), self._lenders()
-        firsts: dict[str, int] = {}
-        for place, bucket in enumerate(mixture.strata.values()):
-            firsts = dict.fromkeys(bucket.sources, place) | firsts
-        readings, framing, borrowed = [], self.framing(frozen), Borrowed()
-        if self.read:
-            last = context.manifest(self.read)
+    def resolve(self, context: Context) -> MixtureInputs:
+        readings, earlier = [], None  # `earlier` is the build whose validation it has
+        if self.continuation:
+            last = context.manifest(self.continuation)
             readings = [*(UsageManifest.load(self.store, f) for f in last.details.earlier), last]
-        if readings or lenders:
-            folder = last.details.mixture if readings else context.ref(lenders[0]).folder
+            earlier = MixtureManifest.load(self.store, last.details.mixture)
+        elif self.lenders:
+            earlier = context.manifest(self.lenders[0])
+        inherited = earlier.details.handed_on if earlier and readings else []
+        filters = self._with_inherited(inherited)
+        annotations = context.manifest(self.fields).links() if self.fields else {}
+        unforeseen = [
+            one for one in filters[len(filters_of(self.settings)) :] if one not in self.filters
+        ]
+        requests = self.annotation_requests(unforeseen) if unforeseen else []
+        return replace(
+            self.inputs_with(context, filters, annotations, earlier),
+            lacking=[wanted for request in requests for wanted in request.wanted(context)],
+            readings=readings,
+            handed_on=[*inherited, *(s for s in handed_on_by(self.settings) if s not in inherited)],
+        )
+
+    def inputs_with(
+        self,
+        context: Context,
+        filters: Sequence[Filter],
+        annotations: dict[ShardKey, dict[str, AnnotationLink]],
+        earlier: MixtureManifest | None = None,
+    ) -> MixtureInputs:
+        """Return its pool in the builds that `context` has, with those filters resolved."""
+        frozen, files = self.tokenizer.frozen(context), self.named_files()
+        framing, borrowed = self.framing(frozen), Borrowed()
+        if earlier:
             with self.naming():
-                framing, borrowed = self._inherit(MixtureManifest.load(self.store, folder), frozen)
-        inputs = MixtureInputs(
-            mixture,
+                framing, borrowed = self._inherit(earlier, frozen)
+        first_buckets: dict[str, int] = {}
+        for place, bucket in enumerate(self.settings.strata.values()):
+            first_buckets = dict.fromkeys(bucket.sources, place) | first_buckets
+        shards = [
+            entry
+            for source in self.pooled_sources
+            for entry in self.shards_of(source).entries(
+                context, "training", first_buckets[source.name]
+            )
+        ]
+        given = FilterInputs(self, context, files, borrowed, annotations)
+        return MixtureInputs(
+            self.settings,
             framing,
             frozen.folder,
-            [entry for name in mixture.source_names for entry in entries(name, firsts[name])],
-            {source.name for source in self.sources if not source.kind.takes_markers},
-            [e for name in mixture.exclude or [] if name in self.shards for e in entries(name, 0)],
-            columns=context.manifest(self.fields).columns if self.fields else {},
-            files=self.named_files(),
-            overlaps=context.manifest(self.overlaps) if self.overlaps else None,
+            shards,
+            filters=[one.resolved(given) for one in filters],
+            unmarked={source.name for source in self.sources if not source.kind.takes_markers},
+            annotations=annotations,
+            files=files,
             borrowed=borrowed,
-            readings=readings,
         )
-        for stage, split, entry in self._excluded_splits:
-            other = context.manifest(stage)
-            is_by_prompt = mixture.match == "prompt"
-            links = (
-                prompt_links(other.table(self.store).shards, inputs.columns) if is_by_prompt else {}
-            )
-            inputs.excluded_files.extend(
-                IndexFile(other.folder, file.name, other.files[file.name], entry, links)
-                for name, own in other.details.splits.items()
-                if name == split or (split == VALIDATION and name.startswith(split))
-                for file in own.files
-            )
-        return inputs
 
-    def make(self, context: Context) -> tuple[MixtureManifest, bool]:
-        inputs = self.inputs_in(context)
-        if found := self.find_named(inputs.fingerprint):
-            return found, False
+    def fingerprint(self, resolved: MixtureInputs) -> str:
+        return resolved.fingerprint
+
+    def make(
+        self, context: Context, resolved: MixtureInputs, partitions: Sequence[int]
+    ) -> Made[MixtureManifest]:
         context.pool.tell_idle(unload_encoders)
+        inputs = with_lacking_annotations(context, resolved)
         with self.naming():
             doubts = (
                 [*doubts_of(self.settings, context.manifest(self.fields))] if self.fields else []
             )
             manifest = build_mixture(self.store, context.pool, inputs)
-        for name in self.settings.source_names:
-            markers = (inputs.framing.begin, inputs.framing.end)
-            doubts += context.manifest(self.shards[name]).lost_markers(name, *markers)
+        names = {annotation_name(name) for wanted in inputs.lacking for name in wanted.fingerprints}
+        manifest.details.annotations.extend(sorted(names))
+        for source in self.pooled_sources:
+            tokens = context.manifest(self.shards_of(source))
+            doubts += tokens.lost_markers(source.name, resolved.framing.begin, resolved.framing.end)
         manifest.warnings[:0] = doubts
-        for name in set(self.settings.own_splits) & inputs.borrowed.splits.keys():
+        for name in sorted(set(self.settings.own_splits) & resolved.borrowed.splits.keys()):
             size = sum(bucket.target for bucket in manifest.details.splits[name].buckets.values())
             holdout = self.settings.holdout
             asked = holdout.each_bucket if isinstance(holdout, EachBucket) else int(holdout)
             if not 0 <= size - asked < self.settings.align:
                 manifest.warnings.append(f"`holdout` is not used for {name}, which is inherited.")
-        return manifest, True
+        return Made(manifest)
 
-    def outside_changes(self, context: Context, manifest: MixtureManifest) -> list[str]:
-        inputs, then = self.inputs_in(context), manifest.details.files
-        if inputs.fingerprint == manifest.fingerprint:
-            return []
+    def explain(self, resolved: MixtureInputs, manifest: MixtureManifest) -> list[str]:
+        then = manifest.details.files
         edited = {
-            file.location for name, file in inputs.files.items() if file.digest != then.get(name)
+            file.location for name, file in resolved.files.items() if file.digest != then.get(name)
         }
         changes = [
             f"{location.rpartition('/')[2].partition('?')[0]} changed" for location in edited
         ]
-        return sorted(changes) or [f"a shard of {self.key} was made again"]
+        if changes:
+            return sorted(changes)
+        checksums = {
+            entry.fingerprint: entry.checksum for entry in manifest.table(self.store).shards
+        }
+        if any(checksums.get(e.fingerprint) not in (None, e.checksum) for e in resolved.shards):
+            return [f"a shard of {self.key} was made again"]
+        return []
 
-    def warnings(self, outcome: Outcome[MixtureManifest]) -> list[str]:
-        """From the figures, so that they hold for a mixture that any release built."""
-        manifest = outcome.manifest
-        warnings = self._lapsed_bans(manifest)
-        is_void = "excluded" not in manifest.ledger.dropped
-        entries = self.settings.exclude or []
-        if idle := [entry for entry in entries if is_void or entry in manifest.details.unmatched]:
-            warnings.append(
-                f"`exclude` left out nothing for {', '.join(idle)}. It compares whole "
-                f"{self.settings.match}s: check that both sides read the same field, or remove "
-                "the entry."
-            )
+    def warnings(self, resolved: MixtureInputs, manifest: MixtureManifest) -> list[str]:
         misses = [
             f"Bucket {label!r} of {name} is {bucket.miss:,} short of its {bucket.target:,} "
             f"{manifest.settings.unit.replace('_', ' ')}, since no document is cut. Raise "
@@ -239,7 +271,7 @@ class MixtureStage(ChainedStage):
         ]
         if more := len(misses[_MOST_MISSES:]):
             misses[_MOST_MISSES:] = [f"{more:,} more buckets miss their targets by over 1%."]
-        return super().warnings(outcome) + warnings + misses
+        return manifest.warnings + self._lapsed_bans(manifest) + misses
 
     @property
     def checks(self) -> list[Check]:

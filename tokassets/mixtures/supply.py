@@ -1,63 +1,37 @@
-"""From shards to each bucket's supply: through the conditions and filters, and less the holdout."""
+"""From shards to each bucket's supply: through the filters, less the holdout and what was read.
 
-from collections.abc import Callable, Iterator
+1. Each task admits a chunk of the shards: the filters of documents route them to their buckets.
+2. If texts are compared, the documents are shuffled by their match keys. Each task then sifts one
+   range of keys through the filters of groups, and sets aside what earlier stages read.
+3. The holdout is chosen, and its copies leave the pool.
+"""
+
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
-from tokassets.core.manifest import Ledger, read_listed
-from tokassets.core.pool import Pool
-from tokassets.core.randomness import random_keys
-from tokassets.mixtures.candidates import Flags, ShardSlice, shard_tasks
+from tokassets.core.manifest import Ledger
+from tokassets.core.pool import A
+from tokassets.mixtures.candidates import PoolReader, ShardSlice, shard_tasks
+from tokassets.mixtures.continuing import leave_by_use, shuffle_uses
+from tokassets.mixtures.filters.base import GroupFilter, SortedGroup
 from tokassets.mixtures.holdout import HeldSplit, hold_out, withhold
-from tokassets.mixtures.job import (
-    IndexFile,
-    MixJob,
-    MixtureInputs,
-    Screened,
-    repeats_previous,
-    shares_text,
-    without,
-)
-from tokassets.mixtures.manifest import sums_by
-from tokassets.mixtures.prompts import PromptLinks, prompt_links, restored
+from tokassets.mixtures.inputs import MixtureInputs
+from tokassets.mixtures.job import MixJob, Screened
+from tokassets.mixtures.match_keys import match_keys, with_match_keys, without_match_keys
 from tokassets.mixtures.routing import NOWHERE, Routed
 from tokassets.mixtures.selection import Tier
-from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Reserve
-from tokassets.mixtures.usage import USE, Coverage, place_keys
-from tokassets.rows.external_sort import Slice, SortRun, by_range, range_of, read_records, scatter
+from tokassets.mixtures.text_lists import KeysTask, prompts_of
+from tokassets.mixtures.usage import USE, place_keys
 from tokassets.rows.origins import RowKeys
-from tokassets.rows.spans import DOCUMENT, Integers, Records, joined
-from tokassets.shards.columns import PROMPT
+from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
+from tokassets.rows.spans import DOCUMENT, Integers, Records, amount_of, joined
 
-_BORROWED = 2**16 - 1  # the `bucket` of a banned document that is no entry's of `exclude`
-
-
-class HashFilter(NamedTuple):
-    """Judges one range of hashes, sorted, given the banned documents of that range.
-
-    So it sees all the copies of a text at once, in the order of their shards.
-    """
-
-    reason: str
-    rejects: Callable[[Records, Records], Flags]
-
-
-def filters_of(mixture: Mixture) -> Iterator[HashFilter]:
-    """In the order in which they apply: a document is counted under the first that rejects it."""
-    if mixture.exclude:
-        yield HashFilter("excluded", partial(_is_banned, False))
-    if mixture.dedup:
-        yield HashFilter("duplicate", lambda documents, _: repeats_previous(documents))
-    if mixture.after or isinstance(mixture.holdout, str):
-        yield HashFilter("copy_of_holdout", partial(_is_banned, True))
-
-
-def _is_banned(is_borrowed: bool, documents: Records, banned: Records) -> Flags:
-    return shares_text(documents, banned.compress((banned["bucket"] == _BORROWED) == is_borrowed))
+# A text that a filter compares the pool with. `list` is the place of its list among all filters'.
+_OTHER_TEXT = np.dtype([("match_high", "<u8"), ("match_low", "<u8"), ("list", "<u4")])
 
 
 @dataclass
@@ -66,7 +40,7 @@ class Supply:
     reserves: list[Reserve]
     longest: int  # in tokens
     ledger: Ledger  # the drops so far
-    matched: set[str]  # the rules, and entries of `exclude`, that met a document
+    notes: set[str]  # what the filters noticed
     holdout: dict[str, HeldSplit] = field(default_factory=dict)
 
     @property
@@ -74,56 +48,62 @@ class Supply:
         return [reserve.size for reserve in self.reserves]
 
 
-def screen(job: MixJob, pool: Pool, inputs: MixtureInputs) -> Supply:
-    mixture, ledger, matched = job.mixture, Ledger(), set[str]()
-    documents = sum(entry.documents for entry in [*inputs.shards, *inputs.excluded_shards])
-    documents += sum(file.record.bytes for file in inputs.excluded_files) // DOCUMENT.itemsize
-    documents += sum(file.record.bytes for file in inputs.uses) // USE.itemsize
-    ranges = job.chunks_for(documents) if mixture.holdout or any(filters_of(mixture)) else 0
+@dataclass(frozen=True)
+class _Sifting:
+    """What the tasks that sift ranges of keys share."""
 
-    def run(task: Callable[..., Screened], items: list[object]) -> list[Screened]:
-        results = pool.map(partial(task, job), list(enumerate(items)))
-        for result in results:
+    filters: list[GroupFilter]  # without their lists
+    lists: list[tuple[int, str]]  # each list's filter, by its place, and its name there
+    places: RowKeys
+
+
+def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
+    """Return the supply that is left by `inputs.filters`, which must be prepared."""
+    pool, ledger, notes = reader.pool, Ledger(), set[str]()
+
+    def counted(results: list[A]) -> list[A]:
+        for result in cast(list[Routed | Screened], results):
             ledger.absorb(result.ledger)
-            matched.update(result.matched)
+            notes.update(result.notes)
         return results
 
-    results = run(partial(_admit, ranges), [*shard_tasks(inputs.shards, inputs.columns, job.chunk)])
-    if ranges:
-        lent = inputs.borrowed
-        links = prompt_links(lent.shards, inputs.columns) if mixture.match == "prompt" else {}
-        borrowed = [job.comparable(documents, links) for _, documents in lent.splits.values()]
-        banned = [
-            *shard_tasks(inputs.excluded_shards, inputs.columns, job.chunk),
-            *inputs.excluded_files,
-        ]
-        bans = pool.map(partial(_ban, job, ranges), list(enumerate([*banned, *borrowed])))
-        own = by_range([result.run for result in results], ranges)
-        uses = by_range(
-            pool.map(partial(_scatter_uses, job, ranges), [*enumerate(inputs.uses)]), ranges
-        )
-        sift = partial(_sift, place_keys(inputs.shards if inputs.readings else []))
-        results = run(sift, [*zip(own, by_range(bans, ranges), uses, strict=True)])
-    begun = [Tier.of(one, round) for result in results for round, one in result.begun.items()]
+    chunks = shard_tasks(inputs.shards, inputs.annotations, job.chunk)
+    filters = [one for one in inputs.filters if isinstance(one, GroupFilter)]
+    if filters or job.mixture.holdout:
+        ranges = job.chunks_for(_records_compared(inputs, filters))
+        deal = partial(_admit_by_key, job, ranges)
+        admitted = shuffle(pool, job.store, f"{job.scratch}/admitted", job.compared, deal, chunks)
+        counted(admitted.results)
+        results = counted(_sift_all(job, reader, inputs, filters, admitted.groups(ranges)))
+    else:
+        results = counted(pool.map(partial(_admit_by_bucket, job), [*enumerate(chunks)]))
+
+    begun = [Tier(file.slices(), round) for one in results for round, file in one.begun.items()]
     used = [result.begun_sizes for result in results if result.begun_sizes is not None]
     longest = max(result.longest for result in results)
     if holdout := hold_out(job, results):
-        held = joined([part for split in holdout.values() for part in split.orders], job.compared)
-        groups = range_of(held["hash_high"], ranges)
-        held_run = scatter(job.store, f"{job.scratch}/held", held, groups, ranges)
-        runs = [result.run for result in results]
-        holdout = {n: replace(s, orders=[*map(restored, s.orders)]) for n, s in holdout.items()}
-        results = run(withhold, [*zip(runs, by_range([held_run], ranges), strict=True)])
+        results = counted(withhold(job, pool, results, holdout))
+        for name, split in holdout.items():
+            holdout[name] = replace(split, orders=[*map(without_match_keys, split.orders)])
+
     sizes = np.zeros((max(map(len, used), default=1), job.buckets), dtype=np.int64)
     for rows in (*used, *(result.sizes[None] for result in results)):
         sizes[: len(rows)] += rows
     reserves = [Reserve(size, spent) for size, *spent in sizes.T.tolist()]
-    tiers = [Tier.of(result.run) for result in results] + begun
-    return Supply(tiers, reserves, longest, ledger, matched, holdout)
+    tiers = [Tier(result.file.slices()) for result in results] + begun
+    return Supply(tiers, reserves, longest, ledger, notes, holdout)
 
 
-def _keys(job: MixJob, part: ShardSlice, documents: Records, declared: Integers) -> Records:
-    """Unshuffled, a key is a document's place in its bucket's sources, spread over all keys."""
+def _records_compared(inputs: MixtureInputs, filters: list[GroupFilter]) -> int:
+    pooled = sum(entry.documents for entry in inputs.shards)
+    others = sum(texts.documents for one in filters for texts in one.others.values())
+    return pooled + others + sum(reading.size for reading in inputs.readings) // USE.itemsize
+
+
+def _with_order_keys(
+    job: MixJob, part: ShardSlice, documents: Records, declared: Integers
+) -> Records:
+    """Give each its `key`. Unshuffled, that is its place in its bucket's sources, spread out."""
     mixture, entry = job.mixture, part.entry
     if mixture.shuffle:
         documents["key"] = RowKeys(mixture.seed, [(entry.source, entry)]).of(documents, 0)
@@ -132,101 +112,90 @@ def _keys(job: MixJob, part: ShardSlice, documents: Records, declared: Integers)
     for place, bucket in enumerate(mixture.strata.values()):
         if entry.source in bucket.sources:
             counts = [job.pooled.get(source, 0) for source in bucket.sources]
-            before, own = sum(counts[: bucket.sources.index(entry.source)]), declared == place
+            before, in_bucket = sum(counts[: bucket.sources.index(entry.source)]), declared == place
             stride = np.uint64((2**64 - 1) // sum(counts))
-            documents["key"][own] = (ordinals[own] + np.uint64(before)) * stride
+            documents["key"][in_bucket] = (ordinals[in_bucket] + np.uint64(before)) * stride
     return documents
 
 
-def _links(parts: list[ShardSlice]) -> PromptLinks:
-    return {p.place: (p.columns[PROMPT], p.entry.first_row) for p in parts if PROMPT in p.columns}
-
-
-def _admit(ranges: int, job: MixJob, task: tuple[int, list[ShardSlice]]) -> Screened:
-    number, parts = task
+def _admit(job: MixJob, parts: list[ShardSlice]) -> tuple[Records, Routed]:
     routed, kept = Routed(), []
     for part in parts:
         opened = job.frames.open(part)
-        declared, leaves = job.router.route(opened.candidates, routed)
-        documents = _keys(job, part, opened.documents(), declared)
+        declared, leaves = job.router.route(opened.candidates(), routed)
+        documents = _with_order_keys(job, part, opened.documents(), declared)
         documents["bucket"], is_taken = leaves, leaves != NOWHERE
         kept.append(documents if is_taken.all() else documents.compress(is_taken))
-    documents = joined(kept, DOCUMENT)
-    documents = job.comparable(documents, _links(parts)) if ranges else documents
-    kept.clear()
-    screened = job.leave(f"admitted-{number}", documents, routed.ledger, ranges)
-    return replace(screened, matched=routed.matched)
+    return joined(kept, DOCUMENT), routed
 
 
-def _ban(
-    job: MixJob, ranges: int, task: tuple[int, list[ShardSlice] | IndexFile | Records]
-) -> SortRun:
-    """The `bucket` of an excluded document is the place of its entry in `exclude`."""
-    number, origin = task
-    place_of = (job.mixture.exclude or []).index
-    if isinstance(origin, IndexFile):
-        documents = job.comparable(origin.documents(job.store), origin.prompts)
-        documents["bucket"] = place_of(origin.entry)
-    elif isinstance(origin, list):
-        documents = joined([job.frames.open(part).documents() for part in origin], DOCUMENT)
-        documents = job.comparable(documents, _links(origin))
-        places = [place_of(part.entry.source) for part in origin]
-        documents["bucket"] = np.repeat(places, [part.stop - part.start for part in origin])
-    else:
-        documents = origin.copy()
-        documents["bucket"] = _BORROWED
-    groups = range_of(documents["hash_high"], ranges)
-    return scatter(job.store, f"{job.scratch}/banned-{number}", documents, groups, ranges)
+def _admit_by_bucket(job: MixJob, task: tuple[int, list[ShardSlice]]) -> Screened:
+    number, parts = task
+    documents, routed = _admit(job, parts)
+    return replace(job.leave(f"admitted-{number}", documents, routed.ledger), notes=routed.notes)
 
 
-def _scatter_uses(job: MixJob, ranges: int, task: tuple[int, IndexFile]) -> SortRun:
-    number, file = task
-    uses = np.frombuffer(read_listed(job.store, file.folder, file.name, file.record), dtype=USE)
-    groups = range_of(uses["hash_high"], ranges)
-    return scatter(job.store, f"{job.scratch}/uses-{number}", uses, groups, ranges)
+def _admit_by_key(job: MixJob, ranges: int, dealer: Dealer, parts: list[ShardSlice]) -> Routed:
+    documents, routed = _admit(job, parts)
+    documents = with_match_keys(job.store, documents, prompts_of(parts) if job.by_prompt else None)
+    dealer.deal(documents, range_of(documents["match_high"], ranges))
+    return routed
 
 
-def _sift(places: RowKeys, job: MixJob, task: tuple[int, tuple[list[Slice], ...]]) -> Screened:
-    """Sort one range by hash. Dedup keeps the first copy: by bucket, and then as the table goes."""
-    number, (own, banned, used) = task
-    ledger = Ledger()
-    documents = _by_hash(job, read_records(job.store, own, job.compared))
-    bans = read_records(job.store, banned, job.compared)
-    met = np.unique(bans["bucket"][shares_text(bans, documents)]).tolist() if banned else []
-    for one in filters_of(job.mixture):
-        documents = without(documents, one.rejects(documents, bans), one.reason, ledger)
-    matched = [entry for place, entry in enumerate(job.mixture.exclude or []) if place in met]
-    documents = documents if job.mixture.own_splits else restored(documents)
-    uses = read_records(job.store, used, USE)
-    if not (used and (is_begun := shares_text(documents, uses)).any()):
-        return replace(job.leave(f"sifted-{number}", documents, ledger), matched=matched)
-    screened = job.leave(f"sifted-{number}", documents.compress(~is_begun), ledger)
-    begun = documents.compress(is_begun)
-    read = Coverage(begun, places.of(begun, begun["shard"]), uses)
-    _offer(job, f"begun-{number}", begun, read, screened)
-    return replace(screened, matched=matched, longest=int(documents["length"].max()))
+def _sift_all(
+    job: MixJob,
+    reader: PoolReader,
+    inputs: MixtureInputs,
+    filters: list[GroupFilter],
+    admitted: list[Group],
+) -> list[Screened]:
+    pool, ranges = reader.pool, len(admitted)
+    lists = [(place, name) for place, one in enumerate(filters) for name in one.others]
+    parts = [
+        (number, task)
+        for number, (place, name) in enumerate(lists)
+        for task in filters[place].others[name].tasks(reader, job.by_prompt)
+    ]
+    deal = partial(_deal_others, ranges)
+    others = shuffle(pool, job.store, f"{job.scratch}/others", _OTHER_TEXT, deal, parts)
+    uses = shuffle_uses(job, pool, inputs.readings, ranges)
+    places = place_keys(inputs.shards if inputs.readings else [])
+    sifting = _Sifting([replace(one, others={}) for one in filters], lists, places)
+    tasks = zip(range(ranges), admitted, others.groups(ranges), uses, strict=True)
+    return pool.map(partial(_sift, job, sifting), [*tasks])
 
 
-def _offer(job: MixJob, name: str, documents: Records, read: Coverage, screened: Screened) -> None:
-    """Adds to `screened` what each round offers of documents whose texts were read before."""
-    mixture, count, buckets = job.mixture, int(read.most.max()) + 1, job.buckets
-    cells = read.most * buckets + documents["bucket"]
-    by_count = sums_by(cells, job.sizes(documents), count * buckets).reshape(count, buckets)
-    sizes = np.cumsum(by_count[::-1], axis=0)[::-1]  # of those that were read at least n times
-    is_cut = mixture.after is not None and mixture.after.partly_read != "skip"
-    passes = max(bucket.most_passes for bucket in mixture.strata.values())
-    for round, offered in read.offers(is_cut, passes, screened.ledger):
-        if round % 2 == 0 and mixture.shuffle:
-            offered["key"] = random_keys(offered["key"], offered["start"])
-        left = job.leave(f"{name}-{round}", offered, Ledger())
-        screened.begun[round] = left.run
-        if round % 2 == 0:
-            sizes[round // 2 + 1] -= left.sizes
-    screened.begun_sizes = sizes
+def _deal_others(ranges: int, dealer: Dealer, part: tuple[int, KeysTask]) -> None:
+    number, read_keys = part
+    high, low = read_keys()
+    texts = np.empty(len(high), _OTHER_TEXT)
+    texts["match_high"], texts["match_low"], texts["list"] = high, low, number
+    dealer.deal(texts, range_of(high, ranges))
 
 
-def _by_hash(job: MixJob, documents: Records) -> Records:
+def _sift(job: MixJob, sifting: _Sifting, task: tuple[int, Group, Group, Group]) -> Screened:
+    number, admitted, other_texts, uses = task
+    documents, others = _by_match_key(job, admitted.read()), other_texts.read()
+    ledger, notes = Ledger(), set[str]()
+    for place, one in enumerate(sifting.filters):
+        its_lists = {
+            name: match_keys(others.compress(others["list"] == list_number))
+            for list_number, (owner, name) in enumerate(sifting.lists)
+            if owner == place
+        }
+        rejected = one.rejects(SortedGroup(documents, its_lists, notes))
+        if rejected.any():
+            ledger.drop(one.reason, amount_of(documents.compress(rejected)))
+            documents = documents.compress(~rejected)
+    if not job.mixture.own_splits:  # else the holdout is chosen by them
+        documents = without_match_keys(documents)
+    screened = leave_by_use(job, number, documents, uses.read(), sifting.places, ledger)
+    return replace(screened, notes=notes)
+
+
+def _by_match_key(job: MixJob, documents: Records) -> Records:
+    """Sort stably by match key and declared bucket, so that copies stay in their shards' order."""
     places = {name: place for place, name in enumerate(job.mixture.strata)}
     declared = np.array([places[leaf.declared] for leaf in job.router.leaves], dtype=np.uint16)
-    keys = (declared[documents["bucket"]], documents["hash_low"], documents["hash_high"])
-    return documents.take(np.lexsort(keys))
+    high, low = match_keys(documents)
+    return documents.take(np.lexsort((declared[documents["bucket"]], low, high)))

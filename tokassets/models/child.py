@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import tempfile
-from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
@@ -18,9 +17,10 @@ from functools import partial
 from typing import IO, Any, cast
 
 from tokassets.core.errors import TokassetsError, require_extra
+from tokassets.core.outcome import M, Made, StoredUnit
 from tokassets.core.pool import Progress, R, Worker, WorkerDiedError, WorkUnit, usable_cores
 from tokassets.core.printable import Lines
-from tokassets.core.stage import Context, M, Outcome, Plan, Stage, Tally
+from tokassets.core.stage import Context, Stage
 
 Say = Callable[[str], None]
 
@@ -136,29 +136,24 @@ def _run(task: bytes, rank: int, count: int, port: int | None) -> Any:
 Draft = tuple[M, Callable[[], M]]  # a manifest with no files yet, and what fills and commits it
 
 
-class ChildStage(Stage[M]):
-    """One whose object is made whole, in a child process, and which has no ledger."""
+class ChildStage(Stage[M, Draft[M]]):
+    """A stage whose object is made whole, in a child process, and has no ledger."""
 
     rows_are = "models"
     is_partitioned = False
     has_ledger = False
     is_on_request = True
-    rows = 1
 
-    @abstractmethod
-    def draft(self, context: Context) -> Draft[M]: ...
+    @property
+    def row_count(self) -> int:
+        return 1
 
-    def amend(self, context: Context, manifest: M) -> bool:
-        """Bring a whole object up to date without making it again. Says whether it changed."""
-        return False
+    def fingerprint(self, resolved: Draft[M]) -> str:
+        return resolved[0].fingerprint
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[M]:
-        return Plan(lambda _: self._make(context))
-
-    def _make(self, context: Context) -> Outcome[M]:
-        draft, make = self.draft(context)
-        found = self.find(draft.folder)
+    def make(self, context: Context, resolved: Draft[M], partitions: Sequence[int]) -> Made[M]:
         with self.naming():
-            manifest = found or make()
-        is_new = self.amend(context, manifest) or not found
-        return Outcome(manifest, {0: Tally().count(is_new, self.rows, 0, manifest.size)}, False)
+            return Made(resolved[1]())
+
+    def units(self, manifest: M) -> list[StoredUnit]:
+        return [StoredUnit(manifest.fingerprint, 0, self.row_count, 0, manifest.size)]

@@ -6,9 +6,9 @@ A model's scores are an object of their own, so a model added to a table is the 
 import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from tokassets.core.errors import DataError
 from tokassets.core.pages import Markdown, Metadata, markdown_image
 from tokassets.core.pool import InlinePool
 from tokassets.core.settings import SettingError
-from tokassets.core.stage import Context
+from tokassets.core.stage import AnyStage, Context, SourceUse
 from tokassets.core.store import Store
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.models import items as scoring
@@ -136,6 +136,7 @@ def evaluate(
     *,
     models: dict[str, str],
     items: Items,
+    damaged: Collection[str] = (),
 ) -> EvaluationManifest:
     """Fill and commit `manifest` with the table of `models`, which are folders by name."""
     content = manifests.record_of(orjson.dumps(items)).sha256
@@ -148,8 +149,8 @@ def evaluate(
             max_length=settings.max_length,
             rules=_SCORING_RULES,
         )
-        scored = EvaluationManifest.find(store, f"{EvaluationManifest.KIND}/{key}") or _score_model(
-            store, key, name, model, items, settings, say
+        scored = _stored_scores(store, key, damaged) or _score_model(
+            store, key, name, model, items, settings, say, damaged
         )
         scores = _parse(manifests.read_listed(store, scored.folder, SCORES, scored.files[SCORES]))
         table[name] = scoring.summarize(scores)
@@ -166,15 +167,27 @@ def evaluate(
     return manifest.commit(store)
 
 
+def _stored_scores(store: Store, key: str, damaged: Collection[str]) -> EvaluationManifest | None:
+    folder = f"{EvaluationManifest.KIND}/{key}"
+    return None if f"{folder}/{SCORES}" in damaged else EvaluationManifest.find(store, folder)
+
+
 def _score_model(
-    store: Store, key: str, name: str, model: str, items: Items, settings: Evaluation, say: Say
+    store: Store,
+    key: str,
+    name: str,
+    model: str,
+    items: Items,
+    settings: Evaluation,
+    say: Say,
+    damaged: Collection[str],
 ) -> EvaluationManifest:
     folder = folder_of(key)
     count = min(settings.shards, max(len(items.questions), len(items.texts)))
     files = [f"{folder}/shard-{place + 1}-of-{count}.json" for place in range(count)]
     with sole_use(store, folder), workspace(store) as work:
         # A build that this one waited for may have made it.
-        scored = EvaluationManifest.find(store, f"{EvaluationManifest.KIND}/{key}")
+        scored = _stored_scores(store, key, damaged)
         if scored is None:
             shards = [(file, items.shard(place, count)) for place, file in enumerate(files)]
             if waiting := [shard for shard in shards if not _is_scored(store, *shard)]:
@@ -226,21 +239,45 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
     manifest_type = EvaluationManifest
     settings: Evaluation
 
-    def link(self) -> None:
-        settings, sources = self.settings, self.project.entries(SourceStage)
-        self._models = [self.named(ModelStage, name, "models") for name in settings.models]
-        self.rows = len(self._models)
-        self._splits = {key: split for key in ("questions", "text") if (split := self._split(key))}
+    @cached_property
+    def _models(self) -> list[ModelStage]:
+        return [self.named(ModelStage, name, "models") for name in self.settings.models]
+
+    @cached_property
+    def _splits(self) -> dict[str, tuple[MixtureStage, str]]:
+        return {key: split for key in ("questions", "text") if (split := self._split(key))}
+
+    @cached_property
+    def _sources(self) -> list[SourceStage]:
+        sources, read = (
+            self.project.entries(SourceStage),
+            [self.settings.questions, self.settings.text],
+        )
+        return [sources[name] for name in dict.fromkeys(read) if name and name in sources]
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        models = self._models
+        mixtures = dict.fromkeys(mixture for mixture, _ in self._splits.values())
+        return [*models, *self._sources, *mixtures]
+
+    @property
+    def source_uses(self) -> list[SourceUse]:
+        return [SourceUse(source.name, "whole", is_tokenized=False) for source in self._sources]
+
+    @property
+    def row_count(self) -> int:
+        return len(self._models)
+
+    def validate(self) -> None:
+        super().validate()
+        settings = self.settings
         asked = [settings.questions] if settings.questions else []
         if split := self._splits.get("questions"):
             asked = [source.name for source in split[0].sources]
         if unknown := [name for name in settings.fields if name not in asked]:
             problem = f"`questions` reads {', '.join(asked) or 'nothing'}, and not {unknown[0]!r}"
             raise SettingError(f"{problem}; mend the name, or remove it", "fields", unknown[0])
-        read = dict.fromkeys([settings.questions, settings.text])
-        named = [sources[name] for name in read if name and name in sources]
-        mixtures = dict.fromkeys(mixture for mixture, _ in self._splits.values())
-        self.inputs = [*self._models, *named, *mixtures]
 
     def _split(self, setting: str) -> tuple[MixtureStage, str] | None:
         """The mixture and the split that a setting names, if it is not a file or a source."""
@@ -257,7 +294,7 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
     def identity(self) -> dict[str, Any]:
         return self.settings.identity("shards", "processes")
 
-    def draft(self, context: Context) -> Draft[EvaluationManifest]:
+    def resolve(self, context: Context) -> Draft[EvaluationManifest]:
         settings = self.settings
         models = {model.name: context.manifest(model).folder for model in self._models}
         # As pairs, since the order of the table's rows is part of it.
@@ -289,7 +326,15 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         def make() -> EvaluationManifest:
             items = Items(**{name: read() for name, read in readers.items()})
             draft.warnings += asking.warnings
-            return evaluate(self.store, draft, settings, context.say, models=models, items=items)
+            return evaluate(
+                self.store,
+                draft,
+                settings,
+                context.say,
+                models=models,
+                items=items,
+                damaged=context.damaged,
+            )
 
         return draft, make
 
@@ -297,11 +342,11 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         """A source of the recipe as it was pinned, or else a file as it is now."""
         if stage := self.project.entries(SourceStage).get(name):
             pinned = context.manifest(stage).details
-            return stage.corpus(pinned.origin), pinned.pieces
+            return stage.corpus(pinned.origin), pinned.pieces_of("whole")
         label, source = self.project.redact(name), Source(path=[name])
         corpus = Corpus(label, source, self.project.folder, Origin())
         inventory = pin_source(
-            corpus.name, corpus.source, corpus.folder, self.store, InlinePool(), is_trained=False
+            corpus.name, corpus.source, corpus.folder, self.store, InlinePool(), view="whole"
         )
         return corpus, inventory.pieces
 
@@ -309,8 +354,10 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         data = [f"`{name}`" for name in (self.settings.questions, self.settings.text) if name]
         return f"Evaluation of {', '.join(self.settings.models)} on {' and '.join(data)}."
 
-    def outside_changes(self, context: Context, manifest: EvaluationManifest) -> list[str]:
-        now = self.draft(context)[0].settings
+    def explain(
+        self, resolved: Draft[EvaluationManifest], manifest: EvaluationManifest
+    ) -> list[str]:
+        now = resolved[0].settings
         if now.rules != manifest.settings.rules:
             return ["tokassets has corrected how it scores models"]
         return [

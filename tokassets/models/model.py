@@ -8,10 +8,10 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Protocol
@@ -26,11 +26,11 @@ from tokassets.core.pages import Markdown, Metadata, code, plotted
 from tokassets.core.pool import InlinePool
 from tokassets.core.scratch import scratch_folder
 from tokassets.core.settings import locate
-from tokassets.core.stage import Context, Stage
+from tokassets.core.stage import AnyStage, Context
 from tokassets.core.store import Store
 from tokassets.models.child import ChildStage, Draft, Say, run_in_child
 from tokassets.models.settings import Model, Remap, Train
-from tokassets.models.stops import add_stops, ids_in, lacks_stops, stop_tokens
+from tokassets.models.stops import add_stops, ids_in, stop_tokens
 from tokassets.packings.stage import PackingStage
 from tokassets.rows.dataset import Dataset, validation_splits
 from tokassets.sources.inventory import identified
@@ -42,6 +42,7 @@ from tokassets.tokenizers.stage import TokenizerStage
 _MARKER = "complete.json"
 Block = Mapping[str, NDArray[np.int64]]
 Details = dict[str, Any]
+StopTokens = Callable[[], list[str]]
 # A Trainer checkpoint also holds optimizer state, which `from_pretrained` never reads.
 _READ = {".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken"}
 
@@ -230,26 +231,36 @@ def adopt_model(store: Store, manifest: ModelManifest, pinned: Pinned, say: Say)
     """Fill and commit `manifest` with the model at a local path, or a Hub id at a commit."""
     with workspace(store) as work:
         task = partial(_call, "pretrained:adopt", pinned.path, pinned.commit, work / "output")
-        return _publish(store, manifest, work, run_in_child(task, "Loading a model", say))
+        return _publish(store, manifest, work, run_in_child(task, "Loading a model", say), [])
 
 
-def remap_model(store: Store, manifest: ModelManifest, settings: Remap, say: Say) -> ModelManifest:
+def remap_model(
+    store: Store, manifest: ModelManifest, settings: Remap, say: Say, stops: StopTokens
+) -> ModelManifest:
     """Fill and commit `manifest`, from the objects that its settings name."""
     with workspace(store) as work:
         donor = fetch(store, manifest.settings.donor, work) if manifest.settings.donor else None
         sources = _parent_and_tokenizer(store, manifest, work)
         task = partial(_call, "remap:remap", *sources, donor, settings, work / "output")
-        return _publish(store, manifest, work, run_in_child(task, "Remapping a model", say))
+        return _publish(
+            store, manifest, work, run_in_child(task, "Remapping a model", say), stops()
+        )
 
 
 def train_model(
-    store: Store, manifest: ModelManifest, settings: Train, say: Say, data: TrainingData
+    store: Store,
+    manifest: ModelManifest,
+    settings: Train,
+    say: Say,
+    stops: StopTokens,
+    data: TrainingData,
+    damaged: Collection[str],
 ) -> ModelManifest:
     """Likewise, starting from the last checkpoint of an earlier attempt."""
     folder = folder_of(manifest.fingerprint)
     with sole_use(store, folder), workspace(store) as work:
         built = ModelManifest.find(store, manifest.folder)  # by a build that this one waited for
-        if built is None:
+        if built is None or any(name in damaged for name in built.made_files()):
             local = Path(store.location(folder)) if store.is_local else work / folder
             checkpoints = Checkpoints(store, folder, local)
             if resume := checkpoints.restore():
@@ -257,7 +268,7 @@ def train_model(
             task = partial(_call, "train:train", *_parent_and_tokenizer(store, manifest, work))
             task = partial(task, data, settings, checkpoints, resume, work / "output")
             details = run_in_child(task, f"Training on {settings.data}", say, settings.processes)
-            built = _publish(store, manifest, work, details)
+            built = _publish(store, manifest, work, details, stops())
         store.remove_folder(folder)
     return built
 
@@ -267,7 +278,10 @@ def _parent_and_tokenizer(store: Store, manifest: ModelManifest, work: Path) -> 
     return parent, fetch(store, str(manifest.settings.tokenizer), work) / PRETRAINED
 
 
-def _publish(store: Store, manifest: ModelManifest, work: Path, details: Details) -> ModelManifest:
+def _publish(
+    store: Store, manifest: ModelManifest, work: Path, details: Details, stops: list[str]
+) -> ModelManifest:
+    add_stops(work / "output", ids_in(store, manifest.settings.tokenizer, stops))
     manifest.warnings += details.pop("warnings")
     manifest.details = ModelReport.model_validate_json(orjson.dumps(details))
     manifest.versions = manifests.versions_of("torch", "transformers")
@@ -286,31 +300,37 @@ class ModelStage(ChildStage[ModelManifest]):
     manifest_type = ModelManifest
     settings: Model
 
-    def link(self) -> None:
+    @cached_property
+    def _from(self) -> dict[str, AnyStage]:
+        """Its inputs by their parts in it, which are also their names in its manifest."""
         model, remap, train = self.settings, self.settings.remap, self.settings.train
-        # By their parts in it, which are also their names in its manifest.
-        self._from: dict[str, Stage[Any]] = {}
+        parts: dict[str, AnyStage] = {}
         if model.parent:
-            self._from["parent"] = self.named(ModelStage, model.parent, "from")
+            parts["parent"] = self.named(ModelStage, model.parent, "from")
         if remap:
             if remap.donor:
-                self._from["donor"] = self.named(ModelStage, remap.donor, "remap", "donor")
-            self._from["tokenizer"] = self.named(TokenizerStage, remap.tokenizer, "remap")
+                parts["donor"] = self.named(ModelStage, remap.donor, "remap", "donor")
+            parts["tokenizer"] = self.named(TokenizerStage, remap.tokenizer, "remap")
         if train:
-            self._from["data"] = self.named(PackingStage, train.data, "train", "data")
-        self.inputs = list(dict.fromkeys(self._from.values()))
+            parts["data"] = self.named(PackingStage, train.data, "train", "data")
+        return parts
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        return list(dict.fromkeys(self._from.values()))
 
     def identity(self) -> dict[str, Any]:
         return self.settings.identity(by_alias=True)
 
-    def draft(self, context: Context) -> Draft[ModelManifest]:
+    def resolve(self, context: Context) -> Draft[ModelManifest]:
         model, store, say = self.settings, self.store, context.say
         decides = model.identity("path", "revision", "parent", "remap", "train")
         decides |= {part: context.manifest(stage).folder for part, stage in self._from.items()}
+        stops = partial(self._stop_tokens, context)
         if model.remap:
             own = model.remap.identity("tokenizer", "donor")
             draft = self._draft({"donor": None, "remap": own} | decides)
-            return draft, partial(remap_model, store, draft, model.remap, say)
+            return draft, partial(remap_model, store, draft, model.remap, say, stops)
         if model.train:
             packing = self.project.entries(PackingStage)[model.train.data]
             packed = context.manifest(packing)
@@ -323,7 +343,9 @@ class ModelStage(ChildStage[ModelManifest]):
             )
             decides["tokenizer"] = context.manifest(packing.tokenizer).folder
             draft = self._draft(decides | {"train": model.train.identity("data")})
-            return draft, partial(train_model, store, draft, model.train, say, data)
+            return draft, partial(
+                train_model, store, draft, model.train, say, stops, data, context.damaged
+            )
         pinned = pin_model(str(model.path), model.revision, self.project.folder, store)
         draft = self._draft(decides | pinned.identity)
         return draft, partial(adopt_model, store, draft, pinned, say)
@@ -352,23 +374,17 @@ class ModelStage(ChildStage[ModelManifest]):
         mixture = self.project.entries(PackingStage)[model.train.data].mixture
         return stop_tokens(mixture.tokenizer.frozen(context), mixture.has_masks) + inherited
 
-    def _stop_ids(self, context: Context, manifest: ModelManifest) -> list[int]:
-        return ids_in(self.store, manifest.settings.tokenizer, self._stop_tokens(context))
-
-    def amend(self, context: Context, manifest: ModelManifest) -> bool:
-        return add_stops(self.store, manifest, self._stop_ids(context, manifest))
-
-    def outside_changes(self, context: Context, manifest: ModelManifest) -> list[str]:
-        if lacks_stops(self.store, manifest, self._stop_ids(context, manifest)):
-            return [f"model {self.name} does not yet stop at the tokens that end its replies"]
-        if self.settings.path is None or self.draft(context)[0].fingerprint == manifest.fingerprint:
-            return []
-        return [f"the files or the revision of model {self.name} changed"]
+    def explain(self, resolved: Draft[ModelManifest], manifest: ModelManifest) -> list[str]:
+        return (
+            [f"the files or the revision of model {self.name} changed"]
+            if self.settings.path
+            else []
+        )
 
     def unfinished(self, context: Context) -> str | None:
         if self.settings.train is None:
             return None
-        steps = whole_steps(self.store, folder_of(self.draft(context)[0].fingerprint))
+        steps = whole_steps(self.store, folder_of(self.resolve(context)[0].fingerprint))
         return f"trained to step {max(steps):,}" if steps else None
 
     def metadata(self, context: Context, manifest: ModelManifest) -> Metadata:

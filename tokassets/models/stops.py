@@ -1,13 +1,9 @@
-"""The tokens at which a trained model stops generating, kept in its `generation_config.json`.
+"""The tokens at which a trained model stops generating, kept in its `generation_config.json`."""
 
-They decide no weight, so they are written beside the weights that the store has.
-"""
-
-from typing import Any
+from pathlib import Path
 
 import orjson
 
-from tokassets.core.manifest import Manifest, read_listed
 from tokassets.core.settings import as_list
 from tokassets.core.store import Store
 from tokassets.tokenizers.engines import REFERENCE
@@ -35,32 +31,13 @@ def ids_in(store: Store, tokenizer: str | None, tokens: list[str]) -> list[int]:
     return [id_ for id_ in map(known.token_to_id, tokens) if id_ is not None]
 
 
-def lacks_stops(store: Store, model: Manifest, stops: list[int]) -> bool:
-    if not stops:
-        return False
-    return _CONFIG not in model.files or not {*stops} <= {*_stops_of(_config(store, model))}
-
-
-def add_stops(store: Store, model: Manifest, stops: list[int]) -> bool:
-    """Make the committed `model` stop at these ids too. Says whether it lacked any."""
-    if not lacks_stops(store, model, stops):
-        return False
-    config = _config(store, model)
-    config["eos_token_id"] = [*dict.fromkeys([*stops, *_stops_of(config)])]
+def add_stops(model: Path, stops: list[int]) -> None:
+    """Make the model in a local folder stop at these ids too."""
+    file = model / _CONFIG
+    config = orjson.loads(file.read_bytes()) if file.exists() else {}
+    present = [id_ for id_ in as_list(config.get("eos_token_id")) if id_ is not None]
+    if set(stops) <= set(present):
+        return
+    config["eos_token_id"] = [*dict.fromkeys([*stops, *present])]
     config.pop("_from_model_config", None)  # or loading would derive it from `config.json` again
-    # The file is unlisted while it changes, so that a crash leaves the weights in a whole object.
-    model.files.pop(_CONFIG, None)
-    model.commit(store)
-    model.put(store, _CONFIG, orjson.dumps(config, option=orjson.OPT_INDENT_2))
-    model.commit(store)
-    return True
-
-
-def _config(store: Store, model: Manifest) -> dict[str, Any]:
-    if record := model.files.get(_CONFIG):
-        return dict(orjson.loads(read_listed(store, model.folder, _CONFIG, record)))
-    return store.read_json(f"{model.folder}/{_CONFIG}", dict[str, Any]) or {}
-
-
-def _stops_of(config: dict[str, Any]) -> list[int]:
-    return [id_ for id_ in as_list(config.get("eos_token_id")) if id_ is not None]
+    file.write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))

@@ -1,24 +1,19 @@
 """The setting `decontaminate`, and the manifests of a benchmark's items and of its overlaps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Annotated, Any, Self
 
-import numpy as np
 import orjson
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokassets.core.manifest import FileRecord, Manifest, Record, map_listed
 from tokassets.core.settings import SettingError, Settings, Texts
-from tokassets.core.shard_file import ShardLink, shard_name
 from tokassets.core.store import Store
+from tokassets.shards.annotations import AnnotatedDetails, AnnotationsManifest
 
 TOO_SHORT = "too_short.jsonl"
 DROPPED = "dropped.jsonl"
-DROPPED_KEYS = "dropped.keys"
-_KEY = np.dtype([("shard", ">u8"), ("row", ">u8")])  # sorts as its bytes do
 
 
 class Decontamination(Settings):
@@ -82,17 +77,6 @@ class ItemsManifest(Manifest):
 
 
 @dataclass
-class HitsLink:
-    """What one shard shares with one benchmark, as lines of JSON in a shard's container."""
-
-    fingerprint: str
-    size: int
-    documents: int
-    tokens: int  # bytes of those lines
-    checksum: str | None
-
-
-@dataclass
 class Overlap:
     """A document that is left out, and the item of one benchmark that it holds most of."""
 
@@ -144,17 +128,16 @@ class Checked(Record):
         ]
 
 
-@dataclass(frozen=True)
-class OverlapsDetails:
+@dataclass(frozen=True, kw_only=True)
+class OverlapsDetails(AnnotatedDetails):
     threshold: float
     benchmarks: dict[str, CheckedBenchmark]
     sightings: list[Sighting]
     examples: list[Overlap]
-    hits: list[HitsLink]
 
 
 @dataclass(kw_only=True)
-class OverlapsManifest(Manifest):
+class OverlapsManifest(AnnotationsManifest):
     KIND = "overlaps"
 
     details: OverlapsDetails
@@ -174,17 +157,15 @@ class OverlapsManifest(Manifest):
         """By source, file and row."""
         return (Overlap(**line) for line in lines_in(store, self, DROPPED))
 
-    def is_whole(self, store: Store, folder: str) -> bool:
-        expected = {shard_name(link.fingerprint): link.size for link in self.details.hits}
-        sizes = store.sizes_of("shards", list(expected))
-        return expected.items() <= sizes.items() and super().is_whole(store, folder)
-
-    def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
-        return self.details.hits
-
     @classmethod
     def unfinished_files(cls, store: Store, folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if name in (DROPPED, DROPPED_KEYS)]
+        return [name for name in names if name.startswith("dropped.")]
+
+    @classmethod
+    def upgraded(cls, content: dict[str, Any]) -> dict[str, Any]:
+        if content["format_version"] == 1:
+            content["details"]["old_containers"] = content["details"].pop("hits")
+        return content
 
 
 @dataclass(frozen=True)
@@ -204,21 +185,3 @@ class ListedFiles:
         own = Manifest(kind=self.kind, format_version=1, fingerprint=self.fingerprint)
         own.files.update(self.files)
         return map_listed(self.store, own, name)
-
-
-def document_keys(shard: str, rows: NDArray[Any]) -> NDArray[np.bytes_]:
-    """As `DROPPED_KEYS` has them, for rows of that shard's piece."""
-    keys = np.empty(len(rows), _KEY)
-    keys["shard"], keys["row"] = int(shard[:16], 16), rows
-    return keys.view("S16")
-
-
-@lru_cache(2)
-def _dropped_keys(overlaps: ListedFiles) -> NDArray[np.bytes_]:
-    return np.frombuffer(overlaps.mapped(DROPPED_KEYS), "S16")
-
-
-def is_contaminated(overlaps: ListedFiles, shard: str, rows: NDArray[Any]) -> NDArray[np.bool_]:
-    """A mixture's filter: which of those rows of a shard's piece are left out."""
-    dropped, keys = _dropped_keys(overlaps), document_keys(shard, rows)
-    return dropped.searchsorted(keys, "right") > dropped.searchsorted(keys)

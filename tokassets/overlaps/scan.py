@@ -4,11 +4,10 @@ It keeps every match that some threshold could count, so no later choice scans a
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
@@ -16,8 +15,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokassets.core.errors import DamagedError
-from tokassets.core.shard_file import ENTRY, Footer, Shard, ShardLink, ShardWriter, writing_shard
+from tokassets.core.annotations import AnnotationFile, AnnotationLink, ArrowTable
+from tokassets.core.arrow import table_from, texts_of
+from tokassets.core.shard_file import Shard
 from tokassets.core.store import Store
 from tokassets.overlaps.items import (
     LEAST_LETTERS,
@@ -31,8 +31,9 @@ from tokassets.overlaps.items import (
     index_of,
 )
 from tokassets.overlaps.letters import BATCH_TOKENS, passage, speller_of, words_of
-from tokassets.overlaps.manifest import HitsLink, ListedFiles
+from tokassets.overlaps.manifest import ListedFiles
 from tokassets.rows.spans import Integers, starts_of
+from tokassets.shards.annotations import AnnotatedShard, ShardAnnotation
 from tokassets.tokenizers.frozen import Frozen
 
 SECTION_TOKENS = 1 << 20  # a longer document is scanned in sections,
@@ -40,7 +41,7 @@ SECTION_OVERLAP = 1 << 16  # each of which runs so far into the next
 _RESUME_BYTES = 6  # that must agree for a match to go on after a difference
 _MOST_ITEM_GAP = 24
 _MOST_DOCUMENT_GAP = 64
-_READ_BYTES = 4 << 20
+_HITS_A_TABLE = 1 << 12
 _REACH = SCAN_STEP * LONGEST_STEP - 1
 
 
@@ -207,48 +208,43 @@ def _extent(runs: list[SharedRun]) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class ScanJob:
-    store: Store
-    frozen: Frozen
-    benchmarks: list[ListedFiles]
+class BenchmarkHits(ShardAnnotation):
+    """What a shard shares with one benchmark: a row for each `Hit`, as JSON in the column `hit`."""
+
+    name = "hits"
+    benchmark: str
+    items: ListedFiles
+
+    @property
+    def label(self) -> str:
+        return self.benchmark
+
+    def identity(self, subject: AnnotatedShard) -> Any:
+        return [subject.summary.fingerprint, subject.summary.checksum, self.items.fingerprint]
+
+    def compute(self, subject: AnnotatedShard) -> Iterator[ArrowTable]:
+        return (table for _, table in self.compute_together([self], subject))
+
+    @classmethod
+    def compute_together(
+        cls, annotations: Sequence[Self], subject: AnnotatedShard
+    ) -> Iterator[tuple[int, ArrowTable]]:
+        """Read the shard once, for all the benchmarks."""
+        indexes = [index_of(annotation.items) for annotation in annotations]
+        waiting: list[list[Hit]] = [[] for _ in annotations]
+        for place, hit in scan(subject.open(), subject.frozen, indexes):
+            waiting[place].append(hit)
+            if len(waiting[place]) == _HITS_A_TABLE:
+                yield place, _table_of(waiting[place])
+                waiting[place] = []
+        yield from ((place, _table_of(hits)) for place, hits in enumerate(waiting) if hits)
 
 
-def _link(hits: Shard | ShardWriter) -> HitsLink:
-    return HitsLink(hits.footer.fingerprint, hits.size, 0, hits.footer.tokens, hits.checksum)
+def _table_of(hits: list[Hit]) -> ArrowTable:
+    rows = np.array([hit.row for hit in hits], np.uint32)
+    return table_from(row=rows, hit=texts_of([orjson.dumps(tuple(hit)) for hit in hits]))
 
 
-def ensure_hits(
-    job: ScanJob, shards: list[tuple[ShardLink, list[str]]]
-) -> list[tuple[HitsLink, bool]]:
-    """Each shard comes with the names of its hits, by benchmark. Says which of those are new.
-
-    A shard is read once, for all the benchmarks that it lacks.
-    """
-    results = []
-    for link, names in shards:
-        missing = {}
-        for name, benchmark in zip(names, job.benchmarks, strict=True):
-            try:
-                results.append((_link(Shard(job.store, name)), False))
-            except DamagedError:
-                missing[name] = benchmark
-        if not missing:
-            continue
-        indexes = [*map(index_of, missing.values())]
-        with ExitStack() as stack:
-            footers = (Footer(name, "uint8", False) for name in missing)
-            writers = [stack.enter_context(writing_shard(job.store, f)) for f in footers]
-            for place, hit in scan(Shard.open(job.store, link), job.frozen, indexes):
-                line = np.frombuffer(orjson.dumps(tuple(hit)) + b"\n", np.uint8)
-                writers[place].append(np.empty(0, ENTRY), line, None)
-        results += [(_link(writer), True) for writer in writers]
-    return results
-
-
-def read_hits(store: Store, link: HitsLink) -> Iterator[Hit]:
-    if not link.tokens:
-        return
-    shard, rest = Shard.open(store, link), b""
-    for start, stop in pairwise([*range(0, link.tokens, _READ_BYTES), link.tokens]):
-        *lines, rest = (rest + shard.read(start, stop)).split(b"\n")
-        yield from (Hit(*orjson.loads(line)) for line in lines)
+def read_hits(store: Store, link: AnnotationLink) -> Iterator[Hit]:
+    for table in AnnotationFile(store, link.fingerprint).tables() if link.rows else ():
+        yield from (Hit(*orjson.loads(text)) for text in table["hit"].to_pylist())

@@ -2,8 +2,8 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -12,23 +12,23 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from tokassets.core.annotations import Annotation, AnnotationLink, ArrowTable, ensure_annotations
+from tokassets.core.arrow import table_from
 from tokassets.core.manifest import Amount, record_of
 from tokassets.core.store import Store
 from tokassets.overlaps.items import LEAST_LETTERS, LEAST_OWN_LETTERS, index_of
 from tokassets.overlaps.manifest import (
     DROPPED,
-    DROPPED_KEYS,
     CheckedBenchmark,
-    HitsLink,
     ItemsManifest,
     ListedFiles,
     Overlap,
     OverlapsDetails,
     OverlapsManifest,
     Sighting,
-    document_keys,
 )
 from tokassets.overlaps.scan import Hit, read_hits
+from tokassets.shards.annotations import LinkedShard
 from tokassets.shards.manifest import ShardSummary
 
 COMMON_DOCUMENTS = 10  # distinct ones that have a passage without the rest of its question
@@ -63,7 +63,7 @@ class BenchmarkJudge:
     """Scores the hits of one benchmark, having seen them all to learn what is common."""
 
     def __init__(
-        self, store: Store, manifest: ItemsManifest, links: list[HitsLink], documents: int
+        self, store: Store, manifest: ItemsManifest, links: list[AnnotationLink], documents: int
     ) -> None:
         self._index = index_of(ListedFiles.of(store, manifest))
         self._paths = manifest.details.paths
@@ -123,12 +123,28 @@ def _share(weights: Any, counted: Any, covered: NDArray[np.bool_]) -> float:
 
 
 @dataclass(frozen=True)
+class ContaminatedRows(Annotation[LinkedShard]):
+    """The rows of a shard's piece that a mixture leaves out. A shard with none has no file."""
+
+    name = "contaminated"
+    overlaps: str = ""  # the fingerprint of the object that judged them
+    rows: Sequence[int] = ()
+
+    def identity(self, subject: LinkedShard) -> Any:
+        return [self.overlaps, *subject.key]
+
+    def compute(self, subject: LinkedShard) -> list[ArrowTable]:
+        return [table_from(row=np.array(self.rows, np.uint32))]
+
+
+@dataclass(frozen=True)
 class ScoreJob:
     store: Store
     fingerprint: str
     threshold: float
     benchmarks: dict[str, ItemsManifest]
-    shards: list[tuple[str, ShardSummary, list[HitsLink]]]  # with its source, and by benchmark
+    shards: list[tuple[ShardSummary, LinkedShard]]  # each with its hits, by benchmark
+    damaged: Collection[str] = ()
 
 
 class _Tallies:
@@ -136,18 +152,20 @@ class _Tallies:
 
     def __init__(self, job: ScoreJob) -> None:
         self.job = job
-        documents = sum(shard.documents for _, shard, _ in job.shards)
+        documents = sum(shard.documents for shard, _ in job.shards)
         self.judges = {
-            name: BenchmarkJudge(job.store, items, [own[n] for *_, own in job.shards], documents)
-            for n, (name, items) in enumerate(job.benchmarks.items())
+            name: BenchmarkJudge(
+                job.store, items, [s.links[name] for _, s in job.shards], documents
+            )
+            for name, items in job.benchmarks.items()
         }
-        sources = dict.fromkeys(source for source, _, _ in job.shards)
+        sources = dict.fromkeys(linked.source for _, linked in job.shards)
         self.sightings = {(b, s): Sighting(b, s) for b in job.benchmarks for s in sources}
         self.seen: dict[tuple[str, str], set[int]] = defaultdict(set)
         self.spared: dict[str, Counter[int]] = defaultdict(Counter)  # documents by item
 
     def overlaps(
-        self, name: str, source: str, shard: ShardSummary, link: HitsLink
+        self, name: str, source: str, shard: ShardSummary, link: AnnotationLink
     ) -> Iterator[tuple[int, Overlap]]:
         """Each with its row in the piece."""
         judge, sighting = self.judges[name], self.sightings[name, source]
@@ -179,17 +197,17 @@ class _Tallies:
 
 def judge_hits(job: ScoreJob) -> OverlapsManifest:
     """Writes the object's files, and gives its manifest."""
-    tallies, keys = _Tallies(job), bytearray()
-    links = {link.fingerprint: link for _, _, own in job.shards for link in own}
+    tallies = _Tallies(job)
+    sightings = [*tallies.sightings.values()]
     details = OverlapsDetails(
-        job.threshold, {}, [*tallies.sightings.values()], [], [*links.values()]
+        threshold=job.threshold, benchmarks={}, sightings=sightings, examples=[]
     )
     needs = [items.folder for items in job.benchmarks.values()]
     manifest = OverlapsManifest(fingerprint=job.fingerprint, needs=needs, details=details)
     with job.store.writing(f"{manifest.folder}/{DROPPED}") as path:
         with path.open("wb") as file:
-            for source, shard, own in job.shards:
-                pairs = zip(job.benchmarks, own, strict=True)
+            for shard, linked in job.shards:
+                source, pairs = linked.source, linked.links.items()
                 found = (tallies.overlaps(name, source, shard, link) for name, link in pairs)
                 rows = set()
                 for row, overlap in heapq.merge(*found, key=lambda item: item[0]):
@@ -198,12 +216,13 @@ def judge_hits(job: ScoreJob) -> OverlapsManifest:
                     is_early = tallies.sightings[overlap.benchmark, source].documents <= _EXAMPLES
                     if is_early and len(details.examples) < _MOST_EXAMPLES:
                         details.examples.append(overlap)
-                keys += document_keys(shard.fingerprint, np.array([*rows], np.int64)).tobytes()
+                dropped = [ContaminatedRows(job.fingerprint, sorted(rows))] if rows else []
+                links, _ = ensure_annotations(job.store, linked, dropped, job.damaged)
+                details.shards.append(replace(linked, links=linked.links | links))
                 manifest.ledger.read += Amount(shard.documents)
                 manifest.ledger.drop("contaminated", Amount(len(rows)))
                 manifest.ledger.written += Amount(shard.documents - len(rows))
         manifest.files[DROPPED] = record_of(path)
-    manifest.put(job.store, DROPPED_KEYS, np.unique(np.frombuffer(keys, "S16")).tobytes())
     for name, items in job.benchmarks.items():
         seen = {item for (b, _), own in tallies.seen.items() if b == name for item in own}
         details.benchmarks[name] = CheckedBenchmark(

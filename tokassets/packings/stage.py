@@ -1,18 +1,24 @@
 """The asset `packed/NAME`: from a mixture's documents to blocks."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from tokassets.core.errors import RecipeError
+from tokassets.core.manifest import MANIFEST
+from tokassets.core.outcome import Made
 from tokassets.core.pages import Chart, Metadata
 from tokassets.core.settings import SettingError
-from tokassets.core.stage import Context
+from tokassets.core.stage import AnyStage, Context
 from tokassets.core.version import installed_version
+from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.packings import manifest as packings
+from tokassets.packings.methods import Method
 from tokassets.packings.planner import build_packing, packing_fingerprint
 from tokassets.rows.stage import IndexStage
 from tokassets.tokenizers.frozen import Frozen
+from tokassets.tokenizers.stage import TokenizerStage
 
 _METHODS_OF_SETTING = {
     "begin_block": ("concat", "stratified", "single"),
@@ -22,7 +28,10 @@ _METHODS_OF_SETTING = {
 }
 
 
-class PackingStage(IndexStage[packings.PackingManifest]):
+Planning = tuple[MixtureManifest, packings.ResolvedPacking]
+
+
+class PackingStage(IndexStage[packings.PackingManifest, Planning]):
     prefix = "packed"
     noun = "packing"
     section = "packings"
@@ -30,17 +39,38 @@ class PackingStage(IndexStage[packings.PackingManifest]):
     rows_are = "blocks"
     settings: packings.Packing
 
-    def link(self) -> None:
-        packing = self.settings
+    @cached_property
+    def mixture(self) -> MixtureStage:
+        return self.named(MixtureStage, self.settings.mixture, "from")
+
+    @cached_property
+    def tokenizer(self) -> TokenizerStage:
+        return self.mixture.tokenizer
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        return [self.mixture]
+
+    @property
+    def kinds_are_stated(self) -> bool:
+        return self.mixture.kinds_are_stated
+
+    @property
+    def method(self) -> Method:
+        return self.settings.method or ("whole" if self.mixture.has_masks else "concat")
+
+    @property
+    def with_method(self) -> packings.Packing:
+        return self.settings.model_copy(update={"method": self.method})
+
+    def validate(self) -> None:
         if self.name in self.project.entries(MixtureStage):
             raise SettingError("a mixture has this name too; rename one")
-        self.mixture = self.named(MixtureStage, packing.mixture, "from")
         if self.mixture.has_pairs:
             raise SettingError("pairs are never packed; export the mixture with a `layout`", "from")
-        self.tokenizer = self.mixture.tokenizer
-        self.inputs = [self.mixture]
-        self.method = method = packing.method or ("whole" if self.mixture.has_masks else "concat")
-        self.with_method = packing.model_copy(update={"method": method})
+
+    def validate_documents(self) -> None:
+        packing, method = self.settings, self.method
         for setting in packing.given(*_METHODS_OF_SETTING):
             if method not in (methods := _METHODS_OF_SETTING[setting]):
                 problem = f"is for {' or '.join(methods)}, and the method is {method}; remove it"
@@ -97,9 +127,11 @@ class PackingStage(IndexStage[packings.PackingManifest]):
 
     def describe(self) -> str:
         packing = self.settings
+        is_known = packing.method or self.kinds_are_stated
+        method = f"the method `{self.method}`" if is_known else "the method that its documents need"
         return (
             f"Packing of mixture `{self.mixture.name}` in blocks of {packing.seq_len:,} tokens.\n\n"
-            f"By the method `{self.method}`, for {packing.epochs:,} "
+            f"By {method}, for {packing.epochs:,} "
             f"{'epoch' if packing.epochs == 1 else 'epochs'}. Each block is a list of spans."
         )
 
@@ -113,14 +145,21 @@ class PackingStage(IndexStage[packings.PackingManifest]):
         shards = (context.manifest(self.mixture.shards_of(s)) for s in self.mixture.sources)
         return max([*(source.details.max_id for source in shards), *filter(None, markers)])
 
-    def make(self, context: Context) -> tuple[packings.PackingManifest, bool]:
-        mixture = context.manifest(self.mixture)
-        settings = self._resolved(self.tokenizer.frozen(context))
-        for solver in (None, installed_version("highspy")):
-            if found := self.find_named(packing_fingerprint(mixture, settings, solver)):
-                return found, False
+    def resolve(self, context: Context) -> Planning:
+        return context.manifest(self.mixture), self._resolved(self.tokenizer.frozen(context))
+
+    def fingerprint(self, resolved: Planning) -> str:
+        """Return the name with the solver's version, if a stored plan needed the solver."""
+        solved = packing_fingerprint(*resolved, installed_version("highspy"))
+        if self.store.exists(f"{self.folder_of(solved)}/{MANIFEST}"):
+            return solved
+        return packing_fingerprint(*resolved, None)
+
+    def make(
+        self, context: Context, resolved: Planning, partitions: Sequence[int]
+    ) -> Made[packings.PackingManifest]:
         with self.naming():
-            return build_packing(self.store, context.pool, mixture, settings), True
+            return Made(build_packing(self.store, context.pool, *resolved))
 
     def metadata(self, context: Context, manifest: packings.PackingManifest) -> Metadata:
         train = manifest.details.splits["train"]

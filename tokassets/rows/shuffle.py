@@ -15,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.core.pool import A, Pool, R, grouped
-from tokassets.core.scratch import GroupedFile, read_records, write_grouped
+from tokassets.core.scratch import GroupedFile, Slice, read_records, write_grouped
 from tokassets.core.store import Store
 from tokassets.rows.disk_arrays import Spill, sorted_by
-from tokassets.rows.external_sort import Slice
 from tokassets.rows.spans import starts_of
 
 _READ_RECORDS = 1 << 18  # at a time, of a group that goes to disk

@@ -4,16 +4,18 @@ An index is planned whole, whichever partitions run; a partition is a slice of i
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 
 from tokassets.core.errors import DamagedError
+from tokassets.core.outcome import StoredUnit
 from tokassets.core.pages import Chart, Markdown, Metadata, fenced, plotted
 from tokassets.core.printable import spelled
-from tokassets.core.stage import Context, Outcome, Plan, Tally
+from tokassets.core.stage import Context, Resolved
 from tokassets.rows.spans import PADDING, Records
 from tokassets.rows.stream import IndexAddress, IndexManifest, Stream, trace_spans
 from tokassets.tokenizers.stage import TokenizerUser
@@ -26,27 +28,17 @@ _MOST_ROWS_SEARCHED = 1 << 18
 _PREVIEWS = {"version": "2"}  # raise it when they would be drawn otherwise
 
 
-class IndexStage(TokenizerUser[Index]):
-    @abstractmethod
-    def make(self, context: Context) -> tuple[Index, bool]:
-        """The index as the store has it or as it was made now, and whether it is new."""
-
+class IndexStage(TokenizerUser[Index, Resolved]):
     @abstractmethod
     def charts(self, manifest: Index) -> dict[str, Chart]:
         """By their names in the metadata."""
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[Index]:
-        return Plan(lambda _: self._outcome(*self.make(context), partitions))
-
-    def _outcome(self, manifest: Index, is_new: bool, partitions: Sequence[int]) -> Outcome[Index]:
+    def units(self, manifest: Index) -> Iterator[StoredUnit]:
         stream = manifest.stream(self.store)
-        edges = stream.slices(self.project.partitions)
-        shares = {}
-        for partition in partitions:
-            (start, begin), (stop, end) = edges[partition : partition + 2]
+        edges = pairwise(stream.slices(self.project.partitions))
+        for partition, ((start, begin), (stop, end)) in enumerate(edges):
             size = manifest.size * stop // len(stream) - manifest.size * start // len(stream)
-            shares[partition] = Tally().count(is_new, stop - start, end - begin, size)
-        return Outcome(manifest, shares, is_new)
+            yield StoredUnit(str(partition), partition, stop - start, end - begin, size)
 
     def metadata(self, context: Context, manifest: Index) -> Metadata:
         return super().metadata(context, manifest) | self._previews(context, manifest)

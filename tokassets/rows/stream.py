@@ -56,6 +56,16 @@ class ShardEntry(FromFiles):
     checksum: str | None = None
     files: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What its annotations are listed under."""
+        return self.source, self.path, self.identity
+
+    @property
+    def content(self) -> str:
+        """A name for its very bytes, where they are known."""
+        return self.fingerprint + (self.checksum or "")
+
 
 @dataclass(frozen=True)
 class ShardList:

@@ -3,6 +3,8 @@
 Until then a shard's index, and the records of a mixture that compares no texts, hold 0 for them.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -11,6 +13,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokassets.core.annotations import Annotation, ArrowTable, annotation_name, read_or_compute
+from tokassets.core.arrow import table_from, to_numpy
 from tokassets.core.shard_file import Shard, ShardLink
 from tokassets.core.store import Store
 from tokassets.rows.spans import Records, starts_of
@@ -18,7 +22,6 @@ from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 
 _BATCH_TOKENS = 1 << 16
-_SEAL_BYTES = 16
 
 
 def lack_hashes(records: Records) -> NDArray[np.bool_]:
@@ -35,36 +38,60 @@ def _frozen(store: Store, folder: str) -> Frozen:
     return Frozen.of(store, TokenizerManifest.load(store, folder))
 
 
-def _digests(store: Store, tokenizer: str, shard: Shard, index: Records) -> bytes:
-    """Of all its documents. They are kept in `seen/`, sealed with the shard's own checksum."""
-    name = f"seen/texts/{shard.footer.fingerprint}"
+@dataclass(frozen=True)
+class ImportedShard:
+    store: Store
+    tokenizer: str  # its folder
+    link: ShardLink
 
-    def seal(digests: bytes) -> bytes:
-        return xxhash.xxh3_128_digest(shard.checksum.encode() + digests)
 
-    kept = store.recall_bytes(name)
-    if kept[:_SEAL_BYTES] == seal(kept[_SEAL_BYTES:]):
-        return kept[_SEAL_BYTES:]
-    frozen, starts = _frozen(store, tokenizer), starts_of(index["length"])
-    firsts = np.flatnonzero(np.diff(starts[:-1] // _BATCH_TOKENS, prepend=-1)).tolist()
-    batches = (starts[first : last + 1] for first, last in pairwise([*firsts, len(index)]))
-    digests = b"".join(
-        digests_of(frozen, shard.ids(int(edges[0]), int(edges[-1])), edges - edges[0])
-        for edges in batches
-    )
-    store.remember(name, seal(digests) + digests)
-    return digests
+@dataclass(frozen=True)
+class TextHashes(Annotation[ImportedShard]):
+    """The XXH3-128 of each document's decoded text."""
+
+    name = "text_hashes"
+
+    def identity(self, subject: ImportedShard) -> Any:
+        return [subject.link.fingerprint, subject.link.checksum]
+
+    def compute(self, subject: ImportedShard) -> Iterator[ArrowTable]:
+        shard, frozen = (
+            Shard.open(subject.store, subject.link),
+            _frozen(subject.store, subject.tokenizer),
+        )
+        index = shard.index()
+        starts = starts_of(index["length"])
+        firsts = np.flatnonzero(np.diff(starts[:-1] // _BATCH_TOKENS, prepend=-1)).tolist()
+        batches = (starts[first : last + 1] for first, last in pairwise([*firsts, len(index)]))
+        digests = b"".join(
+            digests_of(frozen, shard.ids(int(edges[0]), int(edges[-1])), edges - edges[0])
+            for edges in batches
+        )
+        yield hash_table(index["row"], digests)
+
+
+def hash_table(rows: NDArray[Any], digests: bytes) -> ArrowTable:
+    """Return the table of an annotation that is a 128-bit hash of each row."""
+    high, low = np.frombuffer(digests, ">u8").astype(np.uint64).reshape(-1, 2).T
+    return table_from(row=rows.astype(np.uint32), high=high, low=low)
+
+
+def text_hashes_file(link: ShardLink) -> str:
+    """Return the file in which the hashes of a shard's texts are kept, once they are needed."""
+    return annotation_name(TextHashes().fingerprint(ImportedShard(Store(""), "", link)))
 
 
 def with_hashes(
     store: Store, tokenizer: str, link: ShardLink, records: Records, first_row: int = 0
 ) -> Records:
-    """Records of one shard, whose `row` counts from `first_row`. `tokenizer` is a folder."""
+    """Return records of one shard with their hashes. Their `row` counts from `first_row`."""
     if not lack_hashes(records[:1]).any():
         return records
-    shard, records = Shard.open(store, link), records.copy()
-    index = shard.index()
-    hashes = np.frombuffer(_digests(store, tokenizer, shard, index), ">u8").reshape(-1, 2)
-    at = index["row"].searchsorted(records["row"] - np.uint64(first_row))
-    records["hash_high"], records["hash_low"] = hashes[at].T
+    [table] = read_or_compute(store, ImportedShard(store, tokenizer, link), TextHashes())
+    at = to_numpy(table["row"]).searchsorted(records["row"] - np.uint64(first_row))
+    records = records.copy()
+    records["hash_high"], records["hash_low"] = (
+        to_numpy(table["high"])[at],
+        to_numpy(table["low"])[at],
+    )
     return records

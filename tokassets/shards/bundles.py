@@ -5,7 +5,7 @@ from itertools import groupby
 
 from tokassets.core.pool import grouped
 from tokassets.core.randomness import derive_seed
-from tokassets.shards.manifest import ShardSummary
+from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.inventory import LEAST_PIECE_BYTES
 from tokassets.sources.pieces import Piece, bundle_of
 
@@ -15,17 +15,11 @@ _SMALL_BYTES = 256 << 10
 
 
 def _is_small(piece: Piece) -> bool:
-    return piece.format == "files" and piece.size <= _SMALL_BYTES
+    return SOURCE_FORMATS[piece.format].is_one_row and piece.size <= _SMALL_BYTES
 
 
 def are_many(pieces: Sequence[Piece]) -> bool:
     return sum(map(_is_small, pieces)) > MOST_ALONE
-
-
-def were_alone(shards: Sequence[ShardSummary]) -> bool:
-    """Whether as many have a shard each, as the first release gave them."""
-    small = sum(shard.raw_bytes <= _SMALL_BYTES for shard in shards)
-    return small > MOST_ALONE and not any(shard.files for shard in shards)
 
 
 def bundled(pieces: Sequence[Piece]) -> Iterator[Piece]:

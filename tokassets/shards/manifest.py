@@ -11,10 +11,13 @@ import orjson
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import Amount, Ledger, Manifest
 from tokassets.core.shard_file import Footer, Shard, ShardLink, shard_name
+from tokassets.core.stage import View
 from tokassets.core.store import Store
 from tokassets.rows.origins import FromFiles
+from tokassets.rows.text_hashes import text_hashes_file
 from tokassets.sources.notes import UNMATCHED, warnings_of
 from tokassets.sources.reader import Corpus
+from tokassets.sources.stage import VIEWS, in_view
 from tokassets.tokenizers.imported import BEGUN, ENDED
 
 REJECTS = "rejects.jsonl"
@@ -38,54 +41,79 @@ class ShardSummary(Footer, FromFiles):
 class ShardsDetails:
     notes: dict[str, int]
     max_id: int
-    shards: list[ShardSummary]
+    shards: list[ShardSummary]  # of the first of its `views`, which the ledger accounts for
+    # As a source's manifest has them. One of version 2 or less does not say.
+    views: list[View] = field(default_factory=lambda: [*VIEWS])
+    whole_shards: list[ShardSummary] | None = None
+
+    def shards_of(self, view: View) -> list[ShardSummary]:
+        return in_view(view, self.views, self.shards, self.whole_shards)
+
+    @property
+    def all_shards(self) -> list[ShardSummary]:
+        shards = [*(self.whole_shards or ()), *self.shards]
+        distinct = {(shard.path, shard.index, shard.fingerprint): shard for shard in shards}
+        return [*distinct.values()]
 
 
 @dataclass(kw_only=True)
 class ShardsManifest(Manifest):
     KIND = "tokens"
-    VERSION = 2  # 2 records each shard's checksum
+    VERSION = 3  # 2 records each shard's checksum, and 3 its views
 
     settings: dict[str, Any]  # how the source was read; only ever shown
     details: ShardsDetails
 
     @classmethod
-    def of(cls, fingerprint: str, settings: dict[str, Any], shards: list[ShardSummary]) -> Self:
+    def of(
+        cls,
+        fingerprint: str,
+        settings: dict[str, Any],
+        shards: list[ShardSummary],
+        views: Sequence[View] = VIEWS,
+        whole_shards: list[ShardSummary] | None = None,
+    ) -> Self:
         ledger = ledger_of(shards)
         notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
         details = ShardsDetails(
             {name: n for name, n in sorted(notes.items()) if not name.startswith(UNMATCHED)},
             max((shard.max_id for shard in shards), default=0),
-            sorted(shards, key=lambda shard: (shard.path, shard.index)),
+            _in_order(shards),
+            [*views],
+            None if whole_shards is None else _in_order(whole_shards),
         )
         return cls(fingerprint=fingerprint, settings=settings, ledger=ledger, details=details)
 
     def is_whole(self, store: Store, folder: str) -> bool:
-        expected = {shard_name(shard.fingerprint): shard.size for shard in self.details.shards}
+        expected = {shard_name(shard.fingerprint): shard.size for shard in self.details.all_shards}
         sizes = store.sizes_of("shards", list(expected))
         return expected.items() <= sizes.items() and super().is_whole(store, folder)
 
     def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
-        return self.details.shards
+        return self.details.all_shards
+
+    def made_files(self) -> list[str]:
+        shards = [shard_name(shard.fingerprint) for shard in self.details.all_shards]
+        return super().made_files() + shards
+
+    def annotation_files(self) -> list[str]:
+        return [*map(text_hashes_file, self.details.all_shards)]
 
     def finish(self, store: Store, corpus: Corpus) -> None:
         """For one that has every piece: number the rows, and refuse a source that gave nothing."""
         rejects: list[dict[str, Any]] = []
-        for path, group in groupby(self.details.shards, key=lambda shard: shard.path):
-            of_file = list(group)
-            row = line = 0
-            if corpus.source.on_bad_row == "fail":
-                _require_field(corpus, of_file, f"{corpus.name}/{path}")
-            for shard in of_file:
-                shard.first_row = row
+        for shards in (self.details.shards, self.details.whole_shards or []):
+            _number_rows(shards, corpus)
+        for _, group in groupby(self.details.shards, key=lambda shard: shard.path):
+            line = 0
+            for shard in group:
                 if shard.dropped.get("malformed"):
                     rejects += [
                         {"file": file, **reject, "row": in_file}
                         | ({} if reject.get("line") is None else {"line": line + reject["line"]})
                         for reject in Shard.open(store, shard).rejects()
-                        for file, in_file in [shard.origin(row + reject["row"])]
+                        for file, in_file in [shard.origin(shard.first_row + reject["row"])]
                     ]
-                row += shard.rows
                 line += shard.lines
         _require_field(corpus, self.details.shards, f"source {corpus.name!r}")
         if skipped := self.ledger.dropped.get("malformed"):
@@ -142,6 +170,21 @@ def ledger_of(shards: Iterable[ShardSummary]) -> Ledger:
         for reason, rows in shard.dropped.items():
             ledger.drop(reason, Amount(rows))
     return ledger
+
+
+def _in_order(shards: list[ShardSummary]) -> list[ShardSummary]:
+    return sorted(shards, key=lambda shard: (shard.path, shard.index))
+
+
+def _number_rows(shards: list[ShardSummary], corpus: Corpus) -> None:
+    """Give each shard its first row in its file. Refuse a file in which no row has the field."""
+    for path, group in groupby(shards, key=lambda shard: shard.path):
+        of_file, row = list(group), 0
+        if corpus.source.on_bad_row == "fail":
+            _require_field(corpus, of_file, f"{corpus.name}/{path}")
+        for shard in of_file:
+            shard.first_row = row
+            row += shard.rows
 
 
 def _named(corpus: Corpus) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tokassets.core.errors import DataError
-from tokassets.core.stage import Context, Stage
+from tokassets.core.stage import AnyStage, Context, of_kind
 from tokassets.rows.gather import body_slices
 from tokassets.rows.spans import Integers, Records
 from tokassets.rows.stream import ShardTable
 from tokassets.sources.fields import cleaned
 from tokassets.sources.folders import partition_fields
-from tokassets.sources.formats import COLUMNAR
+from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.pieces import BadRow, Piece, bundle_of
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.stage import SourceStage
@@ -21,11 +21,11 @@ from tokassets.sources.stage import SourceStage
 PinnedSources = Mapping[str, tuple[Corpus, Sequence[Piece]]]
 
 
-def pinned_sources(context: Context, mixture: Stage[Any]) -> PinnedSources:
+def pinned_sources(context: Context, mixture: AnyStage) -> PinnedSources:
     """All that it is built from, since its validation may be another mixture's."""
-    sources = [stage for stage in mixture.upstream.values() if isinstance(stage, SourceStage)]
+    sources = of_kind(SourceStage, mixture.upstream.values())
     listings = {source: context.manifest(source).details for source in sources}
-    return {s.name: (s.corpus(listed.origin), listed.pieces) for s, listed in listings.items()}
+    return {s.name: (s.corpus(listed.origin), listed.all_pieces) for s, listed in listings.items()}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class OriginalPiece:
         """Of whole rows. Given `fields`, it may leave the others out."""
         reader = PieceReader(self.corpus, self.piece)
         reader.parser.exact_numbers = True
-        if fields and self.piece.format in COLUMNAR:
+        if fields and SOURCE_FORMATS[self.piece.format].is_columnar:
             reader.parser.wanted = fields
         else:
             reader.parser.whole_rows = True

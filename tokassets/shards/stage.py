@@ -1,24 +1,27 @@
 """The asset `tokens/TOKENIZER/SOURCE`: a shard for each piece of a source."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from tokassets.core.manifest import fingerprint
+from tokassets.core.outcome import Made, StoredUnit, Tally, Tasks
 from tokassets.core.pages import Metadata, ledger_metadata
 from tokassets.core.pool import Pool, Progress, grouped
 from tokassets.core.settings import Settings
 from tokassets.core.shard_file import OPEN_COST_BYTES, shard_name
-from tokassets.core.stage import Context, Outcome, Plan, Shares, Tally
-from tokassets.shards.bundles import are_many, bundled, were_alone
-from tokassets.shards.inherited import chosen_names
+from tokassets.core.stage import Context, ParallelStage, View
+from tokassets.rows.stream import ShardEntry
+from tokassets.shards.annotations import AnnotatedShard
+from tokassets.shards.bundles import are_many, bundled
 from tokassets.shards.manifest import ShardsManifest, ShardSummary
 from tokassets.shards.tasks import ShardJob, ShardResult, ensure_shards, place_of
-from tokassets.sources.corrections import WHOLE_ROWS, corrected_identities
-from tokassets.sources.pieces import Piece
-from tokassets.sources.stage import SourceStage, partition_of
+from tokassets.sources.corrections import corrected_identities
+from tokassets.sources.pieces import Piece, bundle_of
+from tokassets.sources.reader import Corpus
+from tokassets.sources.stage import SourceStage, partition_of, views_needed
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 
@@ -28,7 +31,23 @@ _MAX_THREADS = 8  # more would only wait for the one that reads
 NamedPieces = list[tuple[str, Piece]]  # each with the fingerprint of its shard
 
 
-class ShardsStage(TokenizerUser[ShardsManifest]):
+@dataclass(frozen=True)
+class Tokenizing:
+    """The pieces of a source, and how they are tokenized."""
+
+    job: ShardJob
+    views: list[View]
+    pieces: NamedPieces  # of the first view
+    whole_pieces: NamedPieces | None  # where it has both views, and they differ
+
+    @property
+    def all_pieces(self) -> NamedPieces:
+        return self.pieces + (self.whole_pieces or [])
+
+
+class ShardsStage(
+    TokenizerUser[ShardsManifest, Tokenizing], ParallelStage[ShardsManifest, Tokenizing]
+):
     prefix = noun = "tokens"
     manifest_type = ShardsManifest
     follows_partitions = True
@@ -36,9 +55,13 @@ class ShardsStage(TokenizerUser[ShardsManifest]):
     def __init__(self, tokenizer: TokenizerStage, source: SourceStage) -> None:
         super().__init__(source.project, source.name, Settings())
         self.key = f"{self.prefix}/{tokenizer.name}/{source.name}"
-        self.tokenizer = tokenizer
+        self._tokenizer = tokenizer
         self.source = source
         self.inputs = [tokenizer, source]
+
+    @property
+    def tokenizer(self) -> TokenizerStage:
+        return self._tokenizer
 
     def describe(self) -> str:
         return (
@@ -49,92 +72,119 @@ class ShardsStage(TokenizerUser[ShardsManifest]):
     def check_tokenizer(self, frozen: Frozen) -> None:
         self.source.kind.check_tokenizer(self.tokenizer.name, frozen)
 
-    def _work(self, context: Context) -> tuple[ShardJob, NamedPieces, str]:
-        """The job, the pieces, and the fingerprint of them all.
-
-        A shard's fingerprint covers content, reading and tokenizer, and no name but a bundle's.
-        """
+    def resolve(self, context: Context) -> Tokenizing:
+        """Name each shard by its content, reading and tokenizer, and by no path but a bundle's."""
         frozen = self.tokenizer.frozen(context)
         raw = context.manifest(self.source).details
         corpus = self.source.corpus(raw.origin)
-        reading, units = corpus.reading(), self._units(raw.pieces)
-        method = fingerprint("tokenizing", reading=reading, **corpus.kind.encoding(frozen))
-        identities, old = (corrected_identities(corpus, units, w) for w in ("", WHOLE_ROWS))
-        name_of = {
-            item: fingerprint("shard", method=method, piece=item) for item in {*identities, *old}
-        }
-        job = ShardJob(self.store, corpus, frozen, self.tokenizer.engine(context))
-        names, old_names = ([name_of[item] for item in items] for items in (identities, old))
-        names = chosen_names(job, units, names, old_names, context.pool)
-        pieces = list(zip(names, units, strict=True))
-        return job, pieces, fingerprint("tokens", shards=[(p.path, name) for name, p in pieces])
+        method = fingerprint("tokenizing", reading=corpus.reading(), **corpus.kind.encoding(frozen))
 
-    def _units(self, pieces: list[Piece]) -> list[Piece]:
-        """What gets a shard each. Small files that already have theirs keep them."""
-        if not are_many(pieces):
-            return pieces
-        last = self.find(ref.folder) if (ref := self.ref()) else None
-        return pieces if last and were_alone(last.details.shards) else list(bundled(pieces))
+        def named(view: View) -> NamedPieces:
+            pieces = raw.pieces_of(view)
+            units = list(bundled(pieces)) if are_many(pieces) else pieces
+            identities = corrected_identities(corpus, units)
+            names = [fingerprint("shard", method=method, piece=one) for one in identities]
+            return list(zip(names, units, strict=True))
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[ShardsManifest]:
-        job, pieces, name = self._work(context)
-        if found := self.find_named(name):
-            shares = self._shares(found.details.shards, set(), partitions)
-            doubts = found.doubts(job.corpus)
-            return Plan(lambda _: Outcome(found, shares, is_new=False, warnings=doubts))
-        count = self.project.partitions
+        job = ShardJob(self.store, corpus, frozen, self.tokenizer.engine(context), context.damaged)
+        if len(raw.views) > 1 and raw.whole_pieces is None:
+            return Tokenizing(job, raw.views, named("training"), None)
+        views = views_needed(self.project, self.name, tokenized_only=True)
+        return Tokenizing(job, views, named(views[0]), named("whole") if views[1:] else None)
+
+    def fingerprint(self, resolved: Tokenizing) -> str:
+        shards, whole = (
+            [(piece.path, name) for name, piece in pieces or ()]
+            for pieces in (resolved.pieces, resolved.whole_pieces)
+        )
+        return fingerprint("tokens", shards=shards, whole=whole, views=resolved.views)
+
+    def tasks(
+        self, context: Context, resolved: Tokenizing, partitions: Sequence[int]
+    ) -> Tasks[ShardsManifest]:
+        pieces, count = resolved.all_pieces, self.project.partitions
         wanted = [item for item in pieces if partition_of(item[1].path, count) in partitions]
-        tasks = _tasks(wanted, context.pool)
-        weights = [sum(piece.size for _, piece in group) for group, _ in tasks]
-        task = partial(ensure_shards, job)
+        items = _tasks(wanted, context.pool)
+        weights = [sum(piece.size for _, piece in group) for group, _ in items]
+        task = partial(ensure_shards, resolved.job)
 
-        def commit(finished: list[list[ShardResult]]) -> Outcome[ShardsManifest]:
+        def finish(finished: list[list[ShardResult]]) -> Made[ShardsManifest]:
             results = list(chain.from_iterable(finished))
-            shards = _summaries(wanted, results)
-            made = {result.shard.fingerprint for result in results if result.is_new}
-            shares = self._shares(shards, made, partitions)
-            is_complete = len(wanted) == len(pieces) or self._stored(pieces) == len(pieces)
-            if is_complete and len(wanted) < len(pieces):
-                others = context.pool.map(task, _tasks(pieces, context.pool))
-                shards = _summaries(pieces, chain.from_iterable(others))
-            manifest = ShardsManifest.of(name, self._reading(), shards)
+            new = {result.shard.fingerprint for result in results if result.is_new}
             warnings = [warning for result in results for warning in result.warnings]
+            is_complete = len(wanted) == len(pieces) or self._stored(pieces) == len(pieces)
+            if is_complete and len(wanted) < len(pieces):  # other runs made the rest
+                results = [*chain(*context.pool.map(task, _tasks(pieces, context.pool)))]
+            manifest = self._manifest(resolved, results)
             if is_complete:
-                manifest.finish(self.store, job.corpus)
-                warnings += manifest.doubts(job.corpus)
-            return Outcome(manifest, shares, True, is_complete, warnings=warnings)
+                manifest.finish(self.store, resolved.job.corpus)
+            return Made(manifest, new, is_complete, warnings)
 
         progress = Progress(f"Tokenizing {self.name}", "bytes", sum(weights))
-        return Plan(commit, task, tasks, weights, progress)
+        return Tasks(finish, task, items, weights, progress)
 
-    def _reading(self) -> dict[str, Any]:
-        """How the source is read, fit to be stored."""
-        source = self.source.settings
-        has_choice = self.source.kind.has_mask and not (source.pair or source.tokenizer)
+    def _manifest(self, resolved: Tokenizing, results: list[ShardResult]) -> ShardsManifest:
+        """Return the manifest of those pieces that have a result. Equal pieces share a shard."""
+        shards = {result.shard.fingerprint: result.shard for result in results}
+
+        def summaries(pieces: NamedPieces) -> list[ShardSummary]:
+            return [replace(shards[name], **place_of(p)) for name, p in pieces if name in shards]
+
+        whole = None if resolved.whole_pieces is None else summaries(resolved.whole_pieces)
+        name, reading = self.fingerprint(resolved), self._reading(resolved.job.corpus)
+        return ShardsManifest.of(name, reading, summaries(resolved.pieces), resolved.views, whole)
+
+    def _reading(self, corpus: Corpus) -> dict[str, Any]:
+        """Return how the source is read, fit to be stored."""
+        source = corpus.source
+        has_choice = corpus.kind.has_mask and not (source.pair or source.tokenizer)
         train_on = {"train_on": source.train_on} if has_choice else {}
         return dict(self.project.redact.deeply(source.reading() | train_on))
 
-    def _shares(self, shards: list[ShardSummary], made: set[str], wanted: Sequence[int]) -> Shares:
-        shares = {partition: Tally() for partition in wanted}
-        for shard in shards:
-            if tally := shares.get(partition_of(shard.path, self.project.partitions)):
-                tally.count(shard.fingerprint in made, shard.documents, shard.tokens, shard.size)
-                tally.dropped.update(shard.dropped)
-                made.discard(shard.fingerprint)  # a second piece with the same content reuses it
-        return shares
+    def units(self, manifest: ShardsManifest) -> Iterator[StoredUnit]:
+        for shard in manifest.details.all_shards:
+            partition = partition_of(shard.path, self.project.partitions)
+            counts = (shard.documents, shard.tokens, shard.size, shard.dropped)
+            yield StoredUnit(shard.fingerprint, partition, *counts)
+
+    def annotated(self, context: Context, view: View) -> list[AnnotatedShard]:
+        """Return the shards of one view, each with all that an annotation may read."""
+        raw, frozen = context.manifest(self.source).details, self.tokenizer.frozen(context)
+        corpus = self.source.corpus(raw.origin)
+        pieces = {(piece.path, piece.index): piece for piece in raw.pieces_of(view)}
+        return [
+            AnnotatedShard(self.store, corpus, frozen, shard, [(piece, None)])
+            for shard in context.manifest(self).details.shards_of(view)
+            for piece in [bundle_of([pieces[path, shard.index] for path in shard.pieces])]
+        ]
+
+    def entries(self, context: Context, view: View, bucket: int = 0) -> list[ShardEntry]:
+        """Return the shards of one view, as a mixture's table lists them."""
+        names = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
+        return [
+            ShardEntry(self.name, bucket=bucket, **{name: getattr(shard, name) for name in names})
+            for shard in context.manifest(self).details.shards_of(view)
+        ]
 
     def _stored(self, pieces: NamedPieces) -> int:
-        """How many of the pieces have their shards, from this run or any other."""
+        """Count the pieces that have their shards, from this run or any other."""
         names = [shard_name(name) for name, _ in pieces]
         sizes = self.store.sizes_of("shards", names)
         return sum(name in sizes for name in names)
 
-    def outside_changes(self, context: Context, manifest: ShardsManifest) -> list[str]:
-        is_same = self._work(context)[2] == manifest.fingerprint
-        return [] if is_same else [f"tokassets has corrected how it reads {self.name}"]
+    def warnings(self, resolved: Tokenizing, manifest: ShardsManifest) -> list[str]:
+        is_complete = len(manifest.details.shards) == len(resolved.pieces)
+        return manifest.warnings + (manifest.doubts(resolved.job.corpus) if is_complete else [])
+
+    def explain(self, resolved: Tokenizing, manifest: ShardsManifest) -> list[str]:
+        if {name for name, _ in resolved.pieces} == {
+            s.fingerprint for s in manifest.details.shards
+        }:
+            return []
+        return [f"tokassets has corrected how it reads {self.name}"]
 
     def unfinished(self, context: Context) -> str | None:
-        done = self._stored(pieces := self._work(context)[1])
+        done = self._stored(pieces := self.resolve(context).all_pieces)
         return f"{done:,} of {len(pieces):,} pieces are tokenized" if done else None
 
     def metadata(self, context: Context, manifest: ShardsManifest) -> Metadata:
@@ -161,9 +211,3 @@ def _threads(size: int, total: int, pool: Pool) -> int:
     if not pool.is_local or size < _TASK_BYTES // 4:
         return 1
     return max(1, min(_MAX_THREADS, round(pool.workers * size / total)))
-
-
-def _summaries(pieces: NamedPieces, results: Iterable[ShardResult]) -> list[ShardSummary]:
-    """Pieces with the same content share a shard."""
-    shards = {result.shard.fingerprint: result.shard for result in results}
-    return [replace(shards[name], **place_of(piece)) for name, piece in pieces]

@@ -1,7 +1,7 @@
 """What a worker does: reads a piece, encodes its documents, and writes its shard."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokassets.core.errors import DamagedError, DataError
 from tokassets.core.pool import in_threads
-from tokassets.core.shard_file import ENTRY, Footer, Shard, ShardWriter, writing_shard
+from tokassets.core.shard_file import ENTRY, Footer, Shard, ShardWriter, shard_name, writing_shard
 from tokassets.core.store import Store
 from tokassets.shards.manifest import ShardSummary
 from tokassets.sources.pieces import Piece, parts_of
@@ -32,6 +32,7 @@ class ShardJob:
     corpus: Corpus
     frozen: Frozen
     engine: str
+    damaged: Collection[str] = ()  # files that are written again, though they open
 
 
 @dataclass
@@ -47,7 +48,7 @@ def place_of(piece: Piece) -> dict[str, Any]:
     return place | {"raw_bytes": piece.size, "files": files}
 
 
-def _summary(shard: Shard | ShardWriter, piece: Piece) -> ShardSummary:
+def summary_for(shard: Shard | ShardWriter, piece: Piece) -> ShardSummary:
     own = vars(shard.footer) | place_of(piece)
     return ShardSummary(**own, size=shard.size, checksum=shard.checksum)
 
@@ -59,8 +60,9 @@ def ensure_shards(job: ShardJob, task: tuple[list[tuple[str, Piece]], int]) -> l
 
 
 def _ensure(job: ShardJob, piece: Piece, fingerprint: str, threads: int) -> ShardResult:
-    with suppress(DamagedError):
-        return ShardResult(_summary(Shard(job.store, fingerprint), piece), is_new=False)
+    if shard_name(fingerprint) not in job.damaged:
+        with suppress(DamagedError):
+            return ShardResult(summary_for(Shard(job.store, fingerprint), piece), is_new=False)
     try:
         return _tokenize(job, piece, fingerprint, threads)
     except EngineMismatch as mismatch:
@@ -100,7 +102,7 @@ def _tokenize(job: ShardJob, piece: Piece, fingerprint: str, threads: int) -> Sh
         footer.dropped = dict(dropped + reader.dropped)
         footer.notes = {k: n for k, n in (notes + reader.notes).items() if k not in ENGINE_NOTES}
         writer.rejects = reader.rejects
-    return ShardResult(_summary(writer, piece), is_new=True)
+    return ShardResult(summary_for(writer, piece), is_new=True)
 
 
 def encode_batch(reader: PieceReader, encoder: Encoder, batch: Batch) -> Encoded:

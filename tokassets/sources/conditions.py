@@ -1,4 +1,4 @@
-"""Conditions on a row's fields, as `keep` and `drop` give them, and how one value meets one."""
+"""Conditions on a row's fields, as `keep` and `drop` give them. `matching.py` judges them."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from tokassets.core.settings import SettingError, Settings, Text, as_list
-from tokassets.sources.fields import MISSING
-from tokassets.sources.pieces import BadRow
 
 Match = Literal["exact", "prefix", "domain"]
 TRUTHS = ("true", "false")  # spreadsheets write TRUE, and Python True
@@ -102,28 +100,3 @@ def number_of(value: Any) -> float | None:
 
 def not_a_number(field: str, value: Any) -> str:
     return f"`{field}` has bounds, and {value!r:.60} is not a number such as 1234.5"
-
-
-def matches(value: Any, condition: Bounds | list[str | None], name: str) -> bool:
-    """An absent field counts as null, and a list matches if any of its items does."""
-    if isinstance(value, list):
-        return any(matches(item, condition, name) for item in value if not isinstance(item, list))
-    absent = value is None or value is MISSING
-    if isinstance(condition, Bounds):
-        if absent or value == "":
-            return False
-        if (number := number_of(value)) is None:
-            raise BadRow(not_a_number(name, value))
-        return condition.low <= number <= condition.high
-    if absent:
-        return None in condition
-    if isinstance(value, str):
-        truth = value.lower() in TRUTHS
-        return value in condition or (truth and matches(value.lower() == "true", condition, name))
-    listed = [item for item in condition if item is not None]
-    if isinstance(value, bool):
-        return str(value).lower() in map(str.lower, listed)
-    if str(value) in listed:
-        return True
-    number = number_of(value)
-    return number is not None and abs(number) < EXACT_NUMBERS and number in map(number_of, listed)

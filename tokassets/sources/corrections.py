@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from tokassets.sources.formats import COLUMNAR, TABLES
+from tokassets.sources.conditions import ValuesFile
+from tokassets.sources.formats.base import SOURCE_FORMATS
+from tokassets.sources.lists import NamedFile, spellings_of
 from tokassets.sources.pieces import Piece, digest
 from tokassets.sources.reader import Corpus
 
 Scope = Callable[[Piece], bool]
-
-# It covers far more pieces than it changes, so a shard made before it is kept if it proves right.
-WHOLE_ROWS = "whole_rows"
 
 
 def _random_templates(corpus: Corpus) -> Scope:
@@ -28,21 +28,56 @@ def _whole_rows(corpus: Corpus) -> Scope:
     """Parts of chats were lost, and JSON in columns and Python's repr were taken for text."""
     kind = corpus.kind
     is_composed = kind.has_mask or bool(kind.template_texts())
-    formats = {*COLUMNAR, *TABLES, *(["json"] if corpus.source.on_bad_row == "skip" else [])}
+    formats = {"parquet", "arrow", "csv", "tsv"}
+    if corpus.source.on_bad_row == "skip":
+        formats.add("json")
     return lambda piece: not corpus.source.tokenizer and (is_composed or piece.format in formats)
+
+
+def _nulls(corpus: Corpus) -> Scope:
+    """In a source's `keep` and `drop`, NaN and empty text were not null, and NaN was "nan"."""
+    conditions = [*corpus.source.keep.values(), *corpus.source.drop.values()]
+    names_null = any(isinstance(c, list) and (None in c or "nan" in c) for c in conditions)
+    return lambda piece: names_null
+
+
+def _binary_columns(corpus: Corpus) -> Scope:
+    """A value that `drop` lists in the recipe matched nothing in a column of bytes."""
+    has_list = any(isinstance(condition, list) for condition in corpus.source.drop.values())
+    return lambda piece: has_list and SOURCE_FORMATS[piece.format].is_columnar
+
+
+def _international_domains(corpus: Corpus) -> Scope:
+    """A listed domain with one of the four letters that IDNA 2008 keeps had another's Punycode."""
+    conditions = [*corpus.source.keep.values(), *corpus.source.drop.values()]
+    files = [c.file for c in conditions if isinstance(c, ValuesFile) and c.match == "domain"]
+    lists = (NamedFile.read(file, corpus.folder).text for file in files)
+    words = (
+        word for text in lists for word in text.split() if not word.isascii() or b"xn--" in word
+    )
+    is_affected = False
+    for word in words:
+        with suppress(UnicodeError):
+            is_affected |= bool(
+                re.search("[ßς\u200c\u200d]", spellings_of(word.decode())[0].decode())
+            )
+    return lambda piece: is_affected
 
 
 # A name enters the fingerprints of its pieces' shards and no others. Never rename or remove one.
 CORRECTIONS: dict[str, Callable[[Corpus], Scope]] = {
     "random_templates": _random_templates,
     "web_archives": _web_archives,
-    WHOLE_ROWS: _whole_rows,
+    "whole_rows": _whole_rows,
+    "nulls": _nulls,
+    "binary_columns": _binary_columns,
+    "international_domains": _international_domains,
 }
 
 
-def corrected_identities(corpus: Corpus, pieces: Iterable[Piece], without: str = "") -> list[str]:
+def corrected_identities(corpus: Corpus, pieces: Iterable[Piece]) -> list[str]:
     """Each piece's identity, with its corrections and the fields that its folders name."""
-    scopes = {name: make(corpus) for name, make in sorted(CORRECTIONS.items()) if name != without}
+    scopes = {name: make(corpus) for name, make in sorted(CORRECTIONS.items())}
     identities = []
     for piece in pieces:
         parts = [piece.identity, *(name for name, covers in scopes.items() if covers(piece))]

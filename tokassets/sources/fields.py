@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from tokassets.sources import formats
+from tokassets.sources import decoding
 from tokassets.sources.pieces import BadRow
 
 MISSING: Any = object()
@@ -61,8 +61,8 @@ def cleaned(value: Any, notes: Counter[str], *, drop_nulls: bool = False, depth:
         return encodable(value, notes)
     if isinstance(value, Decoded):
         return value if drop_nulls else cleaned(json.loads(value.text), notes, depth=depth)
-    if depth > formats.MAX_DEPTH:
-        raise BadRow(f"a value nests more than {formats.MAX_DEPTH} levels deep")
+    if depth > decoding.MAX_DEPTH:
+        raise BadRow(f"a value nests more than {decoding.MAX_DEPTH} levels deep")
     if isinstance(value, dict):
         return {
             encodable(str(key), notes): cleaned(item, notes, drop_nulls=drop_nulls, depth=depth + 1)

@@ -12,14 +12,15 @@ from urllib.parse import unquote, urlsplit
 
 from tokassets.core.errors import DataError, RecipeError, retrying, without_credentials
 from tokassets.core.settings import locate
+from tokassets.core.stage import View
 from tokassets.core.store import find_remote
 from tokassets.sources import folders, storage
 from tokassets.sources.folders import data_files, names_hidden, some
-from tokassets.sources.formats import TOKEN_SUFFIXES, format_of
+from tokassets.sources.formats.base import format_of, formats_where
+from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.pieces import Piece
 from tokassets.sources.settings import Source
 from tokassets.sources.splits import named_split, without_held_out
-from tokassets.sources.token_index import joint_version
 
 _WILDCARD = re.compile(r"[*?[]")
 Infos = dict[str, dict[str, Any]]  # what the file system says of each file, by its name
@@ -39,8 +40,9 @@ class Search:
     source: Source
     folder: Path  # the recipe's
     store_root: str | None  # it is never entered
-    is_trained: bool
+    view: View
     warnings: list[str]
+    held_out: list[str] = field(default_factory=list)  # gets the files that training leaves out
 
 
 def location_of(entry: str, folder: Path, depth: int, member: str) -> str:
@@ -136,10 +138,10 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
 
 def _by_prefix(source: Source, location: str) -> tuple[str, dict[str, Any]] | None:
     """The file of tokens that a prefix or an index stands for, as in Megatron's `--data-path`."""
-    suffix = TOKEN_SUFFIXES.get(source.format or "")
-    if suffix is None or location.endswith((suffix, "/")):
+    format = source.stated_format
+    if not isinstance(format, TokenFormat) or location.endswith((format.suffix, "/")):
         return None
-    file = location.removesuffix(".idx") + suffix
+    file = location.removesuffix(".idx") + format.suffix
     return (file, info) if (info := _file_info(file)) else None
 
 
@@ -175,7 +177,7 @@ def _holding_rows(
         for name in (name for name in names if "." not in name.rpartition("/")[2]):
             _local_info(f"{root}/{name}")
     names = folders.without_own_objects(root, names, infos, warnings)
-    if source.format == "files":
+    if source.stated_format and source.stated_format.is_one_row:
         names = data_files(source, names, pattern, warnings)
         return (
             named_split(search.name, source, names, not pattern, warnings) if has_split else names
@@ -183,32 +185,37 @@ def _holding_rows(
     if not pattern:
         folders.refuse_other_tables(root, names)
     names = folders.without_dead_files(
-        root, names, infos, lambda log: sorted(_list(log, 1, "", None))
+        root, names, infos, lambda log: sorted(_list(log, 2, "", None))
     )
     names = data_files(source, names, pattern, warnings)
     if has_split:
         names = named_split(search.name, source, names, not pattern, warnings)
-    elif search.is_trained:
-        names = without_held_out(source, names, not pattern, warnings)
+    else:
+        is_trained = search.view == "training"
+        trained = without_held_out(source, names, not pattern, warnings if is_trained else [])
+        search.held_out.extend(set(names) - set(trained))
+        names = trained if is_trained else names
     folders.warn_of_copies(names, warnings)
     return names
 
 
 def whole_piece(name: str, source: Source, path: str, location: str, info: dict[str, Any]) -> Piece:
-    format = source.format or format_of(path)
+    format = source.stated_format or format_of(path)
     if format is None:
+        of_rows = formats_where(lambda format: not (format.holds_tokens or format.is_one_row))
+        of_tokens = formats_where(lambda format: format.holds_tokens)
         raise RecipeError(
             f"Source {name!r}: the extension of {path} names no format. Set `format:` to files "
-            "(a document each), lines, jsonl, json, csv, tsv, parquet or arrow; or for tokens, to "
-            "megatron, olmo, nanotron or llmc."
+            f"(a document each) or one of {', '.join(of_rows)}; or for tokens, to one of "
+            f"{', '.join(of_tokens)}."
         )
     if path != path.encode(errors="replace").decode():
         raise DataError(f"Source {name!r}: the file name {path!r} is not UTF-8. Rename the file.")
     version = storage.version_of(location, info)
-    if version and format in TOKEN_SUFFIXES:
+    if version and (format.holds_tokens or format.companions(location)):
         with storage.explaining(location):
-            version = joint_version(location, format)
-    return Piece(path, 0, info.get("size") or 0, "", format, version=version)
+            version = format.version(location)
+    return Piece(path, 0, info.get("size") or 0, "", format.name, version=version)
 
 
 def _shown_path(location: str) -> str:

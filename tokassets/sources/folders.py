@@ -13,9 +13,11 @@ import orjson
 from tokassets.core.errors import DataError, RecipeError, without_credentials
 from tokassets.core.manifest import MANIFEST
 from tokassets.sources import delta, storage
-from tokassets.sources.formats import TOKEN_SUFFIXES, format_of, has_compressed_name
+from tokassets.sources.decoding import has_compressed_name
+from tokassets.sources.formats.base import format_of
+from tokassets.sources.formats.parquet import Parquet
+from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.settings import Source
-from tokassets.sources.token_index import companions
 
 _SIDECAR = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|(croissant|state|dataset_(info|infos|dict))\.json"
@@ -56,16 +58,18 @@ def partition_fields(folders: list[str]) -> dict[str, Any]:
 
 def data_files(source: Source, names: list[str], pattern: str, warnings: list[str]) -> list[str]:
     """`names` less what is not data. Any that could have been is reported in `warnings`."""
-    if source.format in TOKEN_SUFFIXES:
-        names = _token_files(source.format, names, warnings)
+    stated = source.stated_format
+    if isinstance(stated, TokenFormat):
+        names = _token_files(stated, names, warnings)
+    are_documents = stated is not None and stated.is_one_row
     passed: dict[str, list[str]] = defaultdict(list)
     kept = []
     # `**/*.md` as documents means the READMEs too.
-    asked = source.format == "files" and PurePosixPath(pattern).suffix
+    asked = are_documents and PurePosixPath(pattern).suffix
     saved = {name.removesuffix("state.json") for name in names if name.endswith("state.json")}
-    is_sparks = source.format != "files" and any(n.endswith("_SUCCESS") for n in names)
+    is_sparks = not are_documents and any(n.endswith("_SUCCESS") for n in names)
     for name in names:
-        base, format = name.rpartition("/")[2], source.format or format_of(name)
+        base, format = name.rpartition("/")[2], stated or format_of(name)
         if base.startswith("cache-") and name.removesuffix(base) in saved:
             continue
         if "__MACOSX/" in name or base.startswith("._") or re.fullmatch(r"\..*\.crc", base):
@@ -73,34 +77,35 @@ def data_files(source: Source, names: list[str], pattern: str, warnings: list[st
         if names_hidden(name) and not names_hidden(pattern):
             passed["hidden"] += [name] if format else []
         elif _SIDECAR.fullmatch(base) and not asked:
-            passed["describing the data"] += [name] if source.format == "files" else []
+            passed["describing the data"] += [name] if are_documents else []
         elif not format:
             passed["of no known format (`format:` would read them)"].append(name)
-        elif _is_scratch(name, pattern, is_sparks or format == "parquet"):
+        elif _is_scratch(name, pattern, is_sparks or isinstance(format, Parquet)):
             passed["unfinished or private, as Spark and pyarrow take a leading _"].append(name)
         else:
             kept.append(name)
-    if not source.format and any(format_of(name) != "lines" for name in kept):
-        passed["plain text beside structured data"] = [n for n in kept if format_of(n) == "lines"]
-        kept = [name for name in kept if format_of(name) != "lines"]
+    plain = {name for name in kept if (format := format_of(name)) and format.is_plain_text}
+    if not stated and len(plain) < len(kept):
+        passed["plain text beside structured data"] = [name for name in kept if name in plain]
+        kept = [name for name in kept if name not in plain]
     warnings += [f"Passed over as {why}: {some(files)}." for why, files in passed.items() if files]
     return kept
 
 
-def _token_files(format: str, names: list[str], warnings: list[str]) -> list[str]:
+def _token_files(format: TokenFormat, names: list[str], warnings: list[str]) -> list[str]:
     """Those that hold ids, and not their indexes and masks."""
-    files = [name for name in names if name.endswith(TOKEN_SUFFIXES[format])]
-    beside = {other for name in files for other in companions(name, format)}
+    files = [name for name in names if name.endswith(format.suffix)]
+    beside = {other for name in files for other in format.companions(name)}
     rest = [name for name in names if name not in beside and not names_hidden(name)]
     orphan = re.compile(r"(\.idx|\.ds\.index|labels_mask[^/]*\.npy)$")
     if files and (orphans := [name for name in rest if orphan.search(name)]):
         raise DataError(
-            f"The tokens that go with {some(orphans)} are missing, or not `format: {format}`. Copy "
-            "them too, or name the other files in `path`."
+            f"The tokens that go with {some(orphans)} are missing, or not `format: {format.name}`. "
+            "Copy them too, or name the other files in `path`."
         )
-    known = (TOKEN_SUFFIXES[format], ".json", ".md", ".yaml")
+    known = (format.suffix, ".json", ".md", ".yaml")
     if passed := [name for name in rest if not name.endswith(known)]:
-        warnings.append(f"Passed over as not of `format: {format}`: {some(passed)}.")
+        warnings.append(f"Passed over as not of `format: {format.name}`: {some(passed)}.")
     return [name for name in files if name not in beside]
 
 

@@ -14,14 +14,13 @@ from ruamel.yaml.error import YAMLError
 from tokassets.core.errors import DataError, RecipeError, reason_of
 from tokassets.sources import storage
 from tokassets.sources.folders import data_files, some
-from tokassets.sources.formats import format_of
+from tokassets.sources.formats.base import format_of
+from tokassets.sources.formats.tables import Csv
 from tokassets.sources.settings import Source
 
 CARD_OVERRIDE = ".huggingface.yaml"
 _MOST_CARD_BYTES = 16 << 20
 _SEPARATORS = {",", ";", "\t", "|"}  # that a table's header tells apart
-# The module of `datasets` that reads each format, where its name is another.
-_LOADERS = {"jsonl": "json", "tsv": "csv", "lines": "text", "files": "text"}
 # These choose files, speed, types or columns, or pass over what we refuse. No text depends on them.
 _HARMLESS = (
     "name data_files data_dir description version features columns usecols index_col chunksize "
@@ -151,7 +150,7 @@ class HubCard:
 
         source = self._source
         formats = {
-            path: _family(format)
+            path: _family(format.name)
             for path in paths
             if (format := format_of(path)) and data_files(source, [path], "", [])
         }
@@ -177,8 +176,9 @@ class HubCard:
         return sorted(set(paths) - set(others))
 
     def _refuse_loader_settings(self, path: str) -> None:
-        format = self._source.format or format_of(path) or ""
-        loader = _LOADERS.get(format, format)
+        format = self._source.stated_format or format_of(path)
+        if not (loader := format and format.hub_loader):
+            return
         module = import_module(f"datasets.packaged_modules.{loader}.{loader}")
         defaults = getattr(module, f"{loader.title()}Config")
         changing = {
@@ -204,7 +204,8 @@ class HubCard:
         if key in ("sep", "delimiter"):
             header = (storage.read_head(f"{self._root}/{path}") or b"").partition(b"\n")[0]
             found = {sign for sign in _SEPARATORS if sign.encode() in header}
-            usual = "\t" if (source.format or format_of(path)) == "tsv" else ","
+            format = source.stated_format or format_of(path)
+            usual = format.delimiters[0] if isinstance(format, Csv) else ","
             return bool(value == usual or [*found] == [value])
         if key == "encoding":
             with suppress(LookupError, TypeError):

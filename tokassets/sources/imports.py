@@ -5,15 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokassets.core.errors import TokassetsError
-from tokassets.core.settings import locate
 from tokassets.sources import storage
 from tokassets.sources.files import Search, find_files
-from tokassets.sources.formats import TOKEN_SUFFIXES
+from tokassets.sources.formats.base import SOURCE_FORMATS
+from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.pieces import Origin
 from tokassets.sources.reader import Corpus, PieceReader
-from tokassets.sources.settings import AUTO, LABELS, Source
-from tokassets.sources.token_index import LLMC_WIDTHS, index_of, mask_of
+from tokassets.sources.settings import AUTO, Source
 from tokassets.tokenizers.frozen import Frozen
+from tokassets.tokenizers.id_rows import LABELS
 from tokassets.tokenizers.imported import IdScheme
 
 
@@ -23,7 +23,9 @@ def scheme_of(name: str, source: Source, frozen: Frozen) -> IdScheme:
     if begin is None and end is None:
         begin = end = AUTO
     last = frozen.specials["sep" if frozen.specials["eos"] is None else "eos"]
-    first = last if source.format == "llmc" else frozen.specials["bos"]
+    format = source.stated_format
+    begins_with_eos = isinstance(format, TokenFormat) and format.begins_with_delimiter
+    first = last if begins_with_eos else frozen.specials["bos"]
     return IdScheme(
         name,
         str(source.tokenizer),
@@ -33,42 +35,45 @@ def scheme_of(name: str, source: Source, frozen: Frozen) -> IdScheme:
     )
 
 
-def with_found_labels(name: str, source: Source, folder: Path) -> Source:
-    """With `labels: true` if the recipe does not say, and its first local file has a mask.
+def may_have_unstated_mask(source: Source) -> bool:
+    """Say whether only its files can tell if a source has a mask. That holds for local ones."""
+    format = source.stated_format
+    takes_labels = source.ids or (format and "labels" in format.settings)
+    paths = [path.removeprefix("file://") for path in source.path or []]
+    is_local = paths and all(map(storage.is_local, paths))
+    return bool(source.labels is None and takes_labels and is_local)
 
-    A mask decides which packings and exports are valid, so this is asked as the recipe loads. It
-    never fails: a mask that is not seen here is refused when its file is read.
+
+def with_found_labels(name: str, source: Source, folder: Path) -> Source:
+    """Return the settings with `labels: true` if they do not say, and the first file has a mask.
+
+    It never fails: a mask that is not seen here is refused when its file is read.
     """
-    is_local = source.path and all(storage.is_local(locate(path, folder)) for path in source.path)
-    if source.labels is not None or source.format in ("megatron", "llmc") or not is_local:
+    if not may_have_unstated_mask(source):
         return source
-    has_mask = False
+    has_mask, format = False, source.stated_format
     with suppress(TokassetsError):
-        files = find_files(Search(name, source, folder, None, True, []))
+        files = find_files(Search(name, source, folder, None, "training", []))
         for file in [file for file in files if file.whole.size][:1]:
-            if source.ids:
+            if isinstance(format, TokenFormat):
+                has_mask = os.path.exists(format.mask_of(file.location) or "")
+            else:
                 reader = PieceReader(Corpus(name, source, folder, Origin()), file.whole)
                 row = next(reader.records(), None)
                 has_mask = isinstance(row, dict) and isinstance(row.get(LABELS), list)
-            else:
-                has_mask = os.path.exists(mask_of(file.location, file.whole.format) or "")
     return source.model_copy(update={"labels": True}) if has_mask else source
 
 
 def token_format(path: str, folder: Path) -> str | None:
-    """The format of the tokens at a path, by the names and headers of its files."""
-    for format in TOKEN_SUFFIXES:
-        source = Source.model_validate({"path": path, "format": format, "tokenizer": "any"})
+    """Return the format of the tokens at a path, by the names and headers of its files."""
+    for format in SOURCE_FORMATS.values():
+        if not isinstance(format, TokenFormat):
+            continue
+        source = Source.model_validate({"path": path, "format": format.name, "tokenizer": "any"})
         with suppress(TokassetsError):
-            first = find_files(Search("any", source, folder, None, True, []))[0].location
-            if not first.endswith(TOKEN_SUFFIXES[format]):
-                continue
-            with storage.explaining(first):
-                head = storage.read_head(first) or b""
-                is_known = {
-                    "llmc": int.from_bytes(head[:4], "little") in LLMC_WIDTHS,
-                    "olmo": not head.startswith(b"\x93NUMPY"),
-                }
-                if is_known.get(format, storage.exists(index_of(first, format) or first)):
-                    return format
+            first = find_files(Search("any", source, folder, None, "training", []))[0].location
+            if first.endswith(format.suffix):
+                with storage.explaining(first):
+                    if format.is_format_of(first, storage.read_head(first) or b""):
+                        return format.name
     return None

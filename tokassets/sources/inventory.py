@@ -11,17 +11,22 @@ from typing import Any
 import orjson
 import xxhash
 
-from tokassets.core.errors import DataError, RecipeError, TokassetsError, without_credentials
+from tokassets.core.errors import (
+    BadFile,
+    DataError,
+    RecipeError,
+    TokassetsError,
+    without_credentials,
+)
 from tokassets.core.pool import Pool, grouped
+from tokassets.core.stage import View
 from tokassets.core.store import Store
-from tokassets.sources import formats, storage
+from tokassets.sources import decoding, storage
 from tokassets.sources.files import Search, SourceFile, find_files
+from tokassets.sources.formats.base import CHANGED, SOURCE_FORMATS, FormatOptions, SourceFormat
 from tokassets.sources.kinds import kind_of
-from tokassets.sources.parser import CHANGED, content_identity
-from tokassets.sources.pieces import BadFile, Origin, Piece, digest
+from tokassets.sources.pieces import Origin, Piece, digest
 from tokassets.sources.settings import Source
-from tokassets.sources.token_files import cut_tokens
-from tokassets.sources.token_index import companions, joint_version
 from tokassets.tokenizers.imported import IdScheme
 
 # A file written twice within one tick of its clock keeps its times; FAT's tick is 2 seconds.
@@ -43,7 +48,7 @@ def identified(
 ) -> list[Piece]:
     """The pieces with identities. Local hashes are remembered in one store file, named `memo`."""
     name = f"seen/{memo}.json"
-    format_at = {location: piece.format for location, piece in pieces}
+    format_at = {location: SOURCE_FORMATS[piece.format] for location, piece in pieces}
     states = {
         location: _state(location, size, format_at[location])
         for location, size in file_sizes.items()
@@ -84,11 +89,11 @@ def identified(
     ]
 
 
-def _state(location: str, size: int, format: str) -> str:
+def _state(location: str, size: int, format: SourceFormat) -> str:
     """Changes whenever the file does; empty while the file is too new for that to hold."""
     with storage.explaining(location):
-        status, version = os.stat(location), joint_version(location, format)
-        others = [os.stat(other) for other in companions(location, format) if os.path.exists(other)]
+        status, version = os.stat(location), format.version(location)
+        others = [os.stat(other) for other in format.companions(location) if os.path.exists(other)]
     if status.st_size != size:
         raise DataError(f"{location}: {CHANGED}.")
     if time.time() - max(own.st_ctime for own in (status, *others)) < SETTLED_SECONDS:
@@ -101,7 +106,7 @@ def _hash(pieces: list[Located]) -> list[str]:
     for location, piece in pieces:
         try:
             with storage.explaining(location):
-                identities.append(content_identity(location, piece))
+                identities.append(SOURCE_FORMATS[piece.format].identity(location, piece))
         except BadFile as bad:
             raise DataError(f"{without_credentials(location)}: {bad.reason}.") from None
     return identities
@@ -114,6 +119,7 @@ class Inventory:
     available_bytes: int  # before `limit`
     warnings: list[str]
     croissant_failure: str | None = None  # why it is unknown whether the source has one
+    has_held_out: bool = False  # so its two views differ
 
 
 def pin_source(
@@ -124,16 +130,14 @@ def pin_source(
     pool: Pool,
     *,
     identify: bool = True,
-    is_trained: bool = True,
+    view: View = "training",
     scheme: IdScheme | None = None,
 ) -> Inventory:
-    """List a source. Without `identify`, only the heads and footers of large files are read.
-
-    A folder's test files are part of it only if it is not trained on, as a benchmark is not.
-    """
+    """List a source. Without `identify`, only the heads and footers of large files are read."""
     kind_of(name, source).templates()  # refuses one that is not valid, before any work
     failure = None
     warnings: list[str] = []
+    held_out: list[str] = []
     if source.hub is not None:
         from tokassets.sources.hub import hub_croissant, hub_files
 
@@ -143,12 +147,12 @@ def pin_source(
         except TokassetsError as error:
             failure = str(error)
     else:
-        files = find_files(
-            Search(name, source, folder, store.url if store else None, is_trained, warnings)
-        )
+        store_root = store.url if store else None
+        files = find_files(Search(name, source, folder, store_root, view, warnings, held_out))
         origin = Origin(croissant=_local_croissant(files, warnings))
-    _require_formats(name, source, {file.whole.format for file in files})
-    if source.format is None and any(file.whole.format == "lines" for file in files):
+    formats = [SOURCE_FORMATS[name] for name in sorted({file.whole.format for file in files})]
+    _require_formats(name, source, formats)
+    if source.format is None and any(format.is_plain_text for format in formats):
         warnings.append(
             "Each line of a text file is a document. Set `format: lines` to confirm that, or "
             "`format: files` for a document a file."
@@ -161,17 +165,20 @@ def pin_source(
         used = {location for location, _ in chosen}
         sizes = {file.location: file.whole.size for file in files if file.location in used}
         paths = [without_credentials(path) for path in source.path or []]
-        pieces = identified(chosen, sizes, store, digest(name, paths), pool)
+        pieces = identified(chosen, sizes, store, digest(name, paths, view), pool)
     available = sum(file.whole.size for file in files)
-    return Inventory(pieces, origin, available, list(dict.fromkeys(warnings)), failure)
+    return Inventory(
+        pieces, origin, available, list(dict.fromkeys(warnings)), failure, bool(held_out)
+    )
 
 
-def _require_formats(name: str, source: Source, present: set[str]) -> None:
+def _require_formats(name: str, source: Source, present: list[SourceFormat]) -> None:
     """Refuse a setting that no file would take, or that only some of the files would."""
-    if source.rows and (others := sorted(present - {"json", "jsonl"})):
+    if source.rows and (others := [f.name for f in present if "rows" not in f.settings]):
         raise RecipeError(f"Source {name!r}: `rows` is for JSON, not {others[0]}. Remove it.")
-    if (source.columns or not source.quoting) and present.isdisjoint(formats.TABLES):
-        setting = "columns" if source.columns else "quoting"
+    setting = "columns" if source.columns else "quoting"
+    is_given = source.columns or not source.quoting
+    if is_given and not any(setting in format.settings for format in present):
         raise RecipeError(f"Source {name!r}: `{setting}` is for CSV and TSV. Remove it.")
 
 
@@ -188,9 +195,7 @@ def _choose(
         total += file.whole.size
     large = [file for file in reached if may_be_cut(file.whole) and not source.rows]
     cutter = pool.for_job_of(len(large) * _SECONDS_TO_CUT)
-    cut_one = partial(cut, encoding=source.encoding)
-    if source.format in formats.TOKEN_SUFFIXES:
-        cut_one = partial(_by_documents, source=source, scheme=scheme)
+    cut_one = partial(_cut, source.format_options(scheme))
     cuts = dict(zip(large, cutter.map(cut_one, large), strict=True))
     for file in reached:
         for piece in cuts.get(file, [file.whole]):
@@ -235,57 +240,15 @@ def may_be_cut(whole: Piece) -> bool:
     """Decided without opening the file."""
     return (
         whole.size > LEAST_PIECE_BYTES
-        and whole.format in (*formats.LINE_BASED, "parquet", *formats.TOKEN_SUFFIXES)
-        and not formats.has_compressed_name(whole.path)
+        and SOURCE_FORMATS[whole.format].can_be_cut
+        and not decoding.has_compressed_name(whole.path)
     )
 
 
-def cut(file: SourceFile, encoding: str | None) -> list[Piece]:
-    """The file's pieces, cut at places that depend on it alone. Reads only its head and footer."""
-    whole = file.whole
-    head = storage.read_head(file.location) if may_be_cut(whole) else None
-    if head and whole.format == "parquet" and head.startswith(b"PAR1"):
-        return _by_row_groups(file)
-    if not head or not formats.can_cut_at_lines(head, whole.format, encoding):
-        return [whole]
-    step = piece_bytes(whole.size)
-    bounds = [(start, min(start + step, whole.size)) for start in range(0, whole.size, step)]
-    return [
-        replace(whole, index=index, size=stop - start, start=start, stop=stop)
-        for index, (start, stop) in enumerate(bounds)
-    ]
-
-
-def _by_documents(file: SourceFile, source: Source, scheme: IdScheme | None) -> list[Piece]:
+def _cut(options: FormatOptions, file: SourceFile) -> list[Piece]:
+    format, step = SOURCE_FORMATS[file.whole.format], piece_bytes(file.whole.size)
     try:
         with storage.explaining(file.location):
-            step = piece_bytes(file.whole.size)
-            return cut_tokens(file.location, file.whole, step, source, scheme)
+            return format.cut(file.location, file.whole, step, options)
     except BadFile as bad:
-        raise DataError(f"{without_credentials(file.location)}: {bad.reason}.") from None
-
-
-def _by_row_groups(file: SourceFile) -> list[Piece]:
-    from tokassets.sources.columnar import row_groups
-
-    try:
-        with (
-            storage.explaining(file.location),
-            storage.open_stored(file.location, block_bytes=1 << 16) as stored,
-        ):
-            groups = row_groups(stored)
-    except BadFile as bad:
-        raise DataError(f"{without_credentials(file.location)}: {bad.reason}.") from None
-    whole, step = file.whole, piece_bytes(file.whole.size)
-    pieces: list[Piece] = []
-    start = size = first_row = rows = 0
-    for stop, (group_rows, group_bytes) in enumerate(groups, 1):
-        size, rows = size + group_bytes, rows + group_rows
-        if stop == len(groups):
-            size = whole.size - sum(piece.size for piece in pieces)
-        elif size < step:
-            continue
-        piece = replace(whole, index=len(pieces), size=size, first_row=first_row)
-        pieces.append(replace(piece, start=start, stop=stop))
-        start, size, first_row = stop, 0, rows
-    return pieces or [whole]
+        raise DataError(f"{file.location}: {bad.reason}.") from None

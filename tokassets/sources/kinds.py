@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tokassets.core.errors import RecipeError
+from tokassets.core.errors import BadFile, RecipeError
 from tokassets.sources.chats import (
     ROW_FIELDS,
     VERDICTS,
@@ -19,15 +19,15 @@ from tokassets.sources.chats import (
 )
 from tokassets.sources.fields import Decoded, cleaned, encodable
 from tokassets.sources.pairs import pair_of
-from tokassets.sources.pieces import BadFile, BadRow, Dropped, Row
-from tokassets.sources.settings import AUTO, IDS, LABELS, ChatFields, PairFields, Source
+from tokassets.sources.pieces import BadRow, Dropped, Row
+from tokassets.sources.settings import AUTO, ChatFields, PairFields, Source
 from tokassets.sources.token_rows import BESIDE_IDS, ids_document
 from tokassets.tokenizers.chat import Chat, ChatPair, Pair, strings_in
 from tokassets.tokenizers.completions import Completion, CompletionEncoder
 from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.encoder import Encoder, text_encoder
 from tokassets.tokenizers.frozen import Frozen
-from tokassets.tokenizers.id_rows import MaskedIds, ids_of
+from tokassets.tokenizers.id_rows import IDS, LABELS, MaskedIds, ids_of
 from tokassets.tokenizers.imported import IdScheme, IdsEncoder
 from tokassets.tokenizers.infilling import InfillEncoder, check_infilling
 

@@ -4,19 +4,21 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
+import idna
 import xxhash
 
-from tokassets.core.errors import DataError, retrying, without_credentials
+from tokassets.core.arrow import texts_of
+from tokassets.core.errors import BadFile, DataError, retrying, without_credentials
 from tokassets.core.settings import locate
-from tokassets.sources import formats, storage
-from tokassets.sources.conditions import Match, ValuesFile
-from tokassets.sources.pieces import BadFile, BadRow, Cursor, Row
-from tokassets.sources.settings import Source
-from tokassets.sources.tables import table_rows
+from tokassets.sources import decoding, storage
+from tokassets.sources.conditions import Match
+from tokassets.sources.formats.base import FormatOptions
+from tokassets.sources.formats.tables import table_rows
+from tokassets.sources.pieces import BadRow, Cursor, Row
 
 if TYPE_CHECKING:
     from tokassets.sources.values import ValueList
@@ -66,8 +68,8 @@ class NamedFile:
     def text(self) -> bytes:
         """As UTF-8."""
         with self._explaining():
-            chunks = formats.decompressed(iter([self.content]), self.location, _STEP)
-            text = _joined(formats.as_utf8(chunks, None), self.location)
+            chunks = decoding.decompressed(iter([self.content]), self.location, _STEP)
+            text = _joined(decoding.as_utf8(chunks, None), self.location)
         try:
             text.isascii() or text.decode()
         except UnicodeDecodeError as error:
@@ -77,9 +79,8 @@ class NamedFile:
 
     def rows(self, columns: Sequence[str]) -> Iterator[tuple[int | None, Row]]:
         """Of a table that has those columns: each row's line, and its cells with no padding."""
-        settings = Source(path=[self.location])
         with self._explaining():
-            for line, row in table_rows(iter([self.text]), Cursor(), "csv", columns, settings):
+            for line, row in table_rows(iter([self.text]), Cursor(), columns, FormatOptions()):
                 if isinstance(row, BadRow):
                     raise BadFile(row.reason, line)
                 if lacking := [name for name in columns if name not in row]:
@@ -91,7 +92,7 @@ class NamedFile:
 
     def values(self, name: str, match: Match) -> "ValueList":
         """One a line, or those in the column of the field `name`."""
-        from tokassets.sources.values import ValueList, texts_of
+        from tokassets.sources.values import ValueList
 
         values = [value for value in self._values(name) if value]
         if match == "domain":
@@ -121,7 +122,7 @@ class NamedFile:
         return [_unquoted(line) for line in lines] if b'"' in self.text else lines
 
     def _other_spellings(self, domains: list[bytes]) -> list[bytes]:
-        """Of those outside ASCII. A line with a path is refused, as it would take a whole site."""
+        """Spell domains outside ASCII both ways. Refuse a path, which would take a whole site."""
         spellings = []
         for domain in domains:
             if b"/" in domain.split(b"//", 1)[-1].rstrip(b"/") and b" " not in domain:
@@ -130,11 +131,24 @@ class NamedFile:
                     "use `match: prefix`"
                 )
             with suppress(UnicodeError):
-                if not domain.isascii():
-                    spellings.append(domain.decode().encode("idna"))
-                elif b"xn--" in domain:
-                    spellings.append(domain.decode("idna").encode())
+                if not domain.isascii() or b"xn--" in domain:
+                    spellings += spellings_of(domain.decode())
         return spellings
+
+
+def spellings_of(domain: str) -> list[bytes]:
+    """Return an international domain in Unicode and in Punycode, as browsers spell it."""
+    labels = [
+        label.removeprefix("xn--").encode().decode("punycode")
+        if label.startswith("xn--")
+        else label
+        for label in idna.uts46_remap(domain, std3_rules=False).split(".")
+    ]
+    encoded = (
+        label.encode() if label.isascii() else b"xn--" + label.encode("punycode")
+        for label in labels
+    )
+    return [".".join(labels).encode(), b".".join(encoded)]
 
 
 def _unquoted(line: bytes, instead: bytes | None = None) -> bytes:
@@ -150,25 +164,10 @@ def _too_long(location: str) -> DataError:
     )
 
 
-def _joined(chunks: formats.Chunks, location: str) -> bytes:
+def _joined(chunks: decoding.Chunks, location: str) -> bytes:
     parts, size = [], 0
     for chunk in chunks:
         parts.append(chunk)
         if (size := size + len(chunk)) > MAX_LIST_BYTES:
             raise _too_long(location)
     return b"".join(parts)
-
-
-@lru_cache(4)
-def _pinned_list(listed: ValuesFile, name: str, folder: Path, digest: str | None) -> "ValueList":
-    file = NamedFile.read(listed.file, folder)
-    if digest not in (None, file.digest):
-        raise file.error("it changed since the source was listed. Build again")
-    return file.values(name, listed.match)
-
-
-def is_listed(value: Any, listed: ValuesFile, name: str, folder: Path, digest: str | None) -> bool:
-    """Whether one row's value is in the file, whose content must have `digest` if one is given."""
-    from tokassets.sources.values import FieldBlock
-
-    return bool(_pinned_list(listed, name, folder, digest).holds(FieldBlock.of([value])).any())

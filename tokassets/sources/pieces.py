@@ -43,14 +43,6 @@ class Dropped(Exception):
     """A row has nothing to tokenize. The argument is the reason that it is counted under."""
 
 
-class BadFile(Exception):
-    """The rest of a file cannot be read, so skipping would lose an unknown number of rows."""
-
-    def __init__(self, reason: str, line: int | None = None) -> None:
-        super().__init__(reason)
-        self.reason, self.line = reason, line
-
-
 @dataclass
 class Cursor:
     """How far a parser has come in its piece."""

@@ -14,7 +14,11 @@ from tokassets.core.pool import InlinePool
 from tokassets.core.settings import locate
 from tokassets.sources.chats import holds_turns
 from tokassets.sources.folders import some
-from tokassets.sources.formats import TABLES, format_of
+from tokassets.sources.formats.base import SOURCE_FORMATS, format_of
+from tokassets.sources.formats.json_rows import Json
+from tokassets.sources.formats.plain_text import TextLines
+from tokassets.sources.formats.tables import Tsv
+from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.imports import token_format, with_found_labels
 from tokassets.sources.inventory import pin_source
 from tokassets.sources.pieces import BadRow, Origin, Piece, Row
@@ -28,7 +32,6 @@ from tokassets.sources.shapes import (
     settings_for,
     values_by_field,
 )
-from tokassets.sources.token_index import nanotron_metadata
 
 SAMPLE_ROWS = 200
 _FEW_FILES = 200  # are each looked at; of more, one stands for those that differ only in digits
@@ -67,10 +70,11 @@ def list_source(name: str, settings: Row, folder: Path) -> tuple[Corpus, list[Pi
 
 def stated_tokenizer(name: str, settings: Row, folder: Path) -> str | None:
     """The one that a source of tokens names itself, as datatrove's files do."""
-    if settings.get("format") != "nanotron":
+    format = SOURCE_FORMATS.get(settings.get("format", ""))
+    if not isinstance(format, TokenFormat):
         return None
     corpus, pieces, _ = list_source(name, settings, folder)
-    return nanotron_metadata(corpus.locate(pieces[0]))[0]
+    return format.stated_tokenizer(corpus.locate(pieces[0]))
 
 
 def _name(path: str) -> str:
@@ -108,11 +112,11 @@ def _propose(
             corpus, pieces, passed = list_source(name, settings | {"format": "files"}, folder)
         except TokassetsError:
             raise error from None
-    if pieces[0].format in ("files", "lines"):
+    if SOURCE_FORMATS[pieces[0].format].is_plain_text:
         largest = max(pieces, key=lambda piece: piece.size)
         first = _rows(corpus, replace(largest, format="lines"))[:1]
         if not first or not re.fullmatch(r'\{\s*".*\}\s*', first[0]["text"]):
-            is_lines = format_of(largest.path) == "lines" and len(pieces) == 1
+            is_lines = isinstance(format_of(largest.path), TextLines) and len(pieces) == 1
             return [(name, settings | {"format": "lines" if is_lines else "files"})]
         settings["format"], pieces = "jsonl", [replace(piece, format="jsonl") for piece in pieces]
     kinds = _kinds(corpus, pieces, choice)
@@ -148,11 +152,11 @@ def _content(corpus: Corpus, piece: Piece, choice: Choice) -> Row:
     try:
         rows = _rows(corpus, piece, choice)
     except DataError as error:
-        if piece.format != "tsv" or "`quoting: false`" not in str(error):
+        if piece.format != Tsv.name or "`quoting: false`" not in str(error):
             raise
         layout["quoting"] = False  # with quoting, it cannot be read at all
         rows = _rows(corpus, piece, choice, **layout)
-    is_one_object = piece.format == "json" and len(rows) == 1
+    is_one_object = piece.format == Json.name and len(rows) == 1
     if is_one_object and not any(map(holds_turns, rows[0].values())) and (key := row_list(rows)):
         layout["rows"] = key
         rows = _rows(corpus, piece, choice, **layout)
@@ -170,7 +174,7 @@ def _content(corpus: Corpus, piece: Piece, choice: Choice) -> Row:
 def _refusal(corpus: Corpus, piece: Piece, rows: list[Row], unknown: Unrecognised) -> DataError:
     fields = [f"`{name[:60]}`" for name in values_by_field(rows)]
     header = ""
-    if piece.format in TABLES:
+    if SOURCE_FORMATS[piece.format].finds_header:
         header = " If its first line is a row and not a header, give the source `columns:`."
     return DataError(
         f"{without_credentials(corpus.locate(piece))}: its rows {unknown}. Their fields are "

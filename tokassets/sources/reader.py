@@ -6,29 +6,27 @@ import reprlib
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tokassets.core.errors import DataError, without_credentials
+from tokassets.core.errors import BadFile, DataError, without_credentials
 from tokassets.sources import storage
-from tokassets.sources.conditions import Condition, ValuesFile, matches
+from tokassets.sources.chats import ROW_FIELDS
 from tokassets.sources.fields import MISSING, cleaned, encodable, look_up
 from tokassets.sources.files import location_of
 from tokassets.sources.folders import partition_fields
-from tokassets.sources.formats import COLUMNAR, TOKEN_SUFFIXES
+from tokassets.sources.formats.base import CHANGED, SOURCE_FORMATS, Parser
 from tokassets.sources.kinds import DocumentKind, kind_of
-from tokassets.sources.lists import is_listed
 from tokassets.sources.notes import UNMATCHED
-from tokassets.sources.parser import CHANGED, Parser, has_changed
 from tokassets.sources.pieces import (
     RAW_BYTES,
     RUNS,
-    BadFile,
     BadRow,
     BadTemplate,
     Cursor,
@@ -46,7 +44,8 @@ from tokassets.tokenizers.imported import IdScheme
 BATCH_CHARACTERS = 1 << 20
 _LEAST_BATCH_IDS = 1 << 16
 MAX_REJECTS = 1000  # recorded for a piece; all are counted
-_MAX_FIELDS = 100
+MAX_FIELDS = 100  # that a message names
+_JUDGED_ROWS = 1024  # at a time, by `keep` and `drop`
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxdict, _brief.maxlist = RAW_BYTES // 2, 20, 20
@@ -60,7 +59,7 @@ class Corpus:
     source: Source
     folder: Path
     origin: Origin
-    fields: tuple[str, ...] = ()  # that are read for a mixture, beside the source's own
+    fields: tuple[str, ...] = ()  # that are read for an annotation, beside those that it names
     scheme: IdScheme | None = None  # of a source of tokens
 
     @property
@@ -99,13 +98,6 @@ class Corpus:
             reading["tokenizer"] = [scheme.frozen.tokenizer_record.sha256, scheme.begin, scheme.end]
         return reading | ({"lists": self.origin.lists} if self.origin.lists else {})
 
-    def meets(self, record: Any, name: str, condition: Condition) -> bool:
-        if not isinstance(condition, ValuesFile):
-            return matches(look_up(record, name), condition, name)
-        digests = dict(zip(self.source.list_files, self.origin.lists or [], strict=False))
-        pinned = digests.get(condition.file)
-        return is_listed(look_up(record, name), condition, name, self.folder, pinned)
-
     @cached_property
     def wanted(self) -> list[str]:
         """Every field of a row that is read."""
@@ -137,22 +129,22 @@ class PieceReader:
         named = {*(self._printed if self._templates else kind.fields)}
         self._others = [name for name in kind.other_fields if name not in named]
         self._partition = corpus.partition(piece)
-        self._unmatched = dict(corpus.source.drop)
         is_plain = kind.is_bare_string and not (self._templates or self._filters)
         self._plain_field = kind.fields[0] if is_plain else None
         is_ids = corpus.scheme and not (kind.has_mask or self._filters)
         self._ids_field = kind.fields[0] if is_ids else None
         self._line_of = array("q")  # by row; 0 for none
         self._lines_before: int | None = None
-        self.record: Any = None  # the last that was parsed
+        self.format = SOURCE_FORMATS[piece.format]
+        self._covered: int | None = None  # where rows are judged ahead of their turn
         self.parser = Parser(
             corpus.locate(piece),
             piece,
-            corpus.source,
+            corpus.source.format_options(corpus.scheme),
             corpus.wanted,
+            optional=ROW_FIELDS,
             exact_numbers=self._plain_field is None,
             cursor=Cursor(notes=self.notes),
-            scheme=corpus.scheme,
         )
 
     @property
@@ -162,6 +154,11 @@ class PieceReader:
     @property
     def lines(self) -> int:
         return self.parser.cursor.lines
+
+    @property
+    def covered(self) -> int:
+        """The stored bytes that stand behind the rows which `documents` has yielded."""
+        return self.parser.cursor.covered if self._covered is None else self._covered
 
     def __iter__(self) -> Iterator[Batch]:
         for number, batch in enumerate(self._batches()):
@@ -198,7 +195,11 @@ class PieceReader:
             yield batch
 
     def documents(self) -> Iterator[tuple[int, Any]]:
-        """Each row's number and document, or None where it was dropped."""
+        """Yield each row's number and document, or None where it was dropped."""
+        if self._filters:
+            for row, record, verdict in self._judged():
+                yield row, self._document_or_none(row, record, verdict)
+            return
         plain, only_ids, notes = self._plain_field, self._ids_field, self.notes
         for record in self.records():
             if type(record) in RUNS:
@@ -212,24 +213,51 @@ class PieceReader:
             if is_bare and type(ids := record.get(only_ids)) is np.ndarray and len(ids):
                 yield row, ids
                 continue
-            document = None
-            try:
-                document = self._document(record)
-            except Dropped as dropped:
-                self.dropped[dropped.args[0]] += 1
-                if dropped.args[0] in ("missing_field", "filtered"):
-                    self.note_fields(record)
-            except BadRow as bad:
-                self._refuse(row, bad, record)
-            except BadFile as bad:
-                raise DataError(f"{self.where(row)}: {bad.reason}.") from None
-            yield row, document
-        self.notes.update(UNMATCHED + name for name in self._unmatched)
+            yield row, self._document_or_none(row, record, True)
+
+    def _judged(self) -> Iterator[tuple[int, Any, bool | BadRow]]:
+        """Yield each row's number and record, and the verdict of `keep` and `drop` on it."""
+        from tokassets.sources.row_filter import RowFilter  # it needs Arrow
+
+        corpus, cursor = self.corpus, self.parser.cursor
+        rules, records = (
+            RowFilter(corpus.source, corpus.folder, corpus.origin.lists or []),
+            self.records(),
+        )
+        while True:
+            first, limit = self.rows, cursor.covered + cursor.chunk_bytes
+            batch, covered = [], []
+            for record in islice(records, _JUDGED_ROWS):
+                batch.append(record)
+                covered.append(cursor.covered)
+                if cursor.covered > limit:
+                    break
+            if not batch:
+                break
+            for place, verdict in enumerate(rules.judge(batch)):
+                self._covered = covered[place]
+                yield first + place, batch[place], verdict
+        if rules.missing:
+            self.notes["filter_field_missing"] += rules.missing
+        self.notes.update(UNMATCHED + name for name in rules.unmatched)
+
+    def _document_or_none(self, row: int, record: Any, verdict: bool | BadRow) -> Any:
+        """Return a row's document, or count why it has none."""
+        try:
+            _require_kept(record, verdict)
+            return self._document(record)
+        except Dropped as dropped:
+            self.dropped[dropped.args[0]] += 1
+            if dropped.args[0] in ("missing_field", "filtered"):
+                self.note_fields(record)
+        except BadRow as bad:
+            self._refuse(row, bad, record)
+        except BadFile as bad:
+            raise DataError(f"{self.where(row)}: {bad.reason}.") from None
+        return None
 
     def _document(self, record: Any) -> Any:
         """Raises `Dropped` where there is none, and `BadRow` where the row is malformed."""
-        if self._is_filtered(record):
-            raise Dropped("filtered")
         if self._templates:
             values = {
                 part: encodable(template.render(record, self._printed), self.notes)
@@ -242,24 +270,7 @@ class PieceReader:
             if any(map(_is_null, values.values())):
                 raise Dropped("null")
         others = {name: record[name] for name in self._others if not _is_null(record.get(name))}
-        return self._kind.document(values, others, self.notes, self.piece.format in COLUMNAR)
-
-    def _is_filtered(self, record: Any) -> bool:
-        if isinstance(record, BadRow):
-            raise record
-        if not isinstance(record, dict):
-            raise BadRow(f"the row is of type {type(record).__name__}, not an object with fields")
-        for name in self._filters:
-            if look_up(record, name) is MISSING:  # a misspelled `drop` would otherwise be silent
-                self.notes["filter_field_missing"] += 1
-        source, meets = self.corpus.source, self.corpus.meets
-        for name, rule in list(self._unmatched.items()):
-            with suppress(BadRow):
-                if meets(record, name, rule):
-                    del self._unmatched[name]
-        return not all(meets(record, *rule) for rule in source.keep.items()) or any(
-            meets(record, *rule) for rule in source.drop.items()
-        )
+        return self._kind.document(values, others, self.notes, self.format.is_columnar)
 
     def records(self) -> Iterator[Any]:
         """Each row as parsed, or a `BadRow`."""
@@ -274,7 +285,6 @@ class PieceReader:
                     self._line_of.frombytes((later + line if line else later * 0).tobytes())
                 if self._partition and isinstance(record, dict):
                     record = self._partition | record
-                self.record = record
                 yield record
 
     def _parsed(self) -> Iterator[RawRow]:
@@ -287,12 +297,12 @@ class PieceReader:
     def kept_records(self) -> Iterator[dict[str, Any]]:
         """Whole rows, after `keep` and `drop`."""
         self.parser.whole_rows = self.parser.exact_numbers = True
-        for row, record in enumerate(self.records()):
+        for row, record, verdict in self._judged():
             try:
-                if self._is_filtered(record):
-                    self.dropped["filtered"] += 1
-                else:
-                    yield cleaned(record, self.notes)
+                _require_kept(record, verdict)
+                yield cleaned(record, self.notes)
+            except Dropped:
+                self.dropped["filtered"] += 1
             except BadRow as bad:
                 self._refuse(row, bad, record)
 
@@ -303,7 +313,7 @@ class PieceReader:
             return f"{file}, line {self._line_of[row]}"
         if line := self._line_of[row]:
             return self._at(line)
-        if self.piece.start and self.piece.format in TOKEN_SUFFIXES:
+        if self.piece.start and self.format.holds_tokens:
             return f"{self._at(None)}, document {row} after byte {self.piece.start:,}"
         return f"{self._at(None)}, row {self.piece.first_row + row}"
 
@@ -340,12 +350,14 @@ class PieceReader:
             bisect.insort(self.rejects, reject, key=lambda other: other["row"])
             del self.rejects[MAX_REJECTS:]
 
+    def field_names(self, record: dict[str, Any]) -> list[str]:
+        """Return the first fields of a row, read or not, as a message can name them."""
+        names = islice(sorted(self.parser.columns) or record, MAX_FIELDS)
+        return [encodable(name[:200], Counter()) for name in names]
+
     def note_fields(self, record: dict[str, Any]) -> None:
-        for name in sorted(self.parser.columns) or record:
-            if len(self.fields) < _MAX_FIELDS:
-                name = encodable(name[:200], Counter())
-                if name not in self.fields:
-                    self.fields.append(name)
+        if len(self.fields) < MAX_FIELDS:
+            self.fields = [*dict.fromkeys([*self.fields, *self.field_names(record)])][:MAX_FIELDS]
 
     def _at(self, line: int | None) -> str:
         file = without_credentials(self.parser.location)
@@ -359,7 +371,7 @@ class PieceReader:
         """A file that is being rewritten looks malformed; the change is the thing to report."""
         with storage.explaining(self.parser.location):
             try:
-                changed = has_changed(self.parser.location, self.parser.piece)
+                changed = self.parser.has_changed()
             except BadFile:
                 changed = True
         if changed:
@@ -377,3 +389,14 @@ class PieceReader:
 def _is_null(value: Any) -> bool:
     """pandas writes NaN for a null."""
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _require_kept(record: Any, verdict: bool | BadRow) -> None:
+    if isinstance(record, BadRow):
+        raise record
+    if not isinstance(record, dict):
+        raise BadRow(f"the row is of type {type(record).__name__}, not an object with fields")
+    if isinstance(verdict, BadRow):
+        raise verdict
+    if not verdict:
+        raise Dropped("filtered")

@@ -17,12 +17,10 @@ from tokassets.core.settings import (
     typed,
 )
 from tokassets.sources.conditions import Bounds, Condition, ValuesFile
-from tokassets.sources.formats import TOKEN_SUFFIXES
+from tokassets.sources.formats.base import SOURCE_FORMATS, FormatOptions, SourceFormat
+from tokassets.tokenizers.imported import IdScheme
 from tokassets.tokenizers.infilling import Fim
 
-FileFormat = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "lines", "files"]
-TokenFormat = Literal["megatron", "olmo", "nanotron", "llmc"]
-IDS, LABELS = "input_ids", "labels"  # the fields of a row of those
 AUTO = "auto"
 
 DESCRIPTIVE = ("creator", "description", "license", "url")
@@ -124,8 +122,9 @@ class Source(Settings):
         "main",
         description="This branch, tag or commit of the Hub data set is looked up at each build.",
     )
-    format: FileFormat | TokenFormat | None = Field(
+    format: str | None = Field(
         None,
+        json_schema_extra=lambda schema: schema.update(enum=[*SOURCE_FORMATS, None]),
         description="The files are read in this format, by default that of their extension. "
         "`lines` makes a document of each line and `files` of each file. `megatron`, "
         "`olmo`, `nanotron` and `llmc` hold tokens, and need `tokenizer`.",
@@ -238,9 +237,28 @@ class Source(Settings):
         conditions = (*self.keep.values(), *self.drop.values())
         return [condition.file for condition in conditions if isinstance(condition, ValuesFile)]
 
+    @property
+    def stated_format(self) -> SourceFormat | None:
+        return SOURCE_FORMATS[self.format] if self.format else None
+
+    def format_options(self, scheme: IdScheme | None = None) -> FormatOptions:
+        return FormatOptions(
+            self.encoding, self.rows, self.quoting, self.columns, self.labels, self.dtype, scheme
+        )
+
+    @field_validator("format")
+    @classmethod
+    def _is_a_format(cls, name: str | None) -> str | None:
+        if name is not None and name not in SOURCE_FORMATS:
+            known = ", ".join(map(repr, SOURCE_FORMATS))
+            raise ValueError(f"should be one of {known}, not {str(name)!r}")
+        return name and str(name)
+
     @model_validator(mode="after")
     def _is_a_whole_import(self) -> Self:
-        is_flat = self.format in TOKEN_SUFFIXES
+        format = self.stated_format
+        is_flat = format is not None and format.holds_tokens
+        format_takes = format.settings if format else ()
         if not (is_flat or self.ids):
             own = {"tokenizer", "labels", "dtype", "begin_document", "end_document"}
             if stray := sorted(own & self.model_fields_set):
@@ -252,12 +270,14 @@ class Source(Settings):
         if not self.tokenizer:
             raise SettingError("its files are tokens; give `tokenizer`, the one that made them")
         for_text = ["text", "template", "chat", "prompt", "completion", "pair", "fim"]
-        if stray := self.given(*for_text, *["ids", "encoding"] * is_flat):
+        if is_flat:
+            for_text += ["ids", "encoding"]
+        if stray := self.given(*for_text):
             what = f"`format: {self.format}`" if is_flat else "`ids`"
             raise SettingError(f"give either {what} or `{stray[0]}`", stray[0])
-        if self.dtype and self.format != "olmo":
+        if self.dtype and "dtype" not in format_takes:
             raise SettingError("only `olmo` files do not say their dtype; remove it", "dtype")
-        if self.labels and self.format in ("megatron", "llmc"):
+        if self.labels and is_flat and "labels" not in format_takes:
             raise SettingError(f"`{self.format}` files hold no mask; remove it", "labels")
         if is_flat and isinstance(self.labels, str):
             raise SettingError("these files have no fields; give `true` or `false`", "labels")

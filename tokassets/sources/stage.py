@@ -2,20 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 from tokassets.core.errors import DataError
 from tokassets.core.manifest import Manifest, fingerprint
+from tokassets.core.outcome import Made, StoredUnit
 from tokassets.core.pages import Metadata, code
-from tokassets.core.pool import InlinePool, Pool
+from tokassets.core.pool import A, InlinePool, Pool
 from tokassets.core.randomness import derive_seed
 from tokassets.core.settings import as_list, typed
-from tokassets.core.stage import Context, Outcome, Plan, Stage, Tally
+from tokassets.core.stage import AnyStage, Context, Project, SourceUse, Stage, View
 from tokassets.sources.folders import some
-from tokassets.sources.imports import scheme_of, with_found_labels
+from tokassets.sources.imports import may_have_unstated_mask, scheme_of, with_found_labels
 from tokassets.sources.inventory import Inventory, pin_source
 from tokassets.sources.kinds import DocumentKind, kind_of
 from tokassets.sources.lists import NamedFile
@@ -24,7 +25,7 @@ from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import DESCRIPTIVE, Source
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 from tokassets.tokenizers.imported import IdScheme
-from tokassets.tokenizers.stage import TokenizerStage, freeze, request_for
+from tokassets.tokenizers.stage import TokenizerStage, freeze
 
 _MOST_CHANGES_NAMED = 3
 
@@ -33,44 +34,105 @@ def partition_of(path: str, partitions: int) -> int:
     return derive_seed("partition", path) % partitions
 
 
+VIEWS: tuple[View, ...] = ("training", "whole")
+
+
 @dataclass(frozen=True)
 class SourceDetails:
     origin: Origin
     available_bytes: int  # before `limit`
-    pieces: list[Piece]
+    pieces: list[Piece]  # of the first of its `views`
+    # A source with no test files has both. A manifest of version 1 does not say.
+    views: list[View] = field(default_factory=lambda: [*VIEWS])
+    whole_pieces: list[Piece] | None = None  # where it has both views, and they differ
+
+    def pieces_of(self, view: View) -> list[Piece]:
+        return in_view(view, self.views, self.pieces, self.whole_pieces)
+
+    @property
+    def all_pieces(self) -> list[Piece]:
+        return [*dict.fromkeys([*self.pieces, *(self.whole_pieces or ())])]
+
+
+def in_view(view: View, views: list[View], first: list[A], whole: list[A] | None) -> list[A]:
+    """Return a manifest's list for one view. Refuse a build that was made without that view."""
+    if view not in views:
+        raise DataError(
+            "A source was last listed for another use than the recipe has now, so its test files "
+            "would be wrongly in or out. Run `tokassets build`."
+        )
+    return whole if view == "whole" and whole is not None else first
+
+
+def views_needed(project: Project, source: str, *, tokenized_only: bool = False) -> list[View]:
+    """Return the views of a source that any stage asks for. No stage's result depends on this."""
+    asked = [
+        view
+        for view in VIEWS
+        if SourceUse(source, view, True) in project.source_uses
+        or (SourceUse(source, view, False) in project.source_uses and not tokenized_only)
+    ]
+    return asked or ["whole"]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A source as it is now."""
+
+    manifest: "SourceManifest"
+    warnings: list[str]
 
 
 @dataclass(kw_only=True)
 class SourceManifest(Manifest):
     KIND = "raw"
+    VERSION = 2  # 2 says which views it lists
 
     details: SourceDetails
 
 
-class SourceStage(Stage[SourceManifest]):
+class SourceStage(Stage[SourceManifest, Listing]):
     prefix = "raw"
     noun = "source"
     section = "sources"
     manifest_type = SourceManifest
     rows_are = "pieces"
     has_ledger = False
+    is_listing = True
     settings: Source
-    is_trained = False  # until a mixture takes it
-    only: dict[str, list[str]] | None = None  # to build as before: by path, the pieces to read
 
-    def link(self) -> None:
-        self.deps = self.settings.deps or ()
-        self.fields: set[str] = set()  # that mixtures name
-        self._declared = self.settings
-        self.made_by = None  # the tokenizer of a source of tokens
-        if name := self.settings.tokenizer:
-            self.made_by = self.named(TokenizerStage, name, "tokenizer")
-            self.inputs = [self.made_by]
-            self.settings = with_found_labels(self.name, self.settings, self.project.folder)
+    @cached_property
+    def made_by(self) -> TokenizerStage | None:
+        """The tokenizer of a source of tokens."""
+        name = self.settings.tokenizer
+        return self.named(TokenizerStage, name, "tokenizer") if name else None
+
+    @cached_property
+    def inputs(self) -> list[AnyStage]:
+        return [self.made_by] if self.made_by else []
+
+    @property
+    def deps(self) -> Sequence[str]:
+        return self.settings.deps or ()
+
+    @property
+    def kinds_are_stated(self) -> bool:
+        return not may_have_unstated_mask(self.settings)
+
+    @cached_property
+    def _read_as(self) -> Source:
+        """Its settings as they are used. This may open the first file of a source of tokens."""
+        settings = with_found_labels(self.name, self.settings, self.project.folder)
+        rebuild = self.project.rebuild
+        if self.name in rebuild.pieces:
+            settings = settings.model_copy(update={"limit": None})
+        if settings.hub and (revision := rebuild.source_revisions.get(self.name)):
+            settings = settings.model_copy(update={"revision": revision})
+        return settings
 
     @cached_property
     def kind(self) -> DocumentKind:
-        return kind_of(self.name, self.settings)
+        return kind_of(self.name, self._read_as)
 
     def describe(self) -> str:
         written = self.written
@@ -81,9 +143,7 @@ class SourceStage(Stage[SourceManifest]):
         return "\n\n".join([heading, "\n".join(lines), "Its files are pinned, and not copied."])
 
     def identity(self) -> dict[str, Any]:
-        """With `labels` as written, so that a build is still found when its files are gone."""
-        written = self.settings.model_copy(update={"labels": self._declared.labels})
-        return written.identity(*DESCRIPTIVE, "deps")
+        return self.settings.identity(*DESCRIPTIVE, "deps")
 
     def _scheme(self, folder: str | None) -> IdScheme | None:
         if folder is None:
@@ -97,7 +157,7 @@ class SourceStage(Stage[SourceManifest]):
             return None
         if context:
             return context.ref(self.made_by).folder
-        return freeze(request_for(self.made_by.settings, self.project.folder), self.store)[0].folder
+        return freeze(self.made_by.request(), self.store)[0].folder
 
     def corpus(self, origin: Origin) -> Corpus:
         """What a worker needs to read the pieces that were pinned with `origin`."""
@@ -108,7 +168,7 @@ class SourceStage(Stage[SourceManifest]):
             lists=origin.lists,
         )
         scheme = self._scheme(origin.tokenizer)
-        return Corpus(self.name, self.settings, self.project.folder, hub, scheme=scheme)
+        return Corpus(self.name, self._read_as, self.project.folder, hub, scheme=scheme)
 
     def credit(self, origin: Origin) -> dict[str, Any]:
         """What is stated of the source: by the recipe, else by its card, else by its Croissant."""
@@ -120,12 +180,12 @@ class SourceStage(Stage[SourceManifest]):
         }
 
     def pin(
-        self, pool: Pool, *, identify: bool = True, context: Context | None = None
+        self, pool: Pool, view: View, *, identify: bool = True, context: Context | None = None
     ) -> Inventory:
-        """Without `context`, it freezes the tokenizer of a source of tokens."""
+        """List one view. Without `context`, it freezes the tokenizer of a source of tokens."""
         tokenizer = self._tokenizer_folder(context)
         where = (self.project.folder, self.store)
-        pin = partial(pin_source, self.name, self.settings, *where, is_trained=self.is_trained)
+        pin = partial(pin_source, self.name, self._read_as, *where, view=view)
         pin = partial(pin, scheme=self._scheme(tokenizer))
         if identify and not pool.is_local and self.settings.path:
             corpus = self.corpus(Origin())
@@ -133,8 +193,6 @@ class SourceStage(Stage[SourceManifest]):
             one_of_each = {piece.entry: corpus.locate(piece) for piece in pieces}
             pool.require_visible(f"source {self.name!r}", list(one_of_each.values()))
         inventory = pin(pool, identify=identify)
-        if (only := self.only) is not None and identify:
-            inventory.pieces = [p for p in inventory.pieces if p.identity in only.get(p.path, ())]
         if files := [NamedFile.read(f, self.project.folder) for f in self.settings.list_files]:
             pool.require_visible(f"the lists of {self.name!r}", [file.location for file in files])
             lists = {"lists": [file.digest for file in files]}
@@ -158,57 +216,81 @@ class SourceStage(Stage[SourceManifest]):
                 "without it, give the source a `license:`."
             )
 
-    def _manifest(self, inventory: Inventory) -> SourceManifest:
+    def resolve(self, context: Context) -> Listing:
+        """List the whole source, since every partition must be of the same listing."""
+        views = views_needed(self.project, self.name)
+        inventory, whole = self.pin(context.pool, views[0], context=context), None
+        if not inventory.has_held_out:
+            views = [*VIEWS]
+        elif len(views) > 1:
+            whole = self.pin(context.pool, "whole", context=context).pieces
+        if (only := self.project.rebuild.pieces.get(self.name)) is not None:
+            for pieces in (inventory.pieces, whole or []):
+                pieces[:] = [
+                    piece for piece in pieces if piece.identity in only.get(piece.path, ())
+                ]
         origin = self.project.redact.deeply(inventory.origin.plain())
-        details = SourceDetails(Origin(**origin), inventory.available_bytes, inventory.pieces)
-        pieces = [vars(piece) for piece in inventory.pieces]
-        name = fingerprint("raw", **vars(details) | {"origin": origin, "pieces": pieces})
-        return SourceManifest(fingerprint=name, details=details)
+        details = SourceDetails(
+            Origin(**origin), inventory.available_bytes, inventory.pieces, views, whole
+        )
+        name = fingerprint("raw", **vars(details) | {"origin": origin})
+        return Listing(SourceManifest(fingerprint=name, details=details), inventory.warnings)
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[SourceManifest]:
-        return Plan(lambda _: self._list(context, partitions))
+    def fingerprint(self, resolved: Listing) -> str:
+        return resolved.manifest.fingerprint
 
-    def _list(self, context: Context, partitions: Sequence[int]) -> Outcome[SourceManifest]:
-        """Pins the whole source, since every partition must be of the same listing."""
-        inventory = self.pin(context.pool, context=context)
-        manifest = self._manifest(inventory)
-        found = self.find(manifest.folder)
-        earlier = found or (self.find(ref.folder) if (ref := self.ref()) else None)
-        known = {piece.identity for piece in earlier.details.pieces} if earlier else set()
-        shares = {partition: Tally() for partition in partitions}
-        for piece in inventory.pieces:
-            if tally := shares.get(partition_of(piece.path, self.project.partitions)):
-                tally.count(piece.identity not in known, 1, 0, piece.size)
-        return Outcome(found or manifest, shares, not found, warnings=inventory.warnings)
+    def make(
+        self, context: Context, resolved: Listing, partitions: Sequence[int]
+    ) -> Made[SourceManifest]:
+        earlier = self.find(ref.folder) if (ref := self.ref()) else None
+        known = {piece.identity for piece in earlier.details.all_pieces} if earlier else set()
+        pieces = resolved.manifest.details.all_pieces
+        return Made(resolved.manifest, {_unit_name(p) for p in pieces if p.identity not in known})
 
-    def outside_changes(self, context: Context, manifest: SourceManifest) -> list[str]:
-        """New and resized files show in a listing, so they are reported without being hashed."""
-        for attribute, identify in (("size", False), ("identity", True)):
-            inventory = self.pin(context.pool, identify=identify, context=context)
-            now = _by_file(inventory.pieces, attribute)
-            then = _by_file(manifest.details.pieces, attribute)
-            changes = [
-                f"{self.name}/{path} "
-                + ("is new" if path not in then else "changed" if path in now else "is gone")
-                for path in sorted(now | then)
-                if now.get(path) != then.get(path)
-            ]
-            if more := changes[_MOST_CHANGES_NAMED:]:
-                return [*changes[:_MOST_CHANGES_NAMED], f"{len(more):,} more files differ"]
-            if changes:
-                return changes
-        if inventory.origin.lists != manifest.details.origin.lists:
+    def units(self, manifest: SourceManifest) -> Iterator[StoredUnit]:
+        for piece in manifest.details.all_pieces:
+            partition = partition_of(piece.path, self.project.partitions)
+            yield StoredUnit(_unit_name(piece), partition, 1, 0, piece.size)
+
+    def warnings(self, resolved: Listing, manifest: SourceManifest) -> list[str]:
+        return resolved.warnings
+
+    def evident_changes(self, context: Context, manifest: SourceManifest) -> list[str]:
+        """Name the new and the resized files, which show in a listing without being hashed."""
+        view = views_needed(self.project, self.name)[0]
+        if view not in manifest.details.views:
+            return [f"the recipe has another use for {self.name}"]
+        now = self.pin(context.pool, view, identify=False, context=context).pieces
+        return self._changed_files(now, manifest.details.pieces_of(view), "size")
+
+    def explain(self, resolved: Listing, manifest: SourceManifest) -> list[str]:
+        now, then = resolved.manifest.details, manifest.details
+        if changes := self._changed_files(now.all_pieces, then.all_pieces, "identity"):
+            return changes
+        if now.origin.lists != then.origin.lists:
             return [f"a list of {self.name} changed"]
-        if self._manifest(inventory).fingerprint != manifest.fingerprint:
+        if (now.origin, now.available_bytes) != (then.origin, then.available_bytes):
             return [f"the revision, description or unused files of {self.name} changed"]
         return []
+
+    def _changed_files(self, now: list[Piece], then: list[Piece], attribute: str) -> list[str]:
+        present, earlier = _by_file(now, attribute), _by_file(then, attribute)
+        changes = [
+            f"{self.name}/{path} "
+            + ("is new" if path not in earlier else "changed" if path in present else "is gone")
+            for path in sorted(present | earlier)
+            if present.get(path) != earlier.get(path)
+        ]
+        if more := changes[_MOST_CHANGES_NAMED:]:
+            return [*changes[:_MOST_CHANGES_NAMED], f"{len(more):,} more files differ"]
+        return changes
 
     def metadata(self, context: Context, manifest: SourceManifest) -> Metadata:
         details = manifest.details
         return {
             "hub": details.origin.hub,
             "revision": details.origin.revision,
-            "files": len({piece.path for piece in details.pieces}),
+            "files": len({piece.path for piece in details.all_pieces}),
             "available_bytes": details.available_bytes,
         }
 
@@ -233,3 +315,7 @@ def _as_text(value: Any) -> str | list[str] | None:
     if isinstance(value, dict):
         value = value.get("name") or value.get("url") or value.get("@value")
     return value if isinstance(value, str) else None
+
+
+def _unit_name(piece: Piece) -> str:
+    return f"{piece.index} {piece.path}"

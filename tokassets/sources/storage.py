@@ -7,7 +7,7 @@ from typing import IO, Any, cast
 
 from tokassets.core import errors
 from tokassets.core.store import AZURE, open_filesystem
-from tokassets.sources.formats import HEAD_BYTES
+from tokassets.sources.decoding import HEAD_BYTES
 from tokassets.sources.hub_file import AT_COMMIT, HubFile
 from tokassets.sources.pieces import Cursor, Piece, digest
 

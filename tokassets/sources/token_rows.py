@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.sources.pieces import BadFile, BadRow, Dropped, Row
-from tokassets.sources.settings import LABELS
-from tokassets.sources.token_files import UNTRAINED
-from tokassets.tokenizers.id_rows import MaskedIds
+from tokassets.core.errors import BadFile
+from tokassets.sources.pieces import BadRow, Dropped, Row
+from tokassets.tokenizers.id_rows import ATTENTION, LABELS, UNTRAINED, MaskedIds
 
-ATTENTION = "attention_mask"
 # Trainers take a mask or boundaries from these.
 _UNUSED = ("completion_mask", "assistant_masks", "loss_mask", "seq_lengths", "seq_start_id")
 BESIDE_IDS = (ATTENTION, *_UNUSED)

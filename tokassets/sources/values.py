@@ -1,7 +1,4 @@
-"""One field of many rows, as arrays, and lists of values that are searched for all at once.
-
-It agrees with `conditions.matches`, which judges one value.
-"""
+"""One field of many rows, as arrays, and lists of values that are searched for all at once."""
 
 import math
 import struct
@@ -15,34 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tokassets.core.arrow import bytes_between, offsets_of, texts_of, to_arrow, to_numpy
 from tokassets.sources.conditions import EXACT_NUMBERS, TRUTHS, Match, number_of
 from tokassets.sources.fields import MISSING
+from tokassets.sources.pieces import BadRow
 
 Booleans = NDArray[np.bool_]
 NULL_LABEL = "null"
-NULL, WORDS, NUMERAL, NUMBER = range(4)  # a numeral is text that bounds can judge, as "" is
-_HEADER = struct.Struct("<4Q")
+# The kinds of value. A numeral is text that bounds can judge, as "" is. An unreadable one has the
+# reason for its text.
+NULL, WORDS, NUMERAL, NUMBER, UNREADABLE = range(5)
 _HOST = r"^\s*(?:[^/?#]*//)?(?:[^/?#@]*@)?(?:\*?\.)?([^/?#:\s]*?)\.?(?:[/?#:\s].*)?$"
 _NUMERAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
-def _texts(offsets: Any, data: Any) -> Any:
-    """Not `pa.array`, which would import pandas."""
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
-
-
-def _offsets(sizes: Sequence[int]) -> NDArray[np.int64]:
-    return np.cumsum([0, *sizes], dtype=np.int64)
-
-
-def texts_of(items: Sequence[bytes]) -> Any:
-    return _texts(_offsets([*map(len, items)]), b"".join(items))
-
-
 def _as_array(values: Any, dtype: type) -> NDArray[Any]:
-    plain = values.cast(pa.from_numpy_dtype(dtype))
-    return np.frombuffer(plain.buffers()[1] or b"", dtype, len(plain))
+    return to_numpy(values.cast(pa.from_numpy_dtype(dtype)))
 
 
 def _mask(flags: Any) -> Booleans:
@@ -56,6 +41,8 @@ def _padded(texts: Any, before: bytes, after: bytes) -> Any:
 
 def _entry(value: Any) -> tuple[bytes, int, float]:
     """Its text, kind and number. pandas writes NaN for a null."""
+    if isinstance(value, BadRow):
+        return value.reason.encode(errors="replace"), UNREADABLE, math.nan
     if value is None or value is MISSING or value != value:
         return b"", NULL, math.nan
     number = number_of(value) if value != "" else math.nan
@@ -82,14 +69,15 @@ class FieldBlock:
     @classmethod
     def of(cls, values: Sequence[Any]) -> Self:
         bounds = None
-        if any(isinstance(value, list) for value in values):
+        if any(isinstance(value, list | np.ndarray) for value in values):
+            values = [v.tolist() if isinstance(v, np.ndarray) else v for v in values]
             rows = [
                 [item for item in value if not isinstance(item, list)]
                 if isinstance(value, list)
                 else [value]
                 for value in values
             ]
-            bounds, values = _offsets([*map(len, rows)]), [item for row in rows for item in row]
+            bounds, values = offsets_of([*map(len, rows)]), [item for row in rows for item in row]
         entries = [*map(_entry, values)]
         distinct = sorted(set(entries))
         code_of = {entry: code for code, entry in enumerate(distinct)}
@@ -101,23 +89,31 @@ class FieldBlock:
             bounds,
         )
 
-    def to_bytes(self) -> bytes:
-        bounds = np.empty(0, np.int64) if self.bounds is None else self.bounds
-        _, offsets, data = self.texts.buffers()
-        arrays = (bounds, offsets, self.numbers, self.codes, self.kinds, data)
-        header = _HEADER.pack(len(bounds), len(self.kinds), len(self.codes), data.size)
-        return b"".join([header, *map(bytes, arrays)])
+    def to_column(self) -> Any:
+        """Return the block as an Arrow dictionary, within lists if some rows hold lists."""
+        parts = [to_arrow(self.kinds), to_arrow(self.numbers), self.texts]
+        distinct = pa.StructArray.from_arrays(parts, ["kind", "number", "text"])
+        items = pa.DictionaryArray.from_arrays(to_arrow(self.codes), distinct)
+        if self.bounds is None:
+            return items
+        return pa.LargeListArray.from_arrays(to_arrow(self.bounds), items)
 
     @classmethod
-    def from_bytes(cls, content: memoryview) -> Self:
-        edges, distinct, items, size = _HEADER.unpack_from(content)
-        counts = (edges, distinct + 1, distinct, items, distinct, size)
-        arrays, at = [], _HEADER.size
-        for dtype, count in zip(("<i8", "<i8", "<f8", "<u4", "u1", "u1"), counts, strict=True):
-            arrays.append(np.frombuffer(content, dtype, count, at))
-            at += arrays[-1].nbytes
-        bounds, offsets, numbers, codes, kinds, data = arrays
-        return cls(kinds, numbers, _texts(offsets, data), codes, bounds if edges else None)
+    def from_column(cls, column: Any) -> Self:
+        bounds = None
+        if pa.types.is_large_list(column.type):
+            bounds, column = to_numpy(column.offsets), column.values
+        kinds, numbers, texts = map(column.dictionary.field, ("kind", "number", "text"))
+        return cls(to_numpy(kinds), to_numpy(numbers), texts, to_numpy(column.indices), bounds)
+
+    def are_null(self) -> Booleans:
+        """Say which distinct values are absent, null, NaN or empty text, as a blank cell is."""
+        are_empty: Booleans = _as_array(pc.binary_length(self.texts), np.int64) == 0
+        return are_empty
+
+    def are_unreadable(self) -> Booleans:
+        unreadable: Booleans = self.kinds == UNREADABLE
+        return unreadable
 
     def rows_with(self, chosen: Booleans) -> Booleans:
         """Which rows have any of the chosen distinct values."""
@@ -186,7 +182,7 @@ class ValueList:
     @classmethod
     def from_bytes(cls, content: bytes, match: Match) -> Self:
         edges = np.frombuffer(content, np.int64, struct.unpack_from("<Q", content)[0], 8)
-        return cls(_texts(edges, memoryview(content)[8 + edges.nbytes :]), match)
+        return cls(bytes_between(edges, memoryview(content)[8 + edges.nbytes :]), match)
 
     @cached_property
     def _ends(self) -> Any:
@@ -215,7 +211,8 @@ class ValueList:
                 found = _mask(pc.equal(texts, self.texts.take(nearest))) | self._equals(block)
             else:
                 found = _mask(pc.less(texts, self._ends.take(nearest))) & (after > 0)
-        return np.where(block.kinds == NULL, self.has_null, found)
+        has_text: Booleans = (block.kinds != NULL) & ~block.are_unreadable()
+        return (found & has_text) | (block.are_null() & self.has_null)
 
     def _equals(self, block: FieldBlock) -> Booleans:
         """The same number or truth, however it is spelled."""
@@ -231,8 +228,7 @@ class ValueList:
 
 
 def _places(places: NDArray[Any]) -> Any:
-    buffer = pa.py_buffer(np.ascontiguousarray(places, dtype=np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(places), [None, buffer])
+    return to_arrow(places.astype(np.int64, copy=False))
 
 
 def _spellings(texts: Any, word: bytes) -> Booleans:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"  # the fields of a row of tokens
+UNTRAINED = -100  # the label of an id that is not trained
+
 _LONG_ROW = 400  # ids; from here on, a slice for each row costs less than a flag for each id
 
 

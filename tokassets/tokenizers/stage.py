@@ -13,10 +13,11 @@ from xxhash import xxh3_128_hexdigest
 
 from tokassets.core.errors import RecipeError, TransientError
 from tokassets.core.manifest import fingerprint, record_of, versions_of
+from tokassets.core.outcome import M, Made, StoredUnit
 from tokassets.core.pages import Metadata, code
 from tokassets.core.pool import LocalPool, Pool
 from tokassets.core.settings import locate
-from tokassets.core.stage import Context, M, Outcome, Plan, Stage, Tally
+from tokassets.core.stage import Context, Resolved, Stage, of_kind
 from tokassets.core.store import Store
 from tokassets.core.version import installed_version
 from tokassets.tokenizers.engines import ENGINES, PARTS, PROBE_VERSION, REFERENCE, probe_part
@@ -50,20 +51,12 @@ def request_for(settings: Tokenizer, folder: Path) -> FreezeRequest:
     return FreezeRequest(settings, local, commit, _read_template(settings, folder))
 
 
-def frozen_folder(request: FreezeRequest, store: Store) -> str:
-    """Where `freeze` would put it. It needs no right to write."""
-    known = store.recall(_seen_name(request), _Seen)
-    return known.folder if known else _load(request, store)[0].folder
-
-
-def freeze(
-    request: FreezeRequest, store: Store, started: _Loading | None = None
-) -> tuple[TokenizerManifest, bool]:
+def freeze(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, bool]:
     """The frozen tokenizer's manifest, and whether it is new."""
     known = store.recall(_seen_name(request), _Seen)
     if known and (found := TokenizerManifest.find(store, known.folder)):
         return replace(found, warnings=known.warnings), False
-    manifest, files = _load(request, store, started)
+    manifest, files = _load(request, store)
     if found := TokenizerManifest.find(store, manifest.folder):
         return replace(found, warnings=manifest.warnings), False
     for name, content in sorted(files.items()):
@@ -140,27 +133,10 @@ def admit_engine(frozen: Frozen, settings: Tokenizer, pool: Pool) -> tuple[str, 
     return REFERENCE, "; ".join(objections)
 
 
-def _verdict_name(frozen: Frozen, engine: str, probe: int = PROBE_VERSION) -> str:
+def _verdict_name(frozen: Frozen, engine: str) -> str:
     versions = [installed_version(ENGINES[name].package) for name in (engine, REFERENCE)]
-    decides = {"engine": engine, "versions": versions, "probe": probe}
+    decides = {"engine": engine, "versions": versions, "probe": PROBE_VERSION}
     return f"seen/engines/{fingerprint('probe', text=frozen.text_key, **decides)}.json"
-
-
-def withdrawn_engines(frozen: Frozen) -> list[str]:
-    """A warning for each engine that an older probe admitted in this store, and this one does not.
-
-    A shard does not say which engine made it, so none can be made again for that reason.
-    """
-    warnings = []
-    for engine in (name for name in ENGINES if name != REFERENCE):
-        names = [_verdict_name(frozen, engine, probe) for probe in range(1, PROBE_VERSION + 1)]
-        *older, now = (frozen.store.recall(name, _Verdict) for name in names)
-        if now and not now.admitted and any(verdict and verdict.admitted for verdict in older):
-            warnings.append(
-                f"An earlier release may have tokenized with an engine that is now refused: "
-                f"{now.reason}. If your text has the like, build in a new `store`."
-            )
-    return warnings
 
 
 def _verdict(frozen: Frozen, engine: str, pool: Pool) -> _Verdict:
@@ -238,7 +214,17 @@ def _request_key(request: FreezeRequest) -> str:
     )
 
 
-class TokenizerStage(Stage[TokenizerManifest]):
+@dataclass(frozen=True)
+class PinnedTokenizer:
+    """What a tokenizer's settings name now, and what it freezes to."""
+
+    request: FreezeRequest
+    folder: str
+    warnings: list[str]
+    loaded: tuple[TokenizerManifest, dict[str, bytes]] | None  # unless the store remembered it
+
+
+class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
     prefix = noun = "tokenizer"
     section = "tokenizers"
     manifest_type = TokenizerManifest
@@ -254,31 +240,72 @@ class TokenizerStage(Stage[TokenizerManifest]):
     def identity(self) -> dict[str, Any]:
         return self.settings.identity("engine")
 
-    def plan(self, context: Context, partitions: Sequence[int]) -> Plan[TokenizerManifest]:
-        request, resources = request_for(self.settings, self.project.folder), ExitStack()
-        is_known = self.store.recall(_seen_name(request), _Seen)
-        started = None if is_known else resources.enter_context(_loading(request))
-        return Plan(lambda _: self._freeze(context, request, started), resources=resources)
+    def request(self) -> FreezeRequest:
+        settings = self.settings
+        if revision := self.project.rebuild.tokenizer_revisions.get(self.name):
+            settings = settings.model_copy(update={"revision": revision})
+        return request_for(settings, self.project.folder)
 
-    def _freeze(
-        self, context: Context, request: FreezeRequest, started: _Loading | None
-    ) -> Outcome[TokenizerManifest]:
-        manifest, is_new = freeze(request, self.store, started)
-        frozen = Frozen.of(self.store, manifest)
-        for stage in self.project.stages.values():
-            if isinstance(stage, TokenizerUser) and stage.tokenizer is self:
-                stage.check_tokenizer(frozen)
-        engine, reason = admit_engine(frozen, self.settings, context.pool)
-        facts = {
+    def start_early(self, context: Context) -> bool:
+        request = self.request()
+        if self.store.recall(_seen_name(request), _Seen):
+            return False
+        context.early_work[self.key] = request, context.resources.enter_context(_loading(request))
+        return True
+
+    def resolve(self, context: Context) -> PinnedTokenizer:
+        request, started = context.early_work.pop(self.key, None) or (self.request(), None)
+        if not started and (known := self.store.recall(_seen_name(request), _Seen)):
+            return PinnedTokenizer(request, known.folder, known.warnings, None)
+        manifest, files = _load(request, self.store, started)
+        return PinnedTokenizer(request, manifest.folder, manifest.warnings, (manifest, files))
+
+    def fingerprint(self, resolved: PinnedTokenizer) -> str:
+        return resolved.folder.rpartition("/")[2]
+
+    def make(
+        self, context: Context, resolved: PinnedTokenizer, partitions: Sequence[int]
+    ) -> Made[TokenizerManifest]:
+        manifest, files = resolved.loaded or _load(resolved.request, self.store)
+        for name, content in sorted(files.items()):
+            manifest.put(self.store, name, content)
+        return Made(manifest)
+
+    def units(self, manifest: TokenizerManifest) -> list[StoredUnit]:
+        ids = Frozen.of(self.store, manifest).vocab_size
+        return [StoredUnit(manifest.fingerprint, 0, ids, 0, manifest.size)]
+
+    def facts(
+        self, context: Context, resolved: PinnedTokenizer, manifest: TokenizerManifest
+    ) -> dict[str, str | None]:
+        request = resolved.request
+        engine, reason = self.admit(Frozen.of(self.store, manifest), context.pool)
+        return {
             "hub": None if request.local else self.settings.path,
             "revision": request.commit,
             "name": request.local.name if request.local else self.settings.path,
             "engine": engine,
             "engine_reason": reason,
         }
-        tally = Tally().count(is_new, frozen.vocab_size, 0, manifest.size)
-        # It is not new to the runner, since `freeze` committed it.
-        return Outcome(manifest, {0: tally}, False, facts=facts, warnings=withdrawn_engines(frozen))
+
+    def admit(self, frozen: Frozen, pool: Pool) -> tuple[str, str]:
+        """Refuse settings that the tokenizer cannot serve. Return its engine, and why."""
+        for stage in of_kind(TokenizerUser, self.project.stages.values()):  # type: ignore[type-abstract]
+            if stage.tokenizer is self:
+                stage.check_tokenizer(frozen)
+        return admit_engine(frozen, self.settings, pool)
+
+    def warnings(self, resolved: PinnedTokenizer, manifest: TokenizerManifest) -> list[str]:
+        """Return those of this request, since several may freeze to the same files."""
+        return resolved.warnings
+
+    def evident_changes(self, context: Context, manifest: TokenizerManifest) -> list[str]:
+        if self.request().commit != context.ref(self).facts.get("revision"):
+            return [f"{self.settings.path} has a new revision"]
+        return []
+
+    def explain(self, resolved: PinnedTokenizer, manifest: TokenizerManifest) -> list[str]:
+        return [f"the files of tokenizer {self.name} changed"]
 
     def frozen(self, context: Context) -> Frozen:
         return Frozen.of(self.store, context.manifest(self))
@@ -293,22 +320,16 @@ class TokenizerStage(Stage[TokenizerManifest]):
         facts = {} if self.settings.is_altered else context.ref(self).facts
         return facts.get("hub"), facts.get("revision")
 
-    def outside_changes(self, context: Context, manifest: TokenizerManifest) -> list[str]:
-        request = request_for(self.settings, self.project.folder)
-        if frozen_folder(request, self.store) != manifest.folder:
-            return [f"the files of tokenizer {self.name} changed"]
-        if request.commit != context.ref(self).facts.get("revision"):
-            return [f"{self.settings.path} has a new revision"]
-        return []
-
     def metadata(self, context: Context, manifest: TokenizerManifest) -> Metadata:
         return {"special_tokens": manifest.details.specials}
 
 
-class TokenizerUser(Stage[M]):
+class TokenizerUser(Stage[M, Resolved]):
     """A stage whose settings a tokenizer may be unable to serve."""
 
-    tokenizer: TokenizerStage
+    @property
+    @abstractmethod
+    def tokenizer(self) -> TokenizerStage: ...
 
     @abstractmethod
     def check_tokenizer(self, frozen: Frozen) -> None:

@@ -121,7 +121,7 @@ def test_status_counts_the_pieces_of_an_unfinished_source(project):
     for n in range(8):
         project.write_rows(f"data/{n}.jsonl", [f"text {n}"])
     project.write_recipe(**SHORTEST, partitions=2)
-    done = project.build("tokens/bytes/web", partitions=[0])["tokens/bytes/web"].shares[0].built
+    done = project.build("tokens/bytes/web", partitions=[0])["tokens/bytes/web"].tallies[0].built
     assert states(project)["tokens/bytes/web"] == ("partial", f"{done} of 8 pieces are tokenized")
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.shards import inherited
 from tokassets_tests.kit import Project, built_keys
 
 pytestmark = pytest.mark.slow
@@ -49,20 +48,7 @@ def test_the_next_build_corrects_what_was_misread_and_reuses_the_rest(misread):
     assert "leaves out the reasoning" in outcomes["tokens/bytes/chats"].manifest.warnings[0]
 
 
-def test_old_shards_are_compared_once_and_outlast_a_collection(misread, monkeypatch):
+def test_the_corrected_shards_outlast_a_collection(misread):
     misread.build()
-    right = trained_texts(misread)
-    monkeypatch.setattr(inherited, "_verdict", None)
-    assert built_keys(misread.build()) == []
-    monkeypatch.undo()
     misread.command("gc", "--yes", "--exports")
-    assert (built_keys(misread.build()), trained_texts(misread)) == ([], right)
-
-
-def test_a_plain_parquet_file_is_cleared_by_its_schema(misread, monkeypatch):
-    compared, is_right = [], inherited._is_right
-    monkeypatch.setattr(
-        inherited, "_is_right", lambda *args: compared.append(args[1].path) or is_right(*args)
-    )
-    misread.build("tokens/bytes/text")
-    assert compared == ["c.csv", "json.parquet"]
+    assert (built_keys(misread.build()), trained_texts(misread)) == ([], sorted(RIGHT))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tokassets_tests.kit import Project, read_megatron
+from tokassets_tests.kit import Project, built_keys, read_megatron
 
 RELEASED = sorted(Path(__file__).parent.glob("format_*"))
 
@@ -32,12 +32,19 @@ def test_it_opens_without_a_build(released):
 
 
 @pytest.mark.slow
-def test_a_build_reuses_all_of_it(released):
+def test_a_build_tokenizes_none_of_its_plain_text_again(released):
+    stored = {file.stem for file in released.folder.glob("store/shards/*/*")}
     outcomes = released.build()
-    del outcomes["tokenizer/bytes"]  # transformers may save the same tokenizer in another way
-    assert [key for key, o in outcomes.items() if any(s.built for s in o.shares.values())] == []
+    plain = [
+        shard
+        for key, outcome in outcomes.items()
+        if key.startswith("tokens/") and not released.graph().stage(key).raw.settings.chat
+        for shard in outcome.manifest.details.shards
+    ]
+    assert plain and [shard.path for shard in plain if shard.fingerprint not in stored] == []
     assert all(released.json("verify", key)["ok"] for key in outcomes)
     check_rows(released)
+    assert built_keys(released.build()) == []
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_a_failed_write_leaves_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [(b'"format_version": 1', b'"format_version": 2', "Upgrade"), (b"7", b"8", "altered")],
+    [(b'"format_version": ', b'"format_version": 9', "Upgrade"), (b"7", b"8", "altered")],
 )
 def test_a_newer_or_altered_manifest_is_refused(store, old, new, message):
     manifest = SourceManifest(fingerprint=NAME, details=SourceDetails(Origin(), 7, []))

@@ -158,7 +158,7 @@ def test_a_released_export_does_not_repeat_warnings_that_need_no_action(tmp_path
     project = Project.from_template(released, tmp_path / "p")
     outcome = project.build()["megatron/train"]
     assert "No Croissant" in outcome.manifest.warnings[0]
-    assert project.graph().stages["megatron/train"].warnings(outcome) == []
+    assert outcome.warnings == []
 
 
 def test_a_licence_never_reaches_another_projects_export_of_the_same_data(

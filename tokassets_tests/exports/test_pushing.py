@@ -98,7 +98,7 @@ def test_a_refused_push_leaves_the_export_standing_and_is_tried_again(project, h
         "it is not pushed to me/tokens"
     ]
     monkeypatch.setenv("HF_TOKEN", hub.token)
-    shares = project.build()["huggingface/out"].shares
+    shares = project.build()["huggingface/out"].tallies
     assert not any(share.built for share in shares.values())
     assert len(hub.repositories["me/tokens"].commits) == 2
 

@@ -15,7 +15,7 @@ from tokassets.core.errors import DataError, RecipeError
 from tokassets.exports import raw_folder
 from tokassets.exports.shapes import Survey, table_of
 from tokassets.shards.originals import OriginalPiece, require_whole
-from tokassets.sources.arrow_values import records_of
+from tokassets.sources.formats.arrow_values import records_of
 from tokassets_tests.kit import chat, texts
 
 
@@ -89,10 +89,10 @@ def test_partitions_and_a_lost_file_give_the_same_bytes(project, monkeypatch):
     with project.runner() as runner:
         assert not runner.build("rows/r", [1]).is_complete
     assert len(data_of(folder)) == 1
-    assert project.build()["rows/r"].shares[1].reused == 1
+    assert project.build()["rows/r"].tallies[1].reused == 1
     assert data_of(folder) == whole
     min(folder.glob("data/*")).unlink()
-    assert sum(share.built for share in project.build()["rows/r"].shares.values()) == 1
+    assert sum(share.built for share in project.build()["rows/r"].tallies.values()) == 1
     assert data_of(folder) == whole
     assert not list(project.folder.glob("store/.partial/*"))
 

@@ -274,6 +274,6 @@ def test_a_stage_that_forgets_what_the_last_kept_out_is_warned(project, later, l
     }
     sources = {name: {"path": f"{name}.jsonl"} for name in ("a", "banned")}
     project.write_recipe(sources=sources, mixtures=mixtures)
-    warnings = project.graph().stage("mixture/two").warnings(project.build()["mixture/two"])
+    warnings = project.build()["mixture/two"].warnings
     found = [warning for warning in warnings if "The stage before" in warning]
     assert [lapsed in warning for warning in found] == [True] * bool(lapsed)

@@ -37,10 +37,9 @@ def test_a_pinned_export_outlives_new_files_and_gc_and_diff_names_them(project, 
     project.write_rows("a/2.jsonl", texts(7, 30))
     project.write_rows("b/0.jsonl", texts(8, 30))
     project.write_recipe(**recipe(3, to))
-    stage = project.graph().stage("megatron/train")
-    [warning] = stage.warnings(project.build()["megatron/train"])
+    [warning] = project.build()["megatron/train"].warnings
     assert f"supersedes {PINNED}" in warning
-    assert not stage.warnings(project.build()["megatron/train"])
+    assert not project.build()["megatron/train"].warnings
     project.command("gc", "--yes", "--exports")
     for name in (PINNED, f"megatron/train@{folder.name}"):
         assert project.command("path", name).strip() == str(folder)

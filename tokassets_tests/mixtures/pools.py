@@ -9,7 +9,8 @@ from tokassets.core.manifest import Manifest
 from tokassets.core.pool import InlinePool
 from tokassets.core.shard_file import ENTRY, Footer, writing_shard
 from tokassets.core.store import Store
-from tokassets.mixtures.job import MixtureInputs
+from tokassets.mixtures.filters.base import filters_of
+from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import CHUNK, build_mixture
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand, declared_leaves
@@ -89,5 +90,7 @@ def mix(folder, pools, *, chunk=CHUNK, piece=10**9, begin=None, end=None, **sett
                 shards.append(
                     ShardEntry(source, "file", name, name, start, len(rows), tokens, size, place)
                 )
-    inputs = MixtureInputs(mixture, Framing("int32", begin, end, False), "none", shards)
+    inputs = MixtureInputs(
+        mixture, Framing("int32", begin, end, False), "none", shards, filters=filters_of(mixture)
+    )
     return Built(store, build_mixture(store, InlinePool(), inputs, chunk))

@@ -14,10 +14,11 @@ import pytest
 
 from tokassets.core.errors import DataError, RecipeError
 from tokassets.mixtures import mix
-from tokassets.shards import columns
-from tokassets.sources.conditions import Bounds, matches
+from tokassets.shards import row_values
+from tokassets.sources.conditions import Bounds
+from tokassets.sources.matching import matcher_for
 from tokassets.sources.reader import PieceReader
-from tokassets.sources.values import FieldBlock, ValueList
+from tokassets.sources.values import FieldBlock
 from tokassets_tests.kit import built_keys, pieces_tokenized, texts
 
 HOSTS = ["a.com", "www.a.com", "nota.com", "b.org", "x.b.org:80", "B.org"]
@@ -132,7 +133,7 @@ def sorted_values(buckets):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
 def test_random_conditions_choose_what_a_plain_filter_does(project, monkeypatch, seed):
-    monkeypatch.setattr(columns, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(row_values, "BLOCK_ROWS", 64)
     monkeypatch.setattr(mix, "LARGEST_CHUNK", 70)
     rng, data = random.Random(seed), {name: rows_of(3 * seed + n) for n, name in enumerate("abc")}
     formats = rng.sample(["jsonl", "parquet", "csv"], 3)
@@ -179,17 +180,32 @@ def test_random_conditions_choose_what_a_plain_filter_does(project, monkeypatch,
     assert checked >= 2
 
 
-def test_arrays_judge_every_kind_of_value_as_a_source_does():
-    values = [None, "", "3", "3.0", 3, 3.0, 2.5, True, "TRUE", "false", "é", 2**60, [], [1, "a"]]
-    values += [[None], [[3]], {"a": 1}, -0.0, "007", 7]
-    block = FieldBlock.from_bytes(memoryview(FieldBlock.of(values).to_bytes()))
-    for listed in ["3"], ["3.0"], ["True"], [None, "é"], [str(2**60)], ["a", ""], ["007"], ["0"]:
-        found = block.rows_with(ValueList.inline(listed).holds(block)).tolist()
-        assert found == [matches(value, listed, "f") for value in values], listed
-    numbers = [None, "", "3", 2.5, [1, 4], [], float("nan"), "inf", 3]
-    block, bounds = FieldBlock.of(numbers), Bounds(above=2.5)
-    found = block.rows_with(block.numbers >= bounds.low).tolist()
-    assert found == [matches(value, bounds, "f") for value in numbers]
+KINDS = [None, "", float("nan"), "3", "3.0", 3, 3.0, 2.5, True, "TRUE", "false", "é", 2**60, []]
+KINDS += [[1, "a"], [None], [[3]], {"a": 1}, -0.0, "007", 7]
+
+
+@pytest.mark.parametrize(
+    ("condition", "values", "expected"),
+    [
+        (["3"], KINDS, ["3", 3, 3.0]),
+        (["3.0"], KINDS, ["3.0", 3, 3.0]),
+        (["True"], KINDS, [True, "TRUE"]),
+        (["é"], KINDS, ["é"]),
+        ([None], KINDS, [None, "", float("nan"), [None]]),
+        ([str(2**60)], KINDS, [2**60]),
+        (["a"], KINDS, [[1, "a"]]),
+        (["007"], KINDS, ["007"]),
+        (["0"], KINDS, [-0.0]),
+        (Bounds(above=2.5), [None, "", "3", 2.5, [1, 4], [], "inf", 3], ["3", [1, 4], "inf", 3]),
+    ],
+)
+def test_every_kind_of_value_is_judged_alike_before_and_after_it_is_stored(
+    condition, values, expected
+):
+    fresh, matcher = FieldBlock.of(values), matcher_for("f", condition, None)
+    for block in fresh, FieldBlock.from_column(fresh.to_column()):
+        matched = [value for value, hit in zip(values, matcher.matches(block), strict=True) if hit]
+        assert repr(matched) == repr(expected)
 
 
 @pytest.fixture
@@ -207,7 +223,7 @@ def web(project):
 
 
 def warnings_of(project, outcomes):
-    return " ".join(project.graph().stage("mixture/m").warnings(outcomes["mixture/m"]))
+    return " ".join(outcomes["mixture/m"].warnings)
 
 
 def bucket(**settings):

@@ -10,7 +10,7 @@ def warnings_of(project, **mixture):
     other = {"sources": ["web"], "holdout": 1, "unit": "documents"}
     mixtures = {"other": other, "m": {"sources": ["web"]} | mixture}
     project.write_recipe(sources=sources, mixtures=mixtures)
-    return project.graph().stage("mixture/m").warnings(project.build("mixture/m")["mixture/m"])
+    return project.build("mixture/m")["mixture/m"].warnings
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from tokassets.core.errors import RecipeError
-from tokassets.engine.graph import Graph, freshness
+from tokassets.engine.freshness import freshness
+from tokassets.engine.graph import Graph
 from tokassets.engine.runner import Runner
 from tokassets.models import evaluation, model
 from tokassets.models.items import split_texts

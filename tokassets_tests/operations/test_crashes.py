@@ -65,7 +65,7 @@ def assert_resumes(project, undisturbed):
     outcomes = project.build()
     assert pieces_tokenized(outcomes) == PIECES - len(finished)
     assert finished.items() <= shards_of(project).items()
-    assert sum(outcomes[key].shares[0].reused for key in EXPORTS) == len(receipts)
+    assert sum(outcomes[key].tallies[0].reused for key in EXPORTS) == len(receipts)
     assert exported(project) == undisturbed
 
 

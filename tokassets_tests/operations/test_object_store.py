@@ -124,7 +124,9 @@ def test_damaged_shards_on_s3_are_rebuilt_and_outdated_ones_collected(project):
     project.build()
     collect(project.graph(), delete=True, products=True)
     assert len(store.sizes("shards")) == 2
-    assert not any(s.built for outcome in project.build().values() for s in outcome.shares.values())
+    assert not any(
+        s.built for outcome in project.build().values() for s in outcome.tallies.values()
+    )
 
 
 def test_missing_credentials_and_a_missing_bucket_get_a_message(project, monkeypatch, tmp_path):

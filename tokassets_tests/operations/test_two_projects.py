@@ -11,8 +11,8 @@ import pytest
 
 from tokassets.core.errors import DataError
 from tokassets.core.pool import InlinePool
+from tokassets.engine.freshness import freshness
 from tokassets.engine.garbage import collect
-from tokassets.engine.graph import freshness
 from tokassets.engine.verify import verify_key
 from tokassets_tests.kit import Project, texts
 from tokassets_tests.operations.rig import data_of

@@ -11,7 +11,8 @@ import pytest
 from tokassets.core.errors import DataError
 from tokassets.core.pool import InlinePool
 from tokassets.engine.verify import verify_key
-from tokassets.exports.formats.megatron import Megatron, encode_index
+from tokassets.exports.formats.megatron import Megatron
+from tokassets.layouts.megatron import encode_index
 from tokassets_tests.kit import BOS, EOS, PAD, SHORTEST, Project, built_keys, texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

@@ -98,7 +98,7 @@ def test_datatrove(built):
 def test_datatrove_writes_a_count_as_we_do():
     import humanize
 
-    from tokassets.exports.formats.nanotron import _metric
+    from tokassets.layouts.nanotron import _metric
 
     counts = [1, 12, 999, 1000, 1234, 99_949, 118_000_000, 2**30]
     assert [*map(_metric, counts)] == [humanize.metric(count, unit="T") for count in counts]

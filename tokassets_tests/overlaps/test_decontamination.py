@@ -12,8 +12,8 @@ from tokassets.core.pages import fenced
 from tokassets.core.pool import InlinePool
 from tokassets.core.shard_file import shard_name
 from tokassets.core.stage import Context
+from tokassets.engine.freshness import freshness
 from tokassets.engine.garbage import collect
-from tokassets.engine.graph import freshness
 from tokassets.engine.verify import verify_key
 from tokassets.overlaps import items as indexing
 from tokassets.overlaps import scan, scores
@@ -55,7 +55,7 @@ def test_a_score_is_the_share_of_the_item_that_one_document_has(project, monkeyp
     """Also where the index is made in many parts, and a document is scanned in sections."""
     for name, value in {"_CHUNK": 256, "_WINDOWS_AT_ONCE": 2000}.items():
         monkeypatch.setattr(indexing, name, value)
-    for name, value in {"SECTION_TOKENS": 500, "SECTION_OVERLAP": 250, "_READ_BYTES": 99}.items():
+    for name, value in {"SECTION_TOKENS": 500, "SECTION_OVERLAP": 250}.items():
         monkeypatch.setattr(scan, name, value)
     rng, own = random.Random(1), [folded(words(n, 60))[:200] for n in range(30)]
     cuts = [sorted(rng.sample(range(201), 2)) for _ in own]
@@ -174,7 +174,7 @@ def test_every_row_of_a_benchmark_is_accounted_for(project):
     outcome = decontaminated(project, items, ["What is 2 + 2?", "a" * 99])["items/bytes/quiz"]
     drops = {reason: amount.rows for reason, amount in outcome.manifest.ledger.dropped.items()}
     assert drops == {"too_short": 3, "duplicate": 1, "missing_field": 1}
-    short, unread = project.graph().stage("items/bytes/quiz").warnings(outcome)
+    short, unread = outcome.warnings
     assert short.startswith("3 of 6 items are too short") and "(1 missing_field)" in unread
     listed = "Too short to judge, 3 of quiz: items.jsonl, rows 1, 4, 5\n"
     assert project.command("overlaps", "mixture/m").endswith(listed)

@@ -120,17 +120,6 @@ def test_a_renamed_file_is_traced_by_its_new_name(project, monkeypatch):
     assert (hit["file"], hit["row"]) == ("lang=fr/050_jtem.txt", 0)
 
 
-def test_files_that_have_a_shard_each_keep_them(project, monkeypatch):
-    bundling(monkeypatch, is_on=False)
-    write_plain(project)
-    project.build()
-    bundling(monkeypatch)
-    assert pieces_tokenized(project.build()) == 0
-    write(project, "lang=en/033_new.txt", "new")
-    outcomes = project.build()
-    assert pieces_tokenized(outcomes) == 1 and not any(s.files for s in shards_of(outcomes))
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [(b"one\ntwo \xff\xfe\xfd", ", line 2: the bytes are not"), (b"PK\x03\x04", ": it is a zip")],

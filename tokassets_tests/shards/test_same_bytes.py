@@ -9,8 +9,8 @@ import pytest
 
 from tokassets.core.errors import DataError
 from tokassets.core.shard_file import ENTRY, Footer, writing_shard
-from tokassets.sources import json_rows
 from tokassets.sources.corrections import CORRECTIONS
+from tokassets.sources.formats import json_rows
 from tokassets.sources.pieces import PlainRun
 from tokassets_tests.kit import (
     EOS,

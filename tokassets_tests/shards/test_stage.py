@@ -128,7 +128,7 @@ def test_an_edited_chat_template_redoes_chat_shards_and_not_text(project):
     project.build()
     (project.folder / "chat.jinja").write_text("<s>" + CHAT_TEMPLATE)
     outcomes = project.build()
-    assert [outcomes[f"tokens/bytes/{name}"].shares[0].built for name in ("web", "talk")] == [0, 1]
+    assert [outcomes[f"tokens/bytes/{name}"].tallies[0].built for name in ("web", "talk")] == [0, 1]
     text, talk = project.rows("mixture/all")
     assert text["labels"] == text["input_ids"] == [97, EOS]
     assert talk["input_ids"][0] == BOS

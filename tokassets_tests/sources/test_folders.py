@@ -7,6 +7,7 @@ import os
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import DeltaTable, write_deltalake
 
 from tokassets.core.errors import DataError, RecipeError
 from tokassets_tests.kit import SHORTEST, chat, pieces_tokenized
@@ -39,19 +40,21 @@ def test_unfinished_files_are_passed_over_and_other_underscores_are_not(tmp_path
     assert "_temporary/0/a.jsonl" in warnings(tmp_path, path=path)
 
 
-def commit(version, *actions):
-    return {f"t/_delta_log/{version:020}.json": jsonl(*actions)}
+def write_delta(table, *rows, **options):
+    write_deltalake(table, pa.Table.from_pylist(rows), **options)
 
 
 def delta_table(folder):
-    files = {f"t/lang={name}.parquet": parquet(name) for name in ("en/old", "en/new", "fr/a b")}
-    adds = [{"add": {"path": path}} for path in ("lang=en/old.parquet", "lang=fr/a%20b.parquet")]
-    change = [{"add": {"path": "lang=en/new.parquet"}}, {"remove": {"path": "lang=en/old.parquet"}}]
-    write(folder, files | commit(0, *adds) | commit(1, *change))
+    """Its second version replaces one row."""
+    rows = [{"text": "en/old", "lang": "en"}, {"text": "fr/a b", "lang": "f r"}]
+    write_delta(folder / "t", *rows, partition_by="lang")
+    write_delta(
+        folder / "t", {"text": "en/new", "lang": "en"}, mode="overwrite", predicate="lang = 'en'"
+    )
 
 
 @pytest.mark.parametrize(
-    "path", ["t", ".", "t/*/*.parquet", "**/*.parquet", ["t/lang=en", "t/lang=fr/"]]
+    "path", ["t", ".", "t/*/*.parquet", "**/*.parquet", ["t/lang=en", "t/lang=f%20r/"]]
 )
 def test_a_delta_table_gives_its_live_rows_however_it_is_named(tmp_path, path):
     delta_table(tmp_path)
@@ -61,30 +64,55 @@ def test_a_delta_table_gives_its_live_rows_however_it_is_named(tmp_path, path):
 
 def test_a_delta_log_may_start_at_a_checkpoint(tmp_path):
     delta_table(tmp_path)
-    first = tmp_path / f"t/_delta_log/{0:020}.json"
-    actions = [json.loads(line) for line in first.read_text().splitlines()]
-    first.unlink()
-    with pytest.raises(DataError, match="Delta table, and version 0 is missing"):
-        pin(tmp_path, path="t")
-    first.with_suffix(".checkpoint.parquet").write_bytes(parquet(*actions))
+    DeltaTable(tmp_path / "t").create_checkpoint()
+    (tmp_path / f"t/_delta_log/{0:020}.json").unlink()
     assert sorted(read(tmp_path, path="t").texts) == ["en/new", "fr/a b"]
 
 
+def add_version(table, *actions):
+    write(table, {f"_delta_log/{2:020}.json": jsonl(*actions)})
+
+
+def actions_of(table, kind):
+    lines = [line for log in sorted(table.glob("_delta_log/*.json")) for line in log.open()]
+    return [action[kind] for action in map(json.loads, lines) if kind in action]
+
+
+def lose_a_version(table):
+    (table / f"_delta_log/{0:020}.json").unlink()
+
+
+def lose_a_file(table):
+    (table / actions_of(table, "add")[-1]["path"]).unlink()
+
+
+def map_columns(table):
+    [metadata] = actions_of(table, "metaData")
+    mapped = metadata | {"configuration": {"delta.columnMapping.mode": "name"}}
+    add_version(table, {"metaData": mapped})
+
+
+def delete_by_vector(table):
+    features = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
+    protocol = {"minReaderVersion": 3, "minWriterVersion": 7} | features
+    vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "sizeInBytes": 34, "cardinality": 1}
+    added = actions_of(table, "add")[-1] | {"deletionVector": vector | {"offset": 1}}
+    add_version(table, {"protocol": protocol}, {"add": added})
+
+
 @pytest.mark.parametrize(
-    ("action", "message"),
+    ("spoil", "message"),
     [
-        (
-            {"add": {"path": "lang=en/new.parquet", "deletionVector": {"cardinality": 1}}},
-            "deletion",
-        ),
-        ({"add": {"path": "gone.parquet"}}, "gone.parquet, which is missing"),
-        ({"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "other names"),
-        ({"add": 5}, "log is damaged"),
+        (lose_a_version, "log cannot be followed"),
+        (lose_a_file, "which is missing"),
+        (map_columns, "is a Delta table, and"),
+        (delete_by_vector, "is a Delta table, and"),
+        (lambda table: add_version(table, {"add": 5}), "log cannot be followed"),
     ],
 )
-def test_a_delta_table_that_cannot_be_read_right_is_refused(tmp_path, action, message):
+def test_a_delta_table_that_cannot_be_read_right_is_refused(tmp_path, spoil, message):
     delta_table(tmp_path)
-    write(tmp_path, commit(2, action))
+    spoil(tmp_path / "t")
     with pytest.raises(DataError, match=message):
         pin(tmp_path, path="t")
 
@@ -213,8 +241,8 @@ def test_a_split_is_told_by_its_siblings_or_by_its_very_name(tmp_path, names, se
 
 def test_what_lies_beside_a_table_or_a_saved_data_set_is_read_and_its_caches_are_not(tmp_path):
     delta_table(tmp_path)
-    inner = {"t/in/_delta_log/0.json": jsonl({"add": {"path": "a.parquet"}})}
-    write(tmp_path, inner | {"t/in/a.parquet": parquet("inner"), "t/extra.jsonl": jsonl("extra")})
+    write_delta(tmp_path / "t/in", {"text": "inner"})
+    write(tmp_path, {"t/extra.jsonl": jsonl("extra")})
     write(tmp_path, {"t/saved/state.json": b"{}", "t/saved/cache-1.arrow": b"x"})
     assert sorted(read(tmp_path, path="t").texts) == ["en/new", "extra", "fr/a b", "inner"]
 

@@ -68,6 +68,6 @@ def test_texts_are_decoded_once_and_a_damaged_cache_is_not_believed(project, mon
     project.build()
     assert sum(documents) <= 10  # the sample that tells a wrong tokenizer
     assert [decoded_by(PLAIN | {"dedup": True, "seed": n}) for n in (1, 2)] == [(33, 30), (0, 30)]
-    [cache] = (project.folder / "store/seen/texts").iterdir()
+    [cache] = project.folder.glob("store/annotations/*/*")
     cache.write_bytes(cache.read_bytes()[:-16] + bytes(16))
     assert decoded_by(PLAIN | {"dedup": True, "seed": 3}) == (33, 30)

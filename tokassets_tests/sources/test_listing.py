@@ -12,6 +12,7 @@ from tokassets.core.errors import DataError, RecipeError
 from tokassets.core.store import Store
 from tokassets.engine.sampling import sample_source
 from tokassets.sources import inventory
+from tokassets.sources.formats.base import SourceFormat
 from tokassets.sources.pieces import Piece
 from tokassets.sources.proposal import propose_sources
 from tokassets.sources.settings import Source
@@ -75,8 +76,8 @@ def test_appending_and_moving_keep_identities(tmp_path, cut_every):
 
 def test_hashes_are_remembered_only_while_they_must_hold(tmp_path, monkeypatch):
     write(tmp_path, {f"d/{n}.jsonl": jsonl("a") for n in range(3)})
-    store, hashed, real = Store(str(tmp_path / "store")), [], inventory.content_identity
-    monkeypatch.setattr(inventory, "content_identity", lambda *a: hashed.append(a) or real(*a))
+    store, hashed, real = Store(str(tmp_path / "store")), [], SourceFormat.identity
+    monkeypatch.setattr(SourceFormat, "identity", lambda *a: hashed.append(a) or real(*a))
     monkeypatch.setattr(inventory, "SETTLED_SECONDS", 1e6)
     pin(tmp_path, store, identify=False, path="d")
     first = pin(tmp_path, store, path="d")[1]

@@ -13,7 +13,7 @@ import pytest
 from backports import zstd
 
 from tokassets.core.errors import DataError, RecipeError
-from tokassets.sources import formats
+from tokassets.sources import decoding
 from tokassets.sources.reader import PieceReader
 from tokassets_tests.sources.sources import jsonl, pin, read, write
 
@@ -296,7 +296,7 @@ def test_long_rows_need_no_setting_up_to_the_limit(load, monkeypatch, name):
         "a.txt": "\n".join(texts).encode(),
     }[name]
     assert load(name, data).texts == texts
-    monkeypatch.setattr(formats, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(decoding, "MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(DataError, match=r"line \d: the row is longer"):
         load(name, data)
     if name in ("a.jsonl", "a.txt"):

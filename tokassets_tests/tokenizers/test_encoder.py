@@ -7,7 +7,6 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, normalizers, trainers
 
 from tokassets.core.pool import InlinePool
-from tokassets.tokenizers import stage
 from tokassets.tokenizers.encoder import (
     LONG_CHARACTERS,
     Audit,
@@ -16,8 +15,8 @@ from tokassets.tokenizers.encoder import (
     encode_long,
     text_encoder,
 )
-from tokassets.tokenizers.engines import ENGINES, PROBE_VERSION, REFERENCE, Engine
-from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary
+from tokassets.tokenizers.engines import ENGINES, REFERENCE, Engine
+from tokassets.tokenizers.frozen import Tokenizer, vocabulary
 from tokassets.tokenizers.stage import admit_engine
 
 BOTH = pytest.mark.parametrize("engine", ["fastokens", REFERENCE])
@@ -150,14 +149,3 @@ def test_parts_are_exact_for_bpe_that_never_splits_words(tmp_path, frozen_of):
     for seed in range(5):
         text = prose(seed, 3000)
         assert encode_long(text, encode, part_characters=100).tolist() == backend.encode(text).ids
-
-
-def test_an_engine_that_only_an_older_probe_admitted_is_warned_of(project):
-    project.write_recipe()
-    assert project.build()["tokenizer/bytes"].warnings == []
-    frozen = Frozen.of(project.graph().store, project.graph().stage("tokenizer/bytes").built())
-    for probe, verdict in ((1, (True, "")), (PROBE_VERSION, (False, "it differs on 'x'"))):
-        name = stage._verdict_name(frozen, "fastokens", probe)
-        frozen.store.remember(name, stage._Verdict(*verdict))
-    [warning] = project.build()["tokenizer/bytes"].warnings
-    assert "now refused: it differs on 'x'" in warning

@@ -1,9 +1,4 @@
-"""The `.bin` of llm.c, modded-nanogpt and NeMo Automodel: 256 int32, then ids end to end.
-
-    magic, version, tokens, and for Automodel the bytes of an id; the rest is 0
-
-Nothing marks a document but the delimiter, which these trainers expect before it.
-"""
+"""The `.bin` files of llm.c, modded-nanogpt and NeMo Automodel."""
 
 import shlex
 from collections.abc import Iterator
@@ -18,12 +13,10 @@ from tokassets.core.manifest import FileRecord
 from tokassets.core.settings import Settings
 from tokassets.exports import flat
 from tokassets.exports.format import Export, ExportManifest, Part, PartWindows
+from tokassets.layouts import llmc
 from tokassets.packings.manifest import Packing
 from tokassets.rows.stream import Columns, Stream
 
-_HEADER_BYTES = 1024
-_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes of an id
-_AUTOMODEL = (278895051, 1)
 _SPEEDRUN_DELIMITER = 50256
 _SPEEDRUN_VALIDATION_TOKENS = 10_485_760
 
@@ -60,11 +53,7 @@ class Llmc(flat.FlatFormat):
         return ["input_ids"]
 
     def _header(self, tokens: int) -> NDArray[Any]:
-        if self._is_automodels:
-            fields = [*_AUTOMODEL, tokens, self.id_bytes]
-        else:
-            fields = [*_MAGIC_AND_VERSION[self.id_bytes], tokens, 0]
-        return np.array(fields + [0] * (_HEADER_BYTES // 4 - len(fields)), "<i4")
+        return llmc.header(tokens, self.id_bytes, for_automodel=self._is_automodels)
 
     def write(self, windows: PartWindows, paths: list[Path]) -> list[FileRecord]:
         with flat.HashedFile(paths[0]) as file:
@@ -74,13 +63,13 @@ class Llmc(flat.FlatFormat):
         return [file.record]
 
     def read(self, paths: list[Path]) -> Iterator[Columns]:
-        tokens = (paths[0].stat().st_size - _HEADER_BYTES) // self.id_bytes
+        tokens = (paths[0].stat().st_size - llmc.HEADER_BYTES) // self.id_bytes
         if not np.array_equal(
-            np.fromfile(paths[0], "<i4", _HEADER_BYTES // 4), self._header(tokens)
+            np.fromfile(paths[0], "<i4", llmc.HEADER_BYTES // 4), self._header(tokens)
         ):
             raise ValueError("its header does not agree with its size and its ids")
         starts = flat.every(self.export.block_tokens or self.window_tokens, tokens)
-        for ids in flat.read_runs(paths[0], self.export.dtype, starts, _HEADER_BYTES):
+        for ids in flat.read_runs(paths[0], self.export.dtype, starts, llmc.HEADER_BYTES):
             yield {"input_ids": ids}
 
     @classmethod

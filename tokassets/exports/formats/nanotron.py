@@ -1,11 +1,7 @@
 """datatrove's tokenized files, which nanotron reads. A folder for each split.
 
-    X.ds           ids end to end, uint16 or uint32
-    X.ds.index     where each document ends, in tokens (u64)
-    X.ds.metadata  `TOKENIZER|BYTES OF AN ID`, the tokens, and the tokens again for people
-
-nanotron hands that name to AutoTokenizer. A local tokenizer loads only by its full path, so the
-export carries a copy, and the files that point at it have no checksum.
+nanotron hands the tokenizer's name in the metadata to AutoTokenizer. A local tokenizer loads only
+by its full path, so the export carries a copy, and the files that point at it have no checksum.
 """
 
 import json
@@ -20,6 +16,7 @@ from tokassets.core.store import Store
 from tokassets.exports import flat
 from tokassets.exports.format import TOKENIZER_FOLDER, ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
+from tokassets.layouts import nanotron
 from tokassets.packings.manifest import Packing
 from tokassets.rows.spans import starts_of
 from tokassets.rows.stream import Columns
@@ -30,7 +27,8 @@ class Nanotron(flat.FlatFormat):
     reads_eos = True
 
     def file_names(self, part: Part) -> list[str]:
-        return [f"{part.label}/{part.stem}.ds", f"{part.label}/{part.stem}.ds.index"]
+        data = f"{part.label}/{part.stem}.ds"
+        return [data, nanotron.index_of(data)]
 
     def write(self, windows: Iterable[Columns], paths: list[Path]) -> list[FileRecord]:
         lengths = []
@@ -38,11 +36,11 @@ class Nanotron(flat.FlatFormat):
             for window in windows:
                 file.write(window["input_ids"].values.astype(self.export.dtype, copy=False))
                 lengths.append(window[DOCUMENT_LENGTHS].values)
-        ends = starts_of(np.concatenate(lengths))[1:].astype("<u8")
+        ends = starts_of(np.concatenate(lengths))[1:].astype(nanotron.END)
         return [file.record, flat.written(paths[1], ends.tobytes())]
 
     def read(self, paths: list[Path]) -> Iterator[Columns]:
-        starts = self.row_starts(np.append(0, np.frombuffer(paths[1].read_bytes(), "<i8")))
+        starts = self.row_starts(np.append(0, np.frombuffer(paths[1].read_bytes(), nanotron.END)))
         for ids in flat.read_runs(paths[0], self.export.dtype, starts):
             yield {"input_ids": ids}
 
@@ -68,9 +66,11 @@ class Nanotron(flat.FlatFormat):
         return name
 
     def _metadata(self, manifest: ExportManifest, folder: str) -> dict[str, bytes]:
-        first = f"{self._tokenizer_name(folder)}|{self.id_bytes}"
+        name = self._tokenizer_name(folder)
         return {
-            f"{part.files[0]}.metadata": f"{first}\n{part.tokens}\n{_metric(part.tokens)}".encode()
+            nanotron.metadata_of(part.files[0]): nanotron.metadata_text(
+                name, self.id_bytes, part.tokens
+            )
             for part in manifest.details.parts
         }
 
@@ -97,10 +97,3 @@ class Nanotron(flat.FlatFormat):
             f"  data: {{dataset: {{dataset_folder: [{json.dumps(f'{folder}/train')}]}}}}",
             *flat.other_splits(manifest),
         ]
-
-
-def _metric(tokens: int) -> str:
-    """Three figures and a prefix, as datatrove writes them: `118 MT`."""
-    rounded = float(f"{tokens:.3g}")
-    thousands, digits = divmod(len(str(int(rounded))) - 1, 3)
-    return f"{rounded / 1000**thousands:.{2 - digits}f} {' kMG'[thousands].strip()}T"

@@ -1,15 +1,7 @@
-"""OLMo-core's arrays, under the names that Ai2's scripts look for. A folder for each split.
-
-    token_ids_part_0000.npy     ids end to end, uint16 or uint32, with no NumPy header
-    token_ids_part_0000.csv.gz  `start,end` of each document, in tokens
-    labels_mask_part_0000.npy   a byte a token, 1 if it is trained, not shifted
-
-No file of OLMo's says how wide an id is, so `dataset.json` does.
-"""
+"""OLMo-core's arrays, in a folder for each split. `dataset.json` says how wide an id is."""
 
 import gzip
 import io
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,7 +14,8 @@ from tokassets.core.manifest import FileRecord
 from tokassets.exports import flat
 from tokassets.exports.format import ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
-from tokassets.rows.spans import Integers, starts_of
+from tokassets.layouts import olmo
+from tokassets.rows.spans import starts_of
 from tokassets.rows.stream import IGNORED_LABEL, Column, Columns
 
 DATASET = "dataset.json"
@@ -36,8 +29,10 @@ class Olmo(flat.FlatFormat):
 
     def file_names(self, part: Part) -> list[str]:
         number = str(part.number).zfill(max(4, len(str(part.count - 1))))
-        ids, mask = (f"{part.label}/{kind}_part_{number}" for kind in ("token_ids", "labels_mask"))
-        return [f"{ids}.npy", *[f"{mask}.npy"] * self.export.has_labels, f"{ids}.csv.gz"]
+        ids = f"{part.label}/{olmo.data_name(number)}"
+        if self.export.has_labels:
+            return [ids, str(olmo.mask_of(ids)), olmo.index_of(ids)]
+        return [ids, olmo.index_of(ids)]
 
     def write(self, windows: Iterable[Columns], paths: list[Path]) -> list[FileRecord]:
         lengths = []
@@ -50,18 +45,12 @@ class Olmo(flat.FlatFormat):
                 lengths.append(window[DOCUMENT_LENGTHS].values)
         packed = io.BytesIO()
         with gzip.GzipFile("", "wb", 1, packed, mtime=0) as file:
-            file.write(_csv(starts_of(np.concatenate(lengths))))
+            file.write(olmo.index_text(starts_of(np.concatenate(lengths))))
         return [*(file.record for file in files), flat.written(paths[-1], packed.getvalue())]
 
     def read(self, paths: list[Path]) -> Iterator[Columns]:
-        try:
-            text = gzip.decompress(paths[-1].read_bytes())
-            ends = np.array(text.replace(b",", b" ").split()[1::2], dtype=np.int64)
-        except (EOFError, gzip.BadGzipFile, zlib.error, OverflowError) as error:
-            raise ValueError(f"it cannot be read ({error})") from error
-        if text != _csv(documents := np.append(0, ends)):
-            raise ValueError("a document does not start where the one before it ends")
-        starts = self.row_starts(documents)
+        with paths[-1].open("rb") as index:
+            starts = self.row_starts(np.append(0, olmo.read_ends(index)))
         runs = flat.read_runs(paths[0], self.export.dtype, starts)
         if not self.export.has_labels:
             yield from ({"input_ids": ids} for ids in runs)
@@ -91,7 +80,8 @@ class Olmo(flat.FlatFormat):
         packing, is_masked = self.export.packing, self.export.has_labels
         is_packed = is_masked and not self.export.block_tokens  # by OLMo, which cuts no document
         kind = "NumpyPackedFSLDatasetConfig" if is_packed else "NumpyFSLDatasetConfig"
-        ids, masks = (f"{folder}/train/{name}_part_*.npy" for name in ("token_ids", "labels_mask"))
+        ids = f"{folder}/train/{olmo.data_name('*')}"
+        masks = olmo.mask_of(ids)
         settings = [
             f"tokenizer=tokenizer, sequence_length={packing.seq_len if packing else 'length'}",
             *[f"label_mask_paths=[{masks!r}]"] * is_masked,
@@ -107,11 +97,3 @@ class Olmo(flat.FlatFormat):
             *[flat.TAILS_ARE_DROPPED] * (not is_packed and not self.export.block_tokens),
             *flat.other_splits(manifest),
         ]
-
-
-def _csv(starts: Integers) -> bytes:
-    """Through JSON, which is many times faster than formatting each line."""
-    pairs = np.column_stack([starts[:-1], starts[1:]])
-    return (
-        orjson.dumps(pairs, option=orjson.OPT_SERIALIZE_NUMPY)[2:-2].replace(b"],[", b"\n") + b"\n"
-    )

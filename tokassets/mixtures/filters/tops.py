@@ -5,7 +5,7 @@ reads the pool and finds the next 16 bits of the rank at which the share is reac
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.pool import Pool
-from tokassets.mixtures.candidates import Candidates, Flags
+from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
 from tokassets.mixtures.manifest import sums_by
-from tokassets.mixtures.settings import Mixture
+from tokassets.mixtures.settings import FieldRule
 from tokassets.rows.spans import Integers
 
 _DIGIT, _WORD = 16, 64
@@ -63,14 +62,13 @@ def reaches(candidates: Candidates, words: Words, rank: int) -> Flags:
     return found
 
 
-def _count(
-    probes: Sequence[_Probe], read: Callable[[Any], Iterable[Candidates]], task: Any
-) -> tuple[_Counts, dict[str, int]]:
-    """Also the tokens of each source."""
+def _count(probes: Sequence[_Probe], chunk: Iterable[Candidates]) -> tuple[_Counts, dict[str, int]]:
+    """Count the next digits of each probe's documents, and the tokens of each source."""
     found: dict[_Probe, list[tuple[NDArray[np.uint16], Integers]]] = defaultdict(list)
     totals: dict[str, int] = defaultdict(int)
-    for candidates in read(task):
-        totals[candidates.source] += int(candidates.lengths.sum())
+    for candidates in chunk:
+        tokens = np.round(candidates.lengths * candidates.weight).astype(np.int64)
+        totals[candidates.source] += int(tokens.sum())
         words: dict[str, tuple[Words, NDArray[np.uint16]]] = {}
         for probe in (probe for probe in probes if candidates.source in probe.sources):
             if probe.field not in words:
@@ -86,7 +84,7 @@ def _count(
             rest = _WORD - probe.known % _WORD
             is_in = (word ^ wanted) >> (rest - 1) < 2
             digits = ((word[is_in] >> (rest - _DIGIT)) % 2**_DIGIT).astype(np.uint16)
-            found[probe].append((digits, candidates.lengths[places[is_in]]))
+            found[probe].append((digits, tokens[places[is_in]]))
     counts = {}
     for probe, parts in found.items():
         digits, lengths = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -95,17 +93,15 @@ def _count(
     return counts, totals
 
 
-def thresholds(
-    mixture: Mixture, pool: Pool, read: Callable[[Any], Iterable[Candidates]], tasks: Sequence[Any]
-) -> dict[str, int]:
-    """For each rule with a `top`, the least rank of the fewest documents that reach the share."""
-    rules = [rule for rule in mixture.rules() if rule.top]
-    probes = {rule: _Probe(rule.field, frozenset(mixture.pool_of(rule))) for rule in rules}
+def least_ranks(pools: Mapping[FieldRule, Collection[str]], reader: PoolReader) -> dict[str, int]:
+    """Return, for each rule, the least rank of the fewest documents that reach its `top`."""
+    probes = {rule: _Probe(rule.field, frozenset(sources)) for rule, sources in pools.items()}
+    ranked_sources = {source for sources in pools.values() for source in sources}
     due: dict[Any, Fraction] = {}  # the tokens that a rule still wants, among those of its probe
     ranks = {}
     while probes:
         distinct = list(dict.fromkeys(probes.values()))
-        results = pool.map(partial(_count, distinct, read), tasks)
+        results = reader.map(partial(_count, distinct), ranked_sources)
         for probe in distinct:
             tokens, documents = np.zeros((2, 2**_DIGIT), dtype=np.int64)
             for digits, own_tokens, own_documents in (c[probe] for c, _ in results if probe in c):

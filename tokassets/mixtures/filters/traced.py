@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from tokassets.mixtures.candidates import Candidates, Flags
 from tokassets.rows.stream import ShardEntry
-from tokassets.sources.folders import some
 from tokassets.sources.lists import NamedFile
 
 _REMEDY = "give the output of `tokassets trace --json`"
@@ -56,8 +55,7 @@ class TracedDocuments:
     def holds(self, candidates: Candidates) -> Flags:
         index, (highs, lows) = candidates.index, self.hashes
         found = np.isin(index["hash_high"], highs) & np.isin(index["hash_low"], lows)
-        if not (entry := candidates.entry):
-            return found
+        entry = candidates.entry
         listed = [
             number + row
             for number, path in enumerate(entry.pieces)
@@ -66,11 +64,7 @@ class TracedDocuments:
         ]
         return found | np.isin(index["row"].astype(np.int64) + entry.first_row, listed)
 
-    def strays(self, shards: list[ShardEntry]) -> list[str]:
-        """A warning of the listed files that are not among those."""
+    def strays(self, shards: Sequence[ShardEntry]) -> list[str]:
+        """Return the listed files that are not among those shards."""
         lacking = self.rows.keys() - {(e.source, path) for e in shards for path in e.pieces}
-        names = some(sorted(map("/".join, lacking)))
-        return [
-            f"The list of documents names {names}, which this mixture does not read, so those "
-            "entries drop nothing. Check their `source` and `file`."
-        ] * bool(lacking)
+        return sorted(map("/".join, lacking))

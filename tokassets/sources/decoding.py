@@ -1,4 +1,4 @@
-"""From a file's name and stored bytes to lines of UTF-8, a bounded chunk at a time."""
+"""From a file's stored bytes to lines of UTF-8, a bounded chunk at a time."""
 
 import bz2
 import codecs
@@ -13,7 +13,8 @@ from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 
-from tokassets.sources.pieces import BadFile, BadRow
+from tokassets.core.errors import BadFile
+from tokassets.sources.pieces import BadRow
 
 MAX_ROW_BYTES = 400 << 20  # 64M characters, each written as a six-byte escape
 MAX_DEPTH = 200  # of the values that are used; others may nest as deep as the parser goes
@@ -25,20 +26,7 @@ NOT_TEXT = (
     "set `encoding:` on the source, such as cp1252 or gb18030"
 )
 HEAD_BYTES = 1 << 18
-COLUMNAR = ("parquet", "arrow")
-TABLES = ("csv", "tsv")
-LINE_BASED = ("jsonl", "json", "lines")
-TOKEN_SUFFIXES = {"megatron": ".bin", "olmo": ".npy", "nanotron": ".ds", "llmc": ".bin"}
 
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".ldjson", ".jsonlines", ".jl"), "jsonl"),
-    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".txt", ".text"), "lines"),
-    ".json": "json",
-    ".csv": "csv",
-}
 _COMPRESSED = {".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz", ".lzma"}
 _COMPRESSIONS = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -80,12 +68,6 @@ def has_compressed_name(name: str) -> bool:
     return PurePosixPath(name.lower()).suffix in _COMPRESSED
 
 
-def format_of(name: str) -> str | None:
-    """The format that a file's extension names, in any letter case."""
-    path = PurePosixPath(name.lower())
-    return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix)
-
-
 def compression_of(head: bytes) -> str | None:
     return next((name for name, magic in _COMPRESSIONS.items() if magic.match(head)), None)
 
@@ -112,27 +94,15 @@ def ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[: HEAD_BYTES - 1]
 
 
-def is_json_document(head: bytes, format: str) -> bool:
-    """Whether rows are an array's items or indented objects, rather than one to a line."""
-    head = head[:HEAD_BYTES].lstrip()
-    if re.match(rb"\[\s*(\{|\]|$)|\{[ \t]*[\r\n]\s*\"", head):
-        return True
-    first, newline, _ = head.partition(b"\n")
-    spans_lines = bool(newline) and not first.rstrip().endswith(b"}")
-    return format == "json" and (head.startswith(b"[") or spans_lines)
-
-
-def can_cut_at_lines(head: bytes, format: str, encoding: str | None) -> bool:
-    """Whether every byte 0x0A of the stored file ends a row, and the rest is UTF-8."""
+def has_plain_lines(head: bytes, encoding: str | None) -> bool:
+    """Say whether a stored file is UTF-8 as it stands, with a byte 0x0A at the end of each line."""
     marked = marked_encoding(head)
     stated = None if marked else codecs.lookup(encoding or "utf-8").name
-    if format not in LINE_BASED or not (marked == "utf-8-sig" or stated == "utf-8"):
+    if not (marked == "utf-8-sig" or stated == "utf-8"):
         return False
     if compression_of(head) or lacks_its_mark(head) or ends_lines_with_cr(head):
         return False
-    if any(re.match(pattern, head) for pattern in _NOT_DATA) or head.startswith(b"PAR1"):
-        return False
-    return format == "lines" or not is_json_document(head.removeprefix(codecs.BOM_UTF8), format)
+    return not (any(re.match(pattern, head) for pattern in _NOT_DATA) or head.startswith(b"PAR1"))
 
 
 def peek(chunks: Chunks, count: int) -> tuple[bytes, Chunks]:

@@ -5,13 +5,15 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import orjson
 
-from tokassets.sources import formats
-from tokassets.sources.formats import Chunks, line_runs
-from tokassets.sources.pieces import BadFile, BadRow, Cursor, PlainRun, RawRow
+from tokassets.core.errors import BadFile
+from tokassets.sources import decoding
+from tokassets.sources.decoding import HEAD_BYTES, Chunks, line_runs
+from tokassets.sources.formats.base import FormatOptions, LineFormat, Parser
+from tokassets.sources.pieces import BadRow, Cursor, PlainRun, RawRow
 
 _LONG_LINE = 4 << 20  # orjson reserves over ten times a line's length
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{19}")  # orjson reads the largest integers as floats
@@ -19,7 +21,42 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _TOO_DEEP = "the JSON nests too deeply"
-_TOO_MANY = f"the row holds more than {formats.MAX_VALUES:,} JSON values; split it"
+_TOO_MANY = f"the row holds more than {decoding.MAX_VALUES:,} JSON values; split it"
+
+
+class JsonRows(LineFormat):
+    name = "jsonl"
+    suffixes: ClassVar[tuple[str, ...]] = (".jsonl", ".ndjson", ".ldjson", ".jsonlines", ".jl")
+    settings = ("rows",)
+    hub_loader = "json"
+
+    def is_document(self, head: bytes) -> bool:
+        """Say whether rows are an array's items or indented objects, and not one to a line."""
+        return bool(re.match(rb"\[\s*(\{|\]|$)|\{[ \t]*[\r\n]\s*\"", head[:HEAD_BYTES].lstrip()))
+
+    def can_enter_at_any_line(self, head: bytes, options: FormatOptions) -> bool:
+        is_document = self.is_document(head.removeprefix(codecs.BOM_UTF8))
+        return super().can_enter_at_any_line(head, options) and not (options.rows or is_document)
+
+    def rows(self, parser: Parser) -> Iterator[RawRow]:
+        head, chunks = self.head_and_text(parser)
+        if parser.piece.stop is None and (parser.options.rows or self.is_document(head)):
+            return json_document(chunks, parser.cursor, parser.options.rows)
+        run_field = None if parser.options.scheme else parser.run_field
+        return json_lines(
+            chunks, parser.cursor, exact_numbers=parser.exact_numbers, run_field=run_field
+        )
+
+
+class Json(JsonRows):
+    name = "json"
+    suffixes = (".json",)
+
+    def is_document(self, head: bytes) -> bool:
+        head = head[:HEAD_BYTES].lstrip()
+        first, newline, _ = head.partition(b"\n")
+        spans_lines = bool(newline) and not first.rstrip().endswith(b"}")
+        return super().is_document(head) or head.startswith(b"[") or spans_lines
 
 
 def json_lines(
@@ -70,7 +107,7 @@ def _parse_carefully(line: bytes) -> Any:
         text = line.decode()
         return BadRow(_TOO_MANY, line) if _has_too_many_values(text) else json.loads(text)
     except UnicodeDecodeError:
-        return BadRow(formats.NOT_TEXT, line)
+        return BadRow(decoding.NOT_TEXT, line)
     except RecursionError:
         return BadRow(_TOO_DEEP, line)
     except json.JSONDecodeError as error:
@@ -81,15 +118,15 @@ def _parse_carefully(line: bytes) -> Any:
 
 
 def _has_too_many_values(text: str) -> bool:
-    if len(text) <= formats.MAX_VALUES or sum(map(text.count, ",[{")) <= formats.MAX_VALUES:
+    if len(text) <= decoding.MAX_VALUES or sum(map(text.count, ",[{")) <= decoding.MAX_VALUES:
         return False
     count = position = 0
     for string in _STRING.finditer(text):
         count += sum(text.count(sign, position, string.start()) for sign in ",[{")
         position = string.end()
-        if count > formats.MAX_VALUES:
+        if count > decoding.MAX_VALUES:
             return True
-    return count + sum(text.count(sign, position) for sign in ",[{") > formats.MAX_VALUES
+    return count + sum(text.count(sign, position) for sign in ",[{") > decoding.MAX_VALUES
 
 
 class _Scanner:
@@ -106,9 +143,9 @@ class _Scanner:
     def _extend(self) -> None:
         """At least double what is held, so that a long value is parsed only a few times."""
         parts = [self._text[self._position :]]
-        if len(parts[0]) > formats.MAX_ROW_BYTES:
-            raise BadFile(formats.TOO_LONG, self.line)
-        wanted = min(len(parts[0]), formats.MAX_ROW_BYTES - len(parts[0]))
+        if len(parts[0]) > decoding.MAX_ROW_BYTES:
+            raise BadFile(decoding.TOO_LONG, self.line)
+        wanted = min(len(parts[0]), decoding.MAX_ROW_BYTES - len(parts[0]))
         while wanted >= 0 and not self._ended:
             chunk = next(self._chunks, None)
             self._ended = chunk is None
@@ -156,7 +193,7 @@ class _Scanner:
                 raise BadFile(_TOO_MANY, self.line)
         line = self.line
         if _UNDECODED.search(self._text, self._position, end):
-            value = BadRow(formats.NOT_TEXT, self._text[self._position : end])
+            value = BadRow(decoding.NOT_TEXT, self._text[self._position : end])
         self._move(end)
         return line, value
 

@@ -1,37 +1,42 @@
 """The rows of an Arrow batch, with the values that were written to it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tokassets.sources import formats, storage
+from tokassets.core.arrow import is_id_list, to_numpy
+from tokassets.sources import decoding
 from tokassets.sources.fields import decoded
 from tokassets.sources.pieces import BadRow, RawRow
-from tokassets.sources.token_rows import ATTENTION
-from tokassets.tokenizers.id_rows import IdRows
+from tokassets.tokenizers.id_rows import ATTENTION, IdRows
 
 Decoder = Callable[[Any], Any]
 
 
-def records_of(batch: Any) -> Iterator[RawRow]:
+def records_of(batch: Any, replaces_bad_text: bool = False) -> Iterator[RawRow]:
+    """Yield each row as a dict, or as a `BadRow` if one of its values cannot be read."""
     if not batch.num_columns:
         yield from ((None, {}) for _ in range(batch.num_rows))
         return
     try:
-        if batch.nbytes > formats.MAX_ROW_BYTES:
-            raise ValueError(formats.TOO_LONG)
+        if batch.nbytes > decoding.MAX_ROW_BYTES:
+            raise ValueError(decoding.TOO_LONG)
         records = batch.to_pylist(maps_as_pydicts="strict")
         if decode := decoder_of(pa.struct(batch.schema)):
             records = list(map(decode, records))
     except (ValueError, OverflowError, KeyError, RecursionError) as error:
         if batch.num_rows > 1:
             for row in range(batch.num_rows):
-                yield from records_of(batch.slice(row, 1))
+                yield from records_of(batch.slice(row, 1), replaces_bad_text)
+            return
+        if replaces_bad_text and isinstance(error, UnicodeDecodeError):
+            columns = zip(batch.schema.names, batch.columns, strict=True)
+            yield None, {name: _with_replacements(column[0]) for name, column in columns}
             return
         reason = str(error)
         if isinstance(error, UnicodeDecodeError):
@@ -43,8 +48,21 @@ def records_of(batch: Any) -> Iterator[RawRow]:
         yield None, record
 
 
-def is_id_list(kind: Any) -> bool:
-    return hasattr(kind, "value_field") and pa.types.is_integer(kind.value_type)
+def _with_replacements(scalar: Any) -> Any:
+    """Return a value with U+FFFD for the bytes of its strings that are not UTF-8."""
+    with suppress(UnicodeDecodeError):
+        value = scalar.as_py(maps_as_pydicts="lossy")
+        decode = decoder_of(scalar.type)
+        return decode(value) if decode else value
+    if isinstance(scalar, pa.StructScalar):
+        return {name: _with_replacements(scalar[name]) for name in scalar}
+    if isinstance(scalar, pa.MapScalar):
+        return {_with_replacements(pair[0]): _with_replacements(pair[1]) for pair in scalar.values}
+    if isinstance(scalar, pa.ListScalar):
+        return [*map(_with_replacements, scalar.values)]
+    if isinstance(scalar, pa.DictionaryScalar | pa.ExtensionScalar):
+        return _with_replacements(scalar.value)
+    return scalar.as_buffer().to_pybytes().decode(errors="replace")
 
 
 def id_records_of(batch: Any, run_field: str | None) -> Iterator[RawRow]:
@@ -53,7 +71,7 @@ def id_records_of(batch: Any, run_field: str | None) -> Iterator[RawRow]:
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         is_full = is_id_list(column.type) and not column.null_count
         if is_full and not (flat := _flat(column))[0].null_count:
-            arrays[name] = IdRows(_as_array(flat[0]), flat[1])
+            arrays[name] = IdRows(to_numpy(flat[0]), flat[1])
     is_run = run_field in arrays and batch.schema.names == [*arrays]
     if run_field and is_run and _are_plain(arrays, run_field):
         yield from [(None, arrays[run_field])] * bool(batch.num_rows)
@@ -79,15 +97,8 @@ def _are_plain(arrays: dict[str, IdRows], field: str) -> bool:
 def _flat(lists: Any) -> tuple[Any, Any]:
     """Their values, and their edges there. The usual kinds need no import of `pyarrow.compute`."""
     if pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type):
-        return lists.values, _as_array(lists.offsets)
-    return lists.flatten(), np.append(0, np.cumsum(_as_array(lists.value_lengths())))
-
-
-def _as_array(numbers: Any) -> Any:
-    """`to_numpy` would import pandas."""
-    dtype = np.dtype(str(numbers.type))
-    content = numbers.buffers()[1] or b""
-    return np.frombuffer(content, dtype, len(numbers), numbers.offset * dtype.itemsize)
+        return lists.values, to_numpy(lists.offsets)
+    return lists.flatten(), np.append(0, np.cumsum(to_numpy(lists.value_lengths())))
 
 
 def decoder_of(kind: Any) -> Decoder | None:
@@ -127,15 +138,3 @@ def _decoded_items(decode: Decoder, items: list[Any] | dict[Any, Any]) -> Any:
 
 def _decoded_fields(decoders: dict[str, Decoder], record: dict[str, Any]) -> dict[str, Any]:
     return record | {name: decode(record[name]) for name, decode in decoders.items()}
-
-
-def needs_decoding(location: str, format: str, wanted: Sequence[str]) -> bool:
-    """Whether a wanted column of a Parquet or Arrow file has such a type, or may have."""
-    with storage.explaining(location), storage.open_stored(location, block_bytes=1 << 16) as file:
-        try:
-            is_parquet = format == "parquet"
-            schema = pq.read_schema(file) if is_parquet else pa.ipc.open_stream(file).schema
-        except (pa.ArrowException, OSError):  # compressed, or with an index
-            return True
-    names = {*wanted, *(name.partition(".")[0] for name in wanted)}
-    return any(decoder_of(column.type) for column in schema if column.name in names)

@@ -2,31 +2,61 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar
 
-from tokassets.sources import formats
-from tokassets.sources.chats import ROW_FIELDS
-from tokassets.sources.formats import Chunks, line_runs
-from tokassets.sources.pieces import BadFile, BadRow, Cursor, RawRow
-from tokassets.sources.settings import Source
+from tokassets.core.errors import BadFile
+from tokassets.sources import decoding
+from tokassets.sources.decoding import Chunks, line_runs
+from tokassets.sources.formats.base import FormatOptions, Parser, SourceFormat
+from tokassets.sources.pieces import BadRow, Cursor, RawRow
 
 _HEADER_LINES = 50  # how far down the header may be
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
+class Csv(SourceFormat):
+    name = "csv"
+    suffixes: ClassVar[tuple[str, ...]] = (".csv",)
+    settings = ("columns", "quoting")
+    hub_loader = "csv"
+    finds_header = True
+    delimiters: ClassVar[str] = ",;\t|"  # the usual one first
+
+    def rows(self, parser: Parser) -> Iterator[RawRow]:
+        return table_rows(
+            parser.text(),
+            parser.cursor,
+            parser.wanted,
+            parser.options,
+            self.delimiters,
+            parser.optional,
+        )
+
+
+class Tsv(Csv):
+    name = "tsv"
+    suffixes = (".tsv", ".tab")
+    delimiters = "\t,;|"
+
+
 def table_rows(
-    chunks: Chunks, cursor: Cursor, format: str, wanted: Sequence[str], source: Source
+    chunks: Chunks,
+    cursor: Cursor,
+    wanted: Sequence[str],
+    options: FormatOptions,
+    delimiters: str = Csv.delimiters,
+    optional: Collection[str] = (),
 ) -> Iterator[RawRow]:
-    csv.field_size_limit(formats.MAX_ROW_BYTES)
+    """Yield the rows of a table. Only an `optional` field may name several of its columns."""
+    csv.field_size_limit(decoding.MAX_ROW_BYTES)
     lines = _lines(chunks, cursor)
     top = list(islice(lines, _HEADER_LINES))
     if not any(line.strip() for line in top):
         top += islice((line for line in lines if line.strip()), 1)
-    delimiters = "\t,;|" if format == "tsv" else ",;\t|"
-    quoting: Any = csv.QUOTE_MINIMAL if source.quoting else csv.QUOTE_NONE
-    header = names = list(source.columns or [])
+    quoting: Any = csv.QUOTE_MINIMAL if options.quoting else csv.QUOTE_NONE
+    header = names = list(options.columns or [])
     if names:
         above, delimiter = _find_start(top, delimiters, len(names), quoting)
     else:
@@ -40,9 +70,9 @@ def table_rows(
         size = 0
         for line in chain(top[above:], lines):
             size = size + len(line) if record else len(line)
-            if size > formats.MAX_ROW_BYTES:
+            if size > decoding.MAX_ROW_BYTES:
                 raise BadFile(
-                    f"{formats.TOO_LONG}, close its quote, or set `quoting: false`", number
+                    f"{decoding.TOO_LONG}, close its quote, or set `quoting: false`", number
                 )
             record.append(line)
             yield line
@@ -79,10 +109,10 @@ def table_rows(
             continue
         if not raw.isascii() and _UNDECODED.search(raw):
             if not header:
-                raise BadFile(formats.NOT_TEXT, number)
-            yield number, BadRow(formats.NOT_TEXT, raw)
+                raise BadFile(decoding.NOT_TEXT, number)
+            yield number, BadRow(decoding.NOT_TEXT, raw)
         elif not header:
-            header, names = cells, _names(cells, wanted, number)
+            header, names = cells, _names(cells, wanted, optional, number)
             cursor.columns = names
         elif len(header) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             cursor.notes["repeated_headers"] += 1  # files were joined
@@ -164,7 +194,9 @@ def _find_header(top: list[str], delimiters: str, wanted: Sequence[str]) -> tupl
     return (min(widths)[0], min(widths)[3]) if widths else (first, delimiters[0])
 
 
-def _names(header: list[str], wanted: Sequence[str], line: int) -> list[str]:
+def _names(
+    header: list[str], wanted: Sequence[str], optional: Collection[str], line: int
+) -> list[str]:
     """The columns' names, spelled as the recipe spells them where only case or spaces differ."""
     names = [cell.strip() for cell in header]
     while len(names) > 1 and not names[-1]:
@@ -175,7 +207,7 @@ def _names(header: list[str], wanted: Sequence[str], line: int) -> list[str]:
             for place, name in enumerate(names)
             if _plain(name) == _plain(field) and name not in wanted
         ]
-        if len(places) > 1 and field not in ROW_FIELDS:
+        if len(places) > 1 and field not in optional:
             raise BadFile(f"{len(places)} columns are named {field!r}. Rename all but one", line)
         if places:
             names[places[0]] = field

@@ -1,0 +1,191 @@
+"""What a filter is. It leaves documents out of a mixture, and the ledger counts them by its reason.
+
+A `DocumentFilter` judges each document alone. A `GroupFilter` sees all copies of a text at once.
+Either is a frozen dataclass, which passes through these steps:
+
+1. `of` makes it from the settings. `stages` and `annotations` then say what it needs.
+2. `resolved` gives it the builds of those stages, and `identity` enters the fingerprint.
+3. `prepared` may make a pass over the pool. The result is pickled for the workers.
+4. `rejects` runs there. In `plan` all of this happens too, on a sample.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from pydantic_core import to_jsonable_python
+
+from tokassets.core.annotations import AnnotationLink
+from tokassets.core.errors import DataError
+from tokassets.core.stage import AnyStage, Context, SourceUse, View
+from tokassets.mixtures.borrowing import Borrowed
+from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
+from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.match_keys import MatchKeys
+from tokassets.mixtures.settings import FILTER_SETTINGS, Mixture
+from tokassets.mixtures.text_lists import TextList
+from tokassets.rows.spans import Records
+from tokassets.shards.annotations import ShardAnnotation, ShardKey
+from tokassets.shards.stage import ShardsStage
+from tokassets.sources.lists import NamedFile
+
+FILTERS: list[type["Filter"]] = []
+
+
+def list_filter(kind: type["Filter"]) -> None:
+    """Make mixtures apply a kind of filter, and take its setting if it declares one."""
+    FILTERS.append(kind)
+    if kind.declaration:
+        FILTER_SETTINGS[kind.setting] = kind.declaration
+
+
+def filters_of(mixture: Mixture) -> list["Filter"]:
+    """Return the filters that a mixture's own settings ask for."""
+    return [one for kind in FILTERS for one in kind.of(mixture)]
+
+
+def handed_on_by(mixture: Mixture) -> list[tuple[str, Any]]:
+    """Return the settings of a mixture that later stages inherit, each with its value as JSON."""
+    given = mixture.identity()
+    inherited = [kind.setting for kind in FILTERS if kind.is_inherited and kind.of(mixture)]
+    return [(setting, given[setting]) for setting in inherited]
+
+
+def inherited_filters(mixture: Mixture, handed_on: Iterable[tuple[str, Any]]) -> list["Filter"]:
+    """Return the filters that earlier stages hand on to a mixture."""
+    filters: list[Filter] = []
+    for setting, value in handed_on:
+        if (kind := next((kind for kind in FILTERS if kind.setting == setting), None)) is None:
+            raise DataError(f"An earlier stage has `{setting}`, which is new to this tokassets.")
+        filters += kind.of(
+            Mixture.model_validate({"sources": mixture.source_names, setting: value})
+        )
+    return filters
+
+
+@dataclass(frozen=True)
+class FilterInputs:
+    """What `resolved` may read."""
+
+    mixture: LinkedMixture[Any]
+    context: Context
+    files: Mapping[str, NamedFile]  # the lists that the mixture names, by their rules
+    borrowed: Borrowed
+    # A filter adds here the annotations of another stage that its `rejects` reads.
+    annotations: dict[ShardKey, dict[str, AnnotationLink]]
+
+
+@dataclass(frozen=True)
+class Filter(ABC):
+    setting: ClassVar[str]  # the key of a mixture that asks for it
+    # That setting's type and `Field`, unless `Mixture` itself declares it.
+    declaration: ClassVar[tuple[Any, Any] | None] = None
+    version: ClassVar[int] = 1  # raise it when the same inputs could give other verdicts
+    is_inherited: ClassVar[bool] = False  # by every later stage, along a chain of `after`
+
+    value: Any  # of its setting
+
+    @classmethod
+    def of(cls, mixture: Mixture) -> Sequence["Filter"]:
+        """Return the filters of this kind that the settings ask for."""
+        value = mixture.setting(cls.setting)
+        return [] if value is None or value is False else [cls(value)]
+
+    @property
+    def reason(self) -> str:
+        """Its line in the ledger."""
+        return self.setting
+
+    @property
+    def annotations(self) -> Sequence[ShardAnnotation]:
+        """What it reads beside the shards that it judges. The asset `fields/MIXTURE` makes them."""
+        return ()
+
+    @property
+    def reads_text_hashes(self) -> bool:
+        """Whether it needs the hashes of texts, for which imported tokens must be decoded."""
+        return False
+
+    @property
+    def source_uses(self) -> Sequence[SourceUse]:
+        """What it needs of sources that the mixture does not train on."""
+        return ()
+
+    def stages(self, mixture: LinkedMixture[Any]) -> Sequence[AnyStage]:
+        """Return the other stages that it needs. Raise `SettingError` where one does not fit."""
+        return ()
+
+    def resolved(self, inputs: FilterInputs) -> Self:
+        """Return it with what it takes from the builds of its `stages`."""
+        return self
+
+    def identity(self) -> Any:
+        """Return its part of the fingerprint, beyond its annotations and the mixture's shards."""
+        return to_jsonable_python(self.value)
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What it adds to the settings in the manifests of the mixture and of its exports."""
+        return {}
+
+    @classmethod
+    def prepared(cls, filters: Sequence[Self], reader: PoolReader) -> Sequence[Self]:
+        """Return a mixture's filters of this kind as the workers get them, in the same order."""
+        return filters
+
+    @classmethod
+    def warnings(
+        cls, filters: Sequence[Self], notes: Collection[str], mixture: Mixture
+    ) -> list[str]:
+        """Return what is doubtful about them, given all that `rejects` noted."""
+        return []
+
+
+@dataclass(frozen=True)
+class DocumentFilter(Filter):
+    bucket: str | None = None  # whose documents it judges; None for all of the mixture's
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The bounds that `prepared` found, by their names."""
+        return {}
+
+    @abstractmethod
+    def rejects(self, documents: Candidates) -> Flags:
+        """Say which of the documents are left out."""
+
+    def check(self, documents: Candidates, waiting: Flags) -> None:
+        """Raise `DataError` if a document is `waiting` for a verdict, and cannot be judged."""
+
+
+@dataclass
+class SortedGroup:
+    """All of the pool's documents whose match keys lie in one range."""
+
+    documents: Records  # by match key, then by bucket, and then as the mixture lists its shards
+    others: Mapping[str, MatchKeys]  # of the filter's own lists, in the same range
+    notes: set[str]  # what filters noticed, for their warnings
+
+
+@dataclass(frozen=True)
+class GroupFilter(Filter):
+    # Whether a document's fate depends on the rest of the pool, so that no sample can tell it.
+    compares_pool: ClassVar[bool] = True
+
+    others: Mapping[str, TextList] = field(default_factory=dict)  # that `resolved` gives it
+
+    @property
+    def reads_text_hashes(self) -> bool:
+        return True
+
+    def identity(self) -> Any:
+        return [super().identity(), {name: texts.content for name, texts in self.others.items()}]
+
+    def compared_shards(self, mixture: LinkedMixture[Any]) -> list[tuple[ShardsStage, View]]:
+        """Return the shards that its `others` are from. `match: prompt` needs their prompts."""
+        return []
+
+    @abstractmethod
+    def rejects(self, group: SortedGroup) -> Flags:
+        """Say which of the documents are left out, of those that earlier filters have left."""

@@ -1,0 +1,54 @@
+"""`decontaminate`. The asset `overlaps/MIXTURE` finds the documents, and this leaves them out."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from tokassets.core.stage import AnyStage, SourceUse
+from tokassets.mixtures.candidates import Candidates, Flags
+from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.filters.base import DocumentFilter, FilterInputs
+from tokassets.overlaps.manifest import Checked
+from tokassets.overlaps.scores import ContaminatedRows
+from tokassets.overlaps.stage import OverlapsStage
+
+
+@dataclass(frozen=True)
+class Contaminated(DocumentFilter):
+    setting = "decontaminate"
+
+    checked: Checked | None = None
+
+    @property
+    def reason(self) -> str:
+        return "contaminated"
+
+    @property
+    def source_uses(self) -> list[SourceUse]:
+        return [SourceUse(name, "whole", is_tokenized=False) for name in self.value.against]
+
+    def _overlaps(self, mixture: LinkedMixture[Any]) -> OverlapsStage:
+        return OverlapsStage(mixture, self.value, map(mixture.shards_of, mixture.pooled_sources))
+
+    def stages(self, mixture: LinkedMixture[Any]) -> list[AnyStage]:
+        overlaps = self._overlaps(mixture)
+        return [*overlaps.benchmarks.values(), overlaps]
+
+    def resolved(self, inputs: FilterInputs) -> Self:
+        overlaps, label = (
+            inputs.context.manifest(self._overlaps(inputs.mixture)),
+            ContaminatedRows().label,
+        )
+        for key, links in overlaps.links().items():
+            if label in links:
+                inputs.annotations.setdefault(key, {})[label] = links[label]
+        return replace(self, checked=overlaps.checked)
+
+    def identity(self) -> Any:
+        return self.checked and self.checked.overlaps
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        return {"decontaminated": self.checked.plain()} if self.checked else {}
+
+    def rejects(self, documents: Candidates) -> Flags:
+        return documents.are_listed(ContaminatedRows())

@@ -1,0 +1,143 @@
+"""The filters that compare texts: `exclude`, `dedup`, and copies of a borrowed validation."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tokassets.core.settings import SettingError, no_such
+from tokassets.core.stage import AnyStage, SourceUse, View
+from tokassets.mixtures.candidates import Flags
+from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.filters.base import FilterInputs, GroupFilter, SortedGroup
+from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous
+from tokassets.mixtures.settings import VALIDATION, Mixture
+from tokassets.mixtures.text_lists import BorrowedTexts, SourceTexts, SplitTexts, TextList
+from tokassets.shards.stage import ShardsStage
+from tokassets.sources.stage import SourceStage
+
+_MET = "exclude met "  # begins the note of an entry that left something out
+
+
+@dataclass(frozen=True)
+class Excluded(GroupFilter):
+    """Its value lists sources, and splits such as `other/validation`."""
+
+    setting = "exclude"
+    compares_pool = False
+
+    @property
+    def reason(self) -> str:
+        return "excluded"
+
+    @property
+    def source_uses(self) -> list[SourceUse]:
+        return [SourceUse(e, "whole", is_tokenized=True) for e in self.value if "/" not in e]
+
+    def stages(self, mixture: LinkedMixture[Any]) -> list[AnyStage]:
+        return [_stage_of(mixture, entry, place) for place, entry in enumerate(self.value)]
+
+    def compared_shards(self, mixture: LinkedMixture[Any]) -> list[tuple[ShardsStage, View]]:
+        shards: list[tuple[ShardsStage, View]] = []
+        for place, entry in enumerate(self.value):
+            if isinstance(stage := _stage_of(mixture, entry, place), ShardsStage):
+                shards.append((stage, "whole"))
+            else:
+                shards += [(stage.shards_of(source), "training") for source in stage.sources]
+        return shards
+
+    def resolved(self, inputs: FilterInputs) -> Self:
+        others: dict[str, TextList] = {}
+        for place, entry in enumerate(self.value):
+            if isinstance(stage := _stage_of(inputs.mixture, entry, place), ShardsStage):
+                others[entry] = SourceTexts(stage.entries(inputs.context, "whole"))
+                continue
+            manifest, split = inputs.context.manifest(stage), entry.partition("/")[2]
+            splits = [
+                name
+                for name in manifest.details.splits
+                if name == split or (split == VALIDATION and name.startswith(split))
+            ]
+            others[entry] = SplitTexts(manifest, splits)
+        return replace(self, others=others)
+
+    def rejects(self, group: SortedGroup) -> Flags:
+        keys, is_excluded = match_keys(group.documents), np.zeros(len(group.documents), np.bool_)
+        for entry, others in group.others.items():
+            if (shared := are_among(keys, others)).any():
+                group.notes.add(_MET + entry)
+                is_excluded |= shared
+        return is_excluded
+
+    @classmethod
+    def warnings(
+        cls, filters: Sequence[Self], notes: Collection[str], mixture: Mixture
+    ) -> list[str]:
+        idle = [entry for one in filters for entry in one.value if _MET + entry not in notes]
+        if not idle:
+            return []
+        return [
+            f"`exclude` left out nothing for {', '.join(idle)}. It compares whole "
+            f"{mixture.match}s: check that both sides read the same field, or remove the entry."
+        ]
+
+
+def _stage_of(
+    mixture: LinkedMixture[Any], entry: str, place: int
+) -> ShardsStage | LinkedMixture[Any]:
+    """Return the stage that has the texts of one entry of `exclude`."""
+    sources, mixtures = mixture.project.entries(SourceStage), mixture.project.entries(type(mixture))
+    name, _, split = entry.partition("/")
+    splits = mixtures[name].split_names if split and name in mixtures else []
+    known = [*sources, *(f"{m}/{split}" for m in mixtures for split in ("train", VALIDATION))]
+    if entry not in known and split not in splits:
+        known += [f"{name}/{other}" for other in splits]
+        raise SettingError(no_such("source or split", entry, known), "exclude", place)
+    if entry in mixture.settings.source_names:
+        raise SettingError(f"{entry!r} is also one of its sources; remove one", "exclude", place)
+    if split == VALIDATION and len(splits) == 1:
+        raise SettingError(f"{entry!r} is empty; give that mixture a `holdout`", "exclude", place)
+    return mixtures[name] if split else mixture.shards_of(sources[name])
+
+
+@dataclass(frozen=True)
+class Duplicates(GroupFilter):
+    """Keeps the first copy of each text."""
+
+    setting = "dedup"
+
+    @property
+    def reason(self) -> str:
+        return "duplicate"
+
+    def rejects(self, group: SortedGroup) -> Flags:
+        return repeat_previous(match_keys(group.documents))
+
+
+@dataclass(frozen=True)
+class CopiesOfBorrowed(GroupFilter):
+    """Keeps the texts of a shared or inherited validation out of the pool."""
+
+    setting = "holdout"  # or `after`
+    compares_pool = False
+
+    @classmethod
+    def of(cls, mixture: Mixture) -> list[Self]:
+        return [cls(True)] if mixture.after or isinstance(mixture.holdout, str) else []
+
+    @property
+    def reason(self) -> str:
+        return "copy_of_holdout"
+
+    def stages(self, mixture: LinkedMixture[Any]) -> Sequence[AnyStage]:
+        return [mixture.continuation] if mixture.continuation else mixture.lenders[:1]
+
+    def compared_shards(self, mixture: LinkedMixture[Any]) -> list[tuple[ShardsStage, View]]:
+        return [(mixture.shards_of(source), "training") for source in mixture.sources]
+
+    def resolved(self, inputs: FilterInputs) -> Self:
+        return replace(self, others={VALIDATION: BorrowedTexts(inputs.borrowed)})
+
+    def rejects(self, group: SortedGroup) -> Flags:
+        return are_among(match_keys(group.documents), group.others[VALIDATION])

@@ -1,0 +1,109 @@
+"""What a mixture is made from, and its fingerprint."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from tokassets.core.manifest import fingerprint
+from tokassets.core.stage import Context
+from tokassets.mixtures.borrowing import Borrowed, named_shards
+from tokassets.mixtures.filters.base import Filter
+from tokassets.mixtures.settings import Mixture
+from tokassets.mixtures.targets import Demand, declared_leaves
+from tokassets.mixtures.usage import UsageManifest
+from tokassets.rows.gather import Framing
+from tokassets.rows.stream import ShardEntry
+from tokassets.shards.annotations import AnnotationLinks, Wanted, ensure_all, in_tasks
+from tokassets.sources.lists import NamedFile
+
+# The manifest has these as ids, as content or through the shards, and not as they are written.
+_RESOLVED = "tokenizer buckets sources begin_document end_document exclude after decontaminate"
+
+
+@dataclass(frozen=True)
+class MixtureInputs:
+    mixture: Mixture
+    framing: Framing
+    tokenizer: str  # its folder
+    shards: list[ShardEntry]
+    filters: Sequence[Filter] = ()
+    unmarked: Collection[str] = ()  # the sources whose documents take no markers
+    annotations: AnnotationLinks = field(default_factory=dict)
+    # Those of filters that only a pinned earlier build names, which no stage has ensured.
+    lacking: Sequence[Wanted] = ()
+    files: Mapping[str, NamedFile] = field(default_factory=dict)  # by rule, or `BUCKET.weights`
+    borrowed: Borrowed = field(default_factory=Borrowed)
+    readings: Sequence[UsageManifest] = ()  # of earlier stages, the first first
+    handed_on: Sequence[tuple[str, Any]] = ()  # to later stages: settings, with their values
+    sample_weights: Mapping[str, float] = field(default_factory=dict)  # by source, in a plan
+
+    @property
+    def reads_text_hashes(self) -> bool:
+        return bool(self.mixture.holdout) or any(one.reads_text_hashes for one in self.filters)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that decide the order, with markers as ids and weights as shares."""
+        mixture, framing = self.mixture, self.framing
+        demand = Demand(mixture, declared_leaves(mixture))
+        shares = demand.shares([1] * len(demand.leaves))
+        buckets = [
+            {"name": name, "share": str(share), "passes": bucket.most_passes}
+            | self._by_content(bucket.identity("weight", "passes", "max_passes"), f"{name}.")
+            | ({"each": str(bucket.passes.normalize())} if bucket.passes else {})
+            for (name, bucket), share in zip(mixture.strata.items(), shares, strict=True)
+        ]
+        settings = self._by_content(mixture.identity(*_RESOLVED.split()), "")
+        if isinstance(mixture.holdout, str):
+            settings["holdout"] = 0
+        if mixture.after:
+            settings["partly_read"] = mixture.after.partly_read
+        for one in self.filters:
+            settings |= one.recorded
+        return settings | {
+            "dtype": framing.dtype,
+            "begin": framing.begin,
+            "end": framing.end,
+            "has_chats": framing.has_masks,
+            "has_pairs": framing.has_pairs,
+            "buckets": buckets,
+        }
+
+    def _by_content(self, settings: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """Return the settings with a digest in place of each file's path."""
+        places = {f"{prefix}weights": settings.get("weights")}
+        for verb in ("keep", "drop"):
+            places |= {f"{prefix}{verb}:{n}": rule for n, rule in settings.get(verb, {}).items()}
+        for name in places.keys() & self.files.keys():
+            places[name]["file"] = self.files[name].digest  # type: ignore[index]
+        return settings
+
+    @cached_property
+    def fingerprint(self) -> str:
+        annotations = {
+            (*key, label): link.fingerprint
+            for key, links in self.annotations.items()
+            for label, link in links.items()
+        }
+        for wanted in self.lacking:
+            for annotation, name in zip(wanted.annotations, wanted.fingerprints, strict=True):
+                annotations[*wanted.shard.key, annotation.label] = name
+        return fingerprint(
+            "mixture",
+            settings=self.settings,
+            shards=named_shards(self.shards),
+            filters=[[one.reason, one.version, one.identity()] for one in self.filters],
+            annotations=sorted(annotations.items()),
+            uses=[file.sha256 for reading in self.readings for file in reading.files.values()],
+            chain=[reading.details.chain for reading in self.readings[-1:]],
+        )
+
+
+def with_lacking_annotations(context: Context, inputs: MixtureInputs) -> MixtureInputs:
+    """Ensure the annotations that no stage has, and return the inputs with their links too."""
+    ensure, annotations = partial(ensure_all, context.damaged, None), dict(inputs.annotations)
+    for ensured in context.pool.map(ensure, in_tasks(inputs.lacking, context.pool)):
+        for shard in ensured.shards:
+            annotations[shard.key] = {**annotations.get(shard.key, {}), **shard.links}
+    return replace(inputs, annotations=annotations)

@@ -1,0 +1,146 @@
+"""Documents outside a mixture's pool that a filter compares its own with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tokassets.core.manifest import FileRecord, read_listed
+from tokassets.core.store import Store
+from tokassets.mixtures.borrowing import Borrowed
+from tokassets.mixtures.candidates import Frames, PoolReader, ShardSlice, shard_tasks
+from tokassets.mixtures.manifest import MixtureManifest
+from tokassets.mixtures.match_keys import (
+    MatchKeys,
+    PromptLinks,
+    match_keys,
+    prompt_links,
+    with_match_keys,
+)
+from tokassets.rows.spans import DOCUMENT, Records, joined
+from tokassets.rows.stream import ShardEntry
+from tokassets.rows.text_hashes import lack_hashes
+from tokassets.shards.row_values import PromptHashes
+
+KeysTask = Callable[[], MatchKeys]  # runs in a worker
+
+
+class TextList(ABC):
+    @property
+    @abstractmethod
+    def documents(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def content(self) -> Any:
+        """Its part of the mixture's fingerprint."""
+
+    @abstractmethod
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        """Return the tasks that each give the match keys of a part of it."""
+
+
+@dataclass(frozen=True)
+class SourceTexts(TextList):
+    """The documents of some shards."""
+
+    shards: list[ShardEntry]
+
+    @property
+    def documents(self) -> int:
+        return sum(entry.documents for entry in self.shards)
+
+    @property
+    def content(self) -> Any:
+        return sorted(entry.content for entry in self.shards)
+
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        chunks = shard_tasks(self.shards, reader.annotations, reader.chunk)
+        return [partial(_keys_of_slices, reader.frames, by_prompt, parts) for parts in chunks]
+
+
+def prompts_of(parts: list[ShardSlice]) -> PromptLinks:
+    label = PromptHashes().label
+    return {part.place: (part.annotations[label], part.entry.first_row) for part in parts}
+
+
+def _keys_of_slices(frames: Frames, by_prompt: bool, parts: list[ShardSlice]) -> MatchKeys:
+    documents = joined([frames.open(part).documents() for part in parts], DOCUMENT)
+    return _keys_of(frames.store, documents, prompts_of(parts) if by_prompt else None)
+
+
+def _keys_of(store: Store, documents: Records, prompts: PromptLinks | None) -> MatchKeys:
+    return match_keys(with_match_keys(store, documents, prompts))
+
+
+@dataclass(frozen=True)
+class IndexFile:
+    """A file of a built mixture's documents."""
+
+    folder: str
+    name: str
+    record: FileRecord
+
+    def documents(self, store: Store) -> Records:
+        """Return its records, each with the hash of its text."""
+        records = np.frombuffer(read_listed(store, self.folder, self.name, self.record), DOCUMENT)
+        if lack_hashes(records).any():
+            return MixtureManifest.load(store, self.folder).table(store).hashed(records)
+        return records
+
+
+@dataclass(frozen=True)
+class SplitTexts(TextList):
+    """The documents of some splits of another mixture."""
+
+    mixture: MixtureManifest
+    splits: list[str]
+
+    @property
+    def _files(self) -> list[IndexFile]:
+        mixture = self.mixture
+        names = [file.name for split in self.splits for file in mixture.details.splits[split].files]
+        return [IndexFile(mixture.folder, name, mixture.files[name]) for name in names]
+
+    @property
+    def documents(self) -> int:
+        return sum(self.mixture.details.splits[split].documents for split in self.splits)
+
+    @property
+    def content(self) -> Any:
+        return sorted(file.record.sha256 for file in self._files)
+
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        store, prompts = reader.frames.store, None
+        if by_prompt:
+            prompts = prompt_links(self.mixture.table(store).shards, reader.annotations)
+        return [partial(_keys_of_file, store, file, prompts) for file in self._files]
+
+
+def _keys_of_file(store: Store, file: IndexFile, prompts: PromptLinks | None) -> MatchKeys:
+    return _keys_of(store, file.documents(store), prompts)
+
+
+@dataclass(frozen=True)
+class BorrowedTexts(TextList):
+    """The documents of the validation that the mixture has from another."""
+
+    borrowed: Borrowed
+
+    @property
+    def documents(self) -> int:
+        return sum(len(documents) for _, documents in self.borrowed.splits.values())
+
+    @property
+    def content(self) -> Any:
+        return self.borrowed.digest
+
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        prompts = prompt_links(self.borrowed.shards, reader.annotations) if by_prompt else None
+        splits = self.borrowed.splits.values()
+        return [
+            partial(_keys_of, reader.frames.store, documents, prompts) for _, documents in splits
+        ]

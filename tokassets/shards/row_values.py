@@ -1,0 +1,136 @@
+"""The annotations that come from a source's rows: the values of a field, and the prompt's hash."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import orjson
+from xxhash import xxh3_128_digest
+
+from tokassets.core.annotations import ArrowTable
+from tokassets.core.arrow import table_from
+from tokassets.rows.spans import Integers
+from tokassets.rows.text_hashes import hash_table
+from tokassets.shards.annotations import AnnotatedShard, ShardAnnotation
+from tokassets.sources.corrections import corrected_identities
+from tokassets.sources.fields import MISSING, cleaned, look_up
+from tokassets.sources.formats.base import SOURCE_FORMATS
+from tokassets.sources.pieces import BadRow
+from tokassets.sources.reader import MAX_FIELDS, PieceReader
+
+if TYPE_CHECKING:
+    from tokassets.sources.values import FieldBlock
+
+BLOCK_ROWS = 1 << 16
+_ROWS_THAT_NAME_FIELDS = 1024  # are looked at for the fields that a row has instead
+_PARSING = ("encoding", "rows", "quoting", "columns")  # the settings that decide what a row is
+
+
+@dataclass(frozen=True)
+class FieldValues(ShardAnnotation):
+    """One field of every row of a piece, as the column `value` of `FieldBlock.to_column`.
+
+    A table's metadata says how many of its rows lack the field, and which fields those have.
+    """
+
+    name = "field"
+    reads_source = True
+    field: str
+
+    @property
+    def label(self) -> str:
+        return self.field
+
+    def identity(self, subject: AnnotatedShard) -> Any:
+        corpus, piece = subject.corpus, subject.piece
+        parsing = {name: getattr(corpus.source, name) for name in _PARSING}
+        if SOURCE_FORMATS[piece.format].finds_header:
+            parsing["header"] = corpus.wanted
+        folders = replace(corpus, fields=(self.field,)).partition(piece)
+        in_folder = folders.get(self.field, folders.get(self.field.partition(".")[0]))
+        return [piece.identity, parsing, self.field, in_folder]
+
+    def compute(self, subject: AnnotatedShard) -> Iterator[ArrowTable]:
+        return (table for _, table in _field_tables([self.field], subject))
+
+    @classmethod
+    def compute_together(
+        cls, annotations: Sequence[Self], subject: AnnotatedShard
+    ) -> Iterator[tuple[int, ArrowTable]]:
+        """Read a piece once, unless the fields that are asked for could change how it is read."""
+        formats = {SOURCE_FORMATS[piece.format] for piece, _ in subject.parts}
+        if any(format.is_columnar or format.finds_header for format in formats):
+            return super().compute_together(annotations, subject)
+        return _field_tables([annotation.field for annotation in annotations], subject)
+
+
+def _field_tables(fields: list[str], subject: AnnotatedShard) -> Iterator[tuple[int, ArrowTable]]:
+    from tokassets.sources.values import FieldBlock  # it needs Arrow
+
+    records, first = subject.records(fields), 0
+    while True:
+        columns: list[list[Any]] = [[] for _ in fields]
+        others: list[set[str]] = [set() for _ in fields]
+        for row, (reader, record) in enumerate(islice(records, BLOCK_ROWS), first):
+            for field, column, names in zip(fields, columns, others, strict=True):
+                column.append(value := _value_in(reader, record, field))
+                if value is MISSING and row < _ROWS_THAT_NAME_FIELDS:
+                    names.update(reader.field_names(record))
+        if not (count := len(columns[0])):
+            return
+        rows = np.arange(first, first + count, dtype=np.uint32)
+        for place, (column, names) in enumerate(zip(columns, others, strict=True)):
+            lacking = [sum(value is MISSING for value in column), sorted(names)[:MAX_FIELDS]]
+            metadata = {"lacking": orjson.dumps(lacking)}
+            yield place, table_from(metadata, row=rows, value=FieldBlock.of(column).to_column())
+        first += count
+
+
+def _value_in(reader: PieceReader, record: Any, field: str) -> Any:
+    """Return a row's value, or a `BadRow` where a document has one that cannot be read."""
+    if not isinstance(record, dict):
+        # Of a columnar file only this field was read. Any other row gave no document either.
+        return record if reader.format.is_columnar else None
+    value = look_up(record, field)
+    if type(value) in (int, float) or value is MISSING:
+        return value
+    try:
+        return cleaned(value, reader.notes)
+    except BadRow as bad:
+        return bad
+
+
+def lacking_in(table: ArrowTable) -> tuple[int, list[str]]:
+    """Return how many rows of a field's table lack it, and the fields that those have."""
+    count, others = orjson.loads(table.schema.metadata[b"lacking"])
+    return count, others
+
+
+def block_of(table: ArrowTable, rows: Integers) -> tuple["FieldBlock", Integers]:
+    """Return a field's table as a block, with the places there of some rows of the piece."""
+    from tokassets.sources.values import FieldBlock
+
+    return FieldBlock.from_column(table["value"].chunk(0)), rows - table["row"][0].as_py()
+
+
+@dataclass(frozen=True)
+class PromptHashes(ShardAnnotation):
+    """The XXH3-128 of each row's prompt, in the columns `high` and `low`."""
+
+    name = "prompt"
+    reads_source = True
+
+    def identity(self, subject: AnnotatedShard) -> Any:
+        return [*corrected_identities(subject.corpus, [subject.piece]), subject.corpus.reading()]
+
+    def compute(self, subject: AnnotatedShard) -> Iterator[ArrowTable]:
+        prompt_of, first = subject.corpus.kind.prompt, 0
+        prompts = (
+            "" if document is None else prompt_of(document) for document in subject.documents()
+        )
+        digests = (xxh3_128_digest(prompt.strip().encode()) for prompt in prompts)
+        while block := list(islice(digests, BLOCK_ROWS)):
+            yield hash_table(np.arange(first, first + len(block)), b"".join(block))
+            first += len(block)

@@ -1,0 +1,111 @@
+"""The files of four trainers as sources. `tokassets.layouts` describes their bytes."""
+
+from functools import lru_cache
+from typing import IO
+
+from tokassets.core.errors import BadFile
+from tokassets.layouts import llmc, megatron, nanotron, olmo
+from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, range_by_ends
+from tokassets.rows.spans import Integers
+from tokassets.sources import storage
+from tokassets.sources.formats.token_files import INDEX_BLOCK_BYTES, NUMPY_MAGIC, TokenFormat
+
+
+class MegatronFiles(TokenFormat):
+    name = "megatron"
+    suffix = ".bin"
+
+    def companions(self, location: str) -> list[str]:
+        return [megatron.index_of(location)]
+
+    def is_format_of(self, location: str, head: bytes) -> bool:
+        return storage.exists(megatron.index_of(location))
+
+    def read_range(self, location: str, wanted: ByteRange, head: bytes, size: int) -> StoredRange:
+        with _open_index(index := megatron.index_of(location)) as file:
+            return megatron.read_range(file, wanted, size, _file_name(index))
+
+
+class OlmoFiles(TokenFormat):
+    name = "olmo"
+    suffix = ".npy"
+    settings = ("dtype", "labels")
+    states_dtype = False
+
+    def mask_of(self, location: str) -> str | None:
+        return olmo.mask_of(location)
+
+    def companions(self, location: str) -> list[str]:
+        return [*filter(None, [olmo.index_of(location), olmo.mask_of(location)])]
+
+    def is_format_of(self, location: str, head: bytes) -> bool:
+        return not head.startswith(NUMPY_MAGIC)
+
+    def read_range(self, location: str, wanted: ByteRange, head: bytes, size: int) -> StoredRange:
+        if not storage.exists(index := olmo.index_of(location)):
+            return StoredRange(wanted[0], size if wanted[1] is None else wanted[1], size, None)
+        ends, name = _olmo_ends(index, storage.present_version(index)), _file_name(index)
+        return range_by_ends(lambda a, b: ends[a:b], len(ends), wanted, size, name, olmo.ID_WIDTHS)
+
+
+class NanotronFiles(TokenFormat):
+    name = "nanotron"
+    suffix = ".ds"
+    settings = ("labels",)
+    states_dtype = False
+
+    def mask_of(self, location: str) -> str:
+        return nanotron.mask_of(location)
+
+    def companions(self, location: str) -> list[str]:
+        return [of(location) for of in (nanotron.index_of, nanotron.mask_of, nanotron.metadata_of)]
+
+    def is_format_of(self, location: str, head: bytes) -> bool:
+        return storage.exists(nanotron.index_of(location))
+
+    def stated_tokenizer(self, location: str) -> str | None:
+        return self._metadata(location)[0]
+
+    def read_range(self, location: str, wanted: ByteRange, head: bytes, size: int) -> StoredRange:
+        with _open_index(index := nanotron.index_of(location)) as file:
+            _, widths = self._metadata(location)
+            return nanotron.read_range(file, wanted, size, _file_name(index), widths)
+
+    def _metadata(self, location: str) -> tuple[str | None, tuple[int, ...]]:
+        if not storage.exists(nanotron.metadata_of(location)):
+            return None, nanotron.ID_WIDTHS
+        with storage.open_stored(nanotron.metadata_of(location), seek=False) as file:
+            return nanotron.read_metadata(file.read(INDEX_BLOCK_BYTES))
+
+
+class LlmcFiles(TokenFormat):
+    name = "llmc"
+    suffix = ".bin"
+    begins_with_delimiter = True
+
+    def is_format_of(self, location: str, head: bytes) -> bool:
+        return llmc.has_magic(head)
+
+    def read_range(self, location: str, wanted: ByteRange, head: bytes, size: int) -> StoredRange:
+        start, stop = max(wanted[0], llmc.HEADER_BYTES), size if wanted[1] is None else wanted[1]
+        return StoredRange(start, stop, size, llmc.dtype_of(head, size))
+
+
+def _file_name(location: str) -> str:
+    return location.rpartition("/")[2]
+
+
+def _open_index(index: str) -> IO[bytes]:
+    if not storage.exists(index):
+        raise BadFile(f"its index {_file_name(index)} is missing. Copy it too, or mend `format:`")
+    return storage.open_stored(index, block_bytes=INDEX_BLOCK_BYTES)
+
+
+@lru_cache(maxsize=1)
+def _olmo_ends(index: str, version: str) -> Integers:
+    """Read a whole index. It cannot be entered in the middle, so it is kept for the next piece."""
+    try:
+        with storage.open_stored(index, seek=False) as file:
+            return olmo.read_ends(file)
+    except ValueError as error:
+        raise BadFile(f"{_file_name(index)} is cut short or damaged ({error}). {CUT}") from None
