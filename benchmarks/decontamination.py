@@ -145,9 +145,9 @@ class Bench:
 
     def build(self, recipe, key, inline=False):
         """Below Dagster. Gives the graph, and this process's CPU seconds for that asset alone."""
-        from tokassets.core.pool import InlinePool
-        from tokassets.engine.graph import Graph
-        from tokassets.engine.runner import Runner
+        from tokassets.compute.pool import InlinePool
+        from tokassets.recipe.graph import Graph
+        from tokassets.recipe.runner import Runner
 
         (self.work / "tokassets.yaml").write_text(json.dumps(recipe))
         graph = Graph(self.work)
@@ -162,8 +162,8 @@ class Bench:
 
     def scan(self, recipe):
         """The rows dropped of each source, the tokens scanned, and the CPU seconds that it took."""
-        from tokassets.core.shard_file import shard_name
-        from tokassets.overlaps.manifest import OverlapsManifest
+        from tokassets.decontamination.manifest import OverlapsManifest
+        from tokassets.store.shard_file import shard_name
 
         store = self.store
         for name in store.children("overlaps"):  # so that nothing is reused
@@ -178,7 +178,7 @@ class Bench:
 
     @cached_property
     def store(self):
-        from tokassets.core.store import Store
+        from tokassets.store.files import Store
 
         return Store(str(self.work / "store"))
 
@@ -247,8 +247,8 @@ def usage():
 
 def memory(bench):
     """Items of 40 words, drawn as often as the corpus has them."""
-    from tokassets.core.pool import LocalPool
-    from tokassets.engine.runner import Runner
+    from tokassets.compute.pool import LocalPool
+    from tokassets.recipe.runner import Runner
 
     if not (file := bench.work / "million.jsonl").exists():
         words = re.findall("[A-Za-z]+", (bench.work / "sample.jsonl").read_text("utf-8"))

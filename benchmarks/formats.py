@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from tokassets.engine.graph import Graph
-from tokassets.engine.runner import Runner
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
 
 EXPORTS = {
     "megatron": {"format": "megatron"},

@@ -24,10 +24,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokassets.core.shard_file import Shard
-from tokassets.engine.graph import Graph
-from tokassets.engine.runner import Runner
 from tokassets.layouts.megatron import encode_index
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
+from tokassets.store.shard_file import Shard
 from tokassets.tokenizers.frozen import Frozen, vocabulary
 
 

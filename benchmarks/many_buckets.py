@@ -21,15 +21,15 @@ import orjson
 from mixing_scale import WEIGHTS, measure, write_pool
 from tokassets.shards.columns import ColumnLink, ColumnWriter
 
-from tokassets.core.pool import LocalPool, usable_cores
-from tokassets.core.randomness import derive_seed
-from tokassets.core.store import Store
+from tokassets.base.randomness import derive_seed
+from tokassets.compute.pool import LocalPool, usable_cores
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
-from tokassets.rows.gather import Framing
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.gather import Framing
+from tokassets.reading.stream import ShardEntry
 from tokassets.sources.lists import NamedFile
+from tokassets.store.files import Store
 
 TOPICS, BANDS = [f"topic{n}" for n in range(24)], range(20)
 POOLED = {"sources": list(WEIGHTS), "passes": 1}

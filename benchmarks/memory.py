@@ -18,8 +18,7 @@ from functools import partial
 
 from mixing_scale import inputs_of, peaks, write_pool
 
-from tokassets.core.pool import InlinePool, LocalPool, Pool
-from tokassets.core.store import Store
+from tokassets.compute.pool import InlinePool, LocalPool, Pool
 from tokassets.exports.folder import ExportJob, write_part
 from tokassets.exports.format import Part
 from tokassets.exports.formats.megatron import Megatron
@@ -28,8 +27,9 @@ from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.mix import build_mixture
 from tokassets.packings.manifest import Packing, ResolvedPacking
 from tokassets.packings.planner import build_packing
-from tokassets.rows.dataset import Dataset
-from tokassets.rows.stream import IndexManifest
+from tokassets.reading.dataset import Dataset
+from tokassets.reading.stream import IndexManifest
+from tokassets.store.files import Store
 
 PACKINGS = {
     "concat": {"method": "concat"},

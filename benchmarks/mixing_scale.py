@@ -20,16 +20,16 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from tokassets.core.manifest import fingerprint
-from tokassets.core.pool import LocalPool, usable_cores
-from tokassets.core.randomness import derive_seed, random_keys
-from tokassets.core.shard_file import ENTRY, Footer, writing_shard
-from tokassets.core.store import Store
+from tokassets.base.randomness import derive_seed, random_keys
+from tokassets.compute.pool import LocalPool, usable_cores
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
-from tokassets.rows.gather import Framing
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.gather import Framing
+from tokassets.reading.stream import ShardEntry
+from tokassets.store.files import Store
+from tokassets.store.manifest import fingerprint
+from tokassets.store.shard_file import ENTRY, Footer, writing_shard
 
 WEIGHTS = {"web": 25, "edu": 20, "chinese": 25, "code": 15, "maths": 10, "science": 3, "qa": 2}
 VARIANTS = {"plain": {}, "dedup+holdout": {"dedup": True, "holdout": 8192 * 16}}

@@ -19,12 +19,12 @@ from unittest.mock import patch
 import numpy as np
 from memory import mix, pack
 
-from tokassets.core.pool import InlinePool
-from tokassets.core.store import Store
-from tokassets.rows.ahead import DatasetRow
-from tokassets.rows.dataset import Dataset
-from tokassets.rows.spans import SPAN
-from tokassets.rows.stream import IndexManifest
+from tokassets.compute.pool import InlinePool
+from tokassets.reading.ahead import DatasetRow
+from tokassets.reading.dataset import Dataset
+from tokassets.reading.spans import SPAN
+from tokassets.reading.stream import IndexManifest
+from tokassets.store.files import Store
 from tokassets_tests.servers.s3 import serve_s3
 
 STRETCHES = (3, 64)

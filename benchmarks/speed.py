@@ -29,7 +29,7 @@ import pyarrow.ipc
 import xxhash
 
 import tokassets
-from tokassets.core.pool import usable_cores
+from tokassets.compute.pool import usable_cores
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

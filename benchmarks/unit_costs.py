@@ -11,9 +11,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tokassets.core.pool import STARTED, InlinePool
-from tokassets.engine.runner import Runner
+from tokassets.compute.pool import STARTED, InlinePool
 from tokassets.mixtures import stage
+from tokassets.recipe.runner import Runner
 from tokassets_tests.kit import SHORTEST, Project, make_template
 
 METHODS = ("concat", "stratified", "whole")

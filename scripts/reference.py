@@ -11,10 +11,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tokassets.core.settings import Settings, groups_in
-from tokassets.engine.graph import Recipe
+from tokassets.base.settings import Settings, groups_in
 from tokassets.exports.format import FORMATS, Export
 from tokassets.mixtures.settings import filter_settings_type
+from tokassets.recipe.graph import Recipe
 
 PAGE, SCHEMA = "recipe.md", "recipe.schema.json"
 _TABLES_START = "<!-- The rest is written by `python scripts/reference.py docs`. -->\n"

@@ -6,17 +6,17 @@ The names in `__all__` are the public Python interface. Each is imported on firs
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokassets.core.errors import TokassetsError
-from tokassets.core.version import VERSION
+from tokassets.base.errors import TokassetsError
+from tokassets.base.version import VERSION
 
 if TYPE_CHECKING:
     from tokassets.assets.component import RecipeComponent
     from tokassets.assets.definitions import build_definitions
     from tokassets.assets.resource import RecipeResource
-    from tokassets.engine.api import build, path
-    from tokassets.engine.graph import open_dataset
     from tokassets.models.batches import collate, trainer_data
     from tokassets.packings.bins.packer import pack_lengths
+    from tokassets.recipe.api import build, path
+    from tokassets.recipe.graph import open_dataset
 
 __version__ = VERSION
 __all__ = [
@@ -36,12 +36,12 @@ __all__ = [
 _HOMES = {
     "RecipeComponent": "tokassets.assets.component",
     "RecipeResource": "tokassets.assets.resource",
-    "build": "tokassets.engine.api",
-    "path": "tokassets.engine.api",
+    "build": "tokassets.recipe.api",
+    "path": "tokassets.recipe.api",
     "build_definitions": "tokassets.assets.definitions",
     "collate": "tokassets.models.batches",
     "trainer_data": "tokassets.models.batches",
-    "open_dataset": "tokassets.engine.graph",
+    "open_dataset": "tokassets.recipe.graph",
     "pack_lengths": "tokassets.packings.bins.packer",
 }
 

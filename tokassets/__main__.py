@@ -1,3 +1,3 @@
-from tokassets.cli.app import main
+from tokassets.commands.app import main
 
 main()

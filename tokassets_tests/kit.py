@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tokassets.core.pool import InlinePool
-from tokassets.engine.graph import Graph
-from tokassets.engine.runner import Runner
+from tokassets.compute.pool import InlinePool
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
 
 BOS, EOS, PAD, TURN = 256, 257, 258, 259
 CHAT_TEMPLATE = (
@@ -166,7 +166,7 @@ class Project:
         """A command in this process, which is quicker. Its stdout; errors are raised."""
         from typer.testing import CliRunner
 
-        from tokassets.cli.app import app
+        from tokassets.commands.app import app
 
         words = [*map(str, arguments), "--recipe", str(self.recipe)]
         return CliRunner().invoke(app, words, catch_exceptions=False).stdout

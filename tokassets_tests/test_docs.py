@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from scripts import reference
 from tokassets import demo
-from tokassets.engine.graph import Graph
+from tokassets.recipe.graph import Graph
 from tokassets_tests.kit import Project, read_megatron
 
 ROOT = Path(__file__).parent.parent

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from tokassets.engine.graph import Graph
+from tokassets.recipe.graph import Graph
 from tokassets_tests.kit import EOS, chat, read_megatron, texts
 from tokassets_tests.mixtures.pools import apportion
 

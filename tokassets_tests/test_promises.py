@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount
+from tokassets.base.errors import DataError
+from tokassets.store.manifest import Amount
 from tokassets_tests.kit import (
     EOS,
     SHORTEST,

@@ -6,9 +6,9 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import tokassets
-from tokassets.core.manifest import OBJECT_KINDS
-from tokassets.engine.graph import KINDS
 from tokassets.exports.format import FORMATS
+from tokassets.recipe.graph import KINDS
+from tokassets.store.manifest import OBJECT_KINDS
 
 ROOT = Path(tokassets.__file__).parent
 TREES = {

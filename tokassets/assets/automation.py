@@ -13,11 +13,11 @@ from tokassets.assets.instance import launch, open_instance
 from tokassets.assets.names import Namespace
 from tokassets.assets.records import Recorded
 from tokassets.assets.resource import RecipeResource, graph_of, runner_of
-from tokassets.core.errors import RecipeError, TokassetsError, explaining_storage
-from tokassets.core.leases import leases
-from tokassets.core.printable import message_of, spelled
-from tokassets.engine.freshness import freshness
-from tokassets.engine.graph import Graph
+from tokassets.base.errors import RecipeError, TokassetsError, explaining_storage
+from tokassets.base.printable import message_of
+from tokassets.recipe.freshness import freshness
+from tokassets.recipe.graph import Graph
+from tokassets.store.leases import leases
 
 T = TypeVar("T")
 Decision = dg.RunRequest | dg.SkipReason
@@ -146,7 +146,7 @@ def _decide(
         return dg.SkipReason(waiting if due else "Everything is fresh.")
     first = next((key for key in ready if key in stale), ready[0])
     why = next(iter(states[first].reasons), "it is not recorded on this instance")
-    reason = spelled(graph.redact(f"{first}: {why}"))[:_REASON_CHARACTERS]
+    reason = names.shown(f"{first}: {why}")[:_REASON_CHARACTERS]
     return dg.RunRequest(
         asset_selection=[names.keys[key] for key in ready],
         tags=names.range_tags(ready) | names.own_tag | {"tokassets/reason": reason},

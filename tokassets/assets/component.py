@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 
 from tokassets.assets.definitions import build_definitions
 from tokassets.assets.resource import RecipeResource
-from tokassets.core.settings import locate
+from tokassets.base.settings import locate
 from tokassets.demo import recipe_text
-from tokassets.engine.recipe_file import DEFAULT_RECIPE, find_recipe
+from tokassets.recipe.recipe_file import DEFAULT_RECIPE, find_recipe
 
 
 class ScaffoldOptions(BaseModel):

@@ -15,7 +15,7 @@ from tokassets.assets.names import Namespace
 from tokassets.assets.resource import RecipeResource, graph_of
 from tokassets.assets.status import define_status_sensor
 from tokassets.assets.steps import define_asset
-from tokassets.engine.recipe_file import find_recipe
+from tokassets.recipe.recipe_file import find_recipe
 
 
 def build_definitions(

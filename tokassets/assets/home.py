@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
-from tokassets.core.refs import SITE_FILE
+from tokassets.store.refs import SITE_FILE
 
-_FIRST_SETTINGS = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"  # of the first release
-# Otherwise a run prints each of its events, which the UI shows anyway.
-_SETTINGS = _FIRST_SETTINGS + b"python_logs:\n  python_log_level: INFO\n"
+# The level of logs keeps a run from printing each of its events, which the UI shows anyway.
+_SETTINGS = (
+    b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+    b"python_logs:\n  python_log_level: INFO\n"
+)
 
 
 def dagster_home(recipe: Path) -> Path:
@@ -15,16 +17,12 @@ def dagster_home(recipe: Path) -> Path:
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     home = Path(os.environ.get("DAGSTER_HOME") or recipe.parent / ".tokassets").expanduser()
     home.mkdir(parents=True, exist_ok=True)
-    if set(os.listdir(home)) <= {Path(SITE_FILE).name} or _settings(home) == _FIRST_SETTINGS:
+    if set(os.listdir(home)) <= {Path(SITE_FILE).name}:
         (home / "dagster.yaml").write_bytes(_SETTINGS)
     return home.absolute()
 
 
 def is_ours(home: Path) -> bool:
     """Whether tokassets made that instance, and nobody has configured it since."""
-    return _settings(home) == _SETTINGS
-
-
-def _settings(home: Path) -> bytes | None:
     file = home / "dagster.yaml"
-    return file.read_bytes() if file.is_file() else None
+    return file.is_file() and file.read_bytes() == _SETTINGS

@@ -1,21 +1,17 @@
 """A Dagster run in this process of only what is due, and the instance that it is recorded on."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import dagster as dg
-import sqlalchemy
-from dagster._core.storage.event_log.sqlite.sqlite_event_log import SqliteEventLogStorage
 
 from tokassets.assets.home import is_ours
 from tokassets.assets.names import Namespace
 from tokassets.assets.records import Recorded
 from tokassets.assets.steps import define_asset
-from tokassets.engine.runner import Runner
+from tokassets.recipe.runner import Runner
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 # Capturing the output would hide the terminal from the progress bar, and start helper processes
@@ -24,53 +20,16 @@ _NO_CAPTURE = {
     "module": "dagster._core.storage.noop_compute_log_manager",
     "class": "NoOpComputeLogManager",
 }
-_LOCK_SECONDS = 60
-
-
-class KeptEventLog(SqliteEventLogStorage):
-    """Dagster's SQLite event log, in the same files, with connections that are kept open.
-
-    Dagster's own makes an engine and syncs the disk several times for each event. This rests on its
-    internals, so it serves only the instance that tokassets makes.
-    """
-
-    @classmethod
-    def from_config_value(cls, inst_data: Any, config_value: Any) -> Self:
-        return cls(inst_data=inst_data, **config_value)
-
-    @cached_property
-    def _engines(self) -> dict[str, sqlalchemy.Engine]:
-        return {}
-
-    @contextmanager
-    def _connect(self, shard: str) -> Iterator[sqlalchemy.Connection]:
-        with self._db_lock:
-            if shard not in self._engines:
-                address, options = self.conn_string_for_shard(shard), {"timeout": _LOCK_SECONDS}
-                engine = self._engines[shard] = sqlalchemy.create_engine(
-                    address, connect_args=options
-                )
-                # With a write-ahead log, a power cut can then lose the last events and no more.
-                sqlalchemy.event.listen(
-                    engine, "connect", lambda opened, _: opened.execute("PRAGMA synchronous=NORMAL")
-                )
-                self._initdb(engine)
-            with self._engines[shard].begin() as connection:
-                yield connection
-
-    def dispose(self) -> None:
-        super().dispose()
-        while self._engines:
-            self._engines.popitem()[1].dispose()
+_TUNED_FOR = "1.13."  # any other release of Dagster keeps its own event log
 
 
 def open_instance(home: Path) -> dg.DagsterInstance:
     """A lasting instance, which obeys the folder's `dagster.yaml`."""
     overrides: dict[str, Any] = {"compute_logs": _NO_CAPTURE}
-    if is_ours(home):
+    if is_ours(home) and dg.__version__.startswith(_TUNED_FOR):
         config = {"base_dir": str(home / "history" / "runs")}
         overrides["event_log_storage"] = {
-            "module": __name__,
+            "module": "tokassets.assets.event_log",
             "class": "KeptEventLog",
             "config": config,
         }

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import dagster as dg
 
-from tokassets.core.manifest import fingerprint
-from tokassets.engine.graph import Graph
+from tokassets.base.printable import spelled
+from tokassets.recipe.graph import Graph
+from tokassets.store.manifest import fingerprint
 
 UP_TO_DATE = "up_to_date"
 RECIPE_TAG = "tokassets/recipe"
@@ -24,6 +25,10 @@ class Namespace:
 
     def name(self, name: str) -> str:
         return "_".join([*self.prefix, name]).replace("-", "_")
+
+    def shown(self, text: str) -> str:
+        """Return a line as Dagster may keep it: with no secret, and no control character."""
+        return spelled(self.graph.redact(text))
 
     def check(self, key: str) -> dg.AssetCheckKey:
         return dg.AssetCheckKey(self.keys[key], UP_TO_DATE)

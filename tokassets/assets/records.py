@@ -1,15 +1,15 @@
 """What an instance has recorded of the assets, and the events that record a build."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import dagster as dg
 
 from tokassets.assets.names import UP_TO_DATE, Namespace
-from tokassets.core.outcome import Outcome
-from tokassets.core.pages import Markdown, Metadata, Schema, Table
-from tokassets.core.printable import spelled
-from tokassets.core.stage import AnyStage, Context
+from tokassets.base.printable import spelled
+from tokassets.recipe.outcome import Outcome
+from tokassets.recipe.pages import Markdown, Metadata, Schema, Table
+from tokassets.recipe.stage import AnyStage, Context
 
 BUILD_TAG = "tokassets/build"  # the fingerprint, even of a build that lacks other partitions
 WHOLE_TAG = "tokassets/partitions"  # how many there are, once all are recorded with that build
@@ -23,8 +23,7 @@ class Recorded:
         self._names, keys = names, list(keys)
         assets = instance.get_asset_records([names.keys[key] for key in keys]) if keys else []
         self._entries = {record.asset_entry.asset_key: record.asset_entry for record in assets}
-        latest = instance.event_log_storage.get_latest_asset_check_execution_by_key
-        self._checks = latest([names.check(key) for key in keys]) if keys else {}
+        self._instance = instance
 
     def last(self, key: str) -> dg.EventLogRecord | None:
         entry = self._entries.get(self._names.keys[key])
@@ -51,7 +50,8 @@ class Recorded:
 
     def verdict(self, key: str) -> dg.AssetCheckEvaluation | None:
         """None unless the UI shows one: an earlier verdict is not of the last materialization."""
-        record, last = self._checks.get(self._names.check(key)), self.last(key)
+        record = self._instance.get_latest_asset_check_evaluation_record(self._names.check(key))
+        last = self.last(key)
         if record is None or not isinstance(record.evaluation, dg.AssetCheckEvaluation):
             return None
         is_before = (
@@ -74,10 +74,10 @@ def verdict_on(
     """`up_to_date`, in the words of `tokassets status`."""
     said = "; ".join(reason.rstrip(".") for reason in reasons[:_MOST_REASONS])
     said += f"; and {len(reasons) - _MOST_REASONS:,} more" * (len(reasons) > _MOST_REASONS)
-    description = spelled(names.graph.redact(f"{state}: {said}." if said else f"{state}."))
+    description = names.shown(f"{state}: {said}." if said else f"{state}.")
     metadata = {"state": state}
     if reasons:
-        metadata["why"] = spelled(names.graph.redact(said))
+        metadata["why"] = names.shown(said)
         metadata["remedy"] = f"Launch the job {names.update_job}, which builds only what is due."
     return dg.AssetCheckEvaluation(
         asset_key=names.keys[key],
@@ -93,28 +93,32 @@ def verdict_on(
 def metadata_by_partition(
     stage: AnyStage, context: Context, outcome: Outcome[Any], partitions: list[int]
 ) -> dict[int, Metadata]:
-    """Totals first. Tables, plots and samples go only with the last, which the UI shows.
+    """Return each partition's metadata. All have the totals, tables, plots and samples, since the
+    UI shows whichever Dagster records last.
 
-    The shares of a complete `outcome` must cover every partition.
+    The tallies of a complete `outcome` must cover every partition.
     """
-    redact, manifest = stage.project.redact, outcome.manifest
+    manifest = outcome.manifest
+
+    def shown(text: str) -> str:
+        return spelled(stage.project.redact(text))
+
     totals: Metadata = {"state": "waiting for the other partitions"}
     details: Metadata = {}
     if outcome.is_complete:
         details = stage.metadata(context, manifest)
-        path = dg.MetadataValue.path(spelled(redact(stage.location(manifest.folder))))
+        path = dg.MetadataValue.path(shown(stage.location(manifest.folder)))
         totals = stage.totals(outcome) | {"path": path, "fingerprint": manifest.fingerprint}
-        totals |= {name: redact(fact) for name, fact in outcome.facts.items() if fact}
+        totals |= {name: fact for name, fact in outcome.facts.items() if fact}
         totals |= {
             name: details.pop(name) for name in ("dagster/row_count", "dropped") if name in details
         }
     if warnings := outcome.warnings:
         details = {"warnings": warnings} | details
-    shared = _for_dagster(totals | {"seconds": round(outcome.seconds, 3)})
+    shared = _for_dagster(totals | {"seconds": round(outcome.seconds, 3)} | details, shown)
     return {
         partition: shared
-        | _for_dagster(details if partition == partitions[-1] else {})
-        | _for_dagster(stage.partition_metadata(outcome.tallies[partition]))
+        | _for_dagster(stage.partition_metadata(outcome.tallies[partition]), shown)
         for partition in partitions
     }
 
@@ -133,26 +137,29 @@ def materializations(
     ]
 
 
-def _for_dagster(metadata: Metadata) -> Metadata:
+def _for_dagster(metadata: Metadata, shown: Callable[[str], str]) -> Metadata:
     def convert(value: Any) -> Any:
         match value:
             case Table(rows):
                 schema = dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
-                return dg.MetadataValue.table([*map(dg.TableRecord, _spelled(rows))], schema)
+                return dg.MetadataValue.table(
+                    [*map(dg.TableRecord, _with_texts(rows, shown))], schema
+                )
             case Markdown(text):
                 return dg.MetadataValue.md(text)
             case Schema(types):
                 return dg.TableSchema([dg.TableColumn(*column) for column in types.items()])
             case dict() | list():
-                return dg.MetadataValue.json(_spelled(value))
-        return _spelled(value)
+                return dg.MetadataValue.json(_with_texts(value, shown))
+        return _with_texts(value, shown)
 
     return {name: convert(value) for name, value in metadata.items() if value is not None}
 
 
-def _spelled(value: Any) -> Any:
+def _with_texts(value: Any, shown: Callable[[str], str]) -> Any:
+    """Return a JSON value with `shown` applied to each text in it."""
     if isinstance(value, dict):
-        return {_spelled(key): _spelled(item) for key, item in value.items()}
+        return {_with_texts(key, shown): _with_texts(item, shown) for key, item in value.items()}
     if isinstance(value, list):
-        return [_spelled(item) for item in value]
-    return spelled(value) if isinstance(value, str) else value
+        return [_with_texts(item, shown) for item in value]
+    return shown(value) if isinstance(value, str) else value

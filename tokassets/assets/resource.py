@@ -7,8 +7,8 @@ from typing import Any, Self
 import dagster as dg
 from pydantic import Field, PrivateAttr
 
-from tokassets.engine.graph import Graph
-from tokassets.engine.runner import Runner
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
 
 
 class RecipeResource(dg.ConfigurableResource["RecipeResource"]):

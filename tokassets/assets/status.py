@@ -23,14 +23,14 @@ from tokassets.assets.records import (
     whole_tags,
 )
 from tokassets.assets.resource import RecipeResource, graph_of
-from tokassets.core.errors import TokassetsError
-from tokassets.core.manifest import fingerprint
-from tokassets.core.outcome import Made
-from tokassets.core.pool import InlinePool
-from tokassets.core.stage import Context
-from tokassets.engine.freshness import Freshness, freshness, outcome_of, reusable
-from tokassets.engine.graph import Graph
+from tokassets.base.errors import TokassetsError
+from tokassets.compute.pool import InlinePool
+from tokassets.recipe.freshness import Freshness, freshness, outcome_of, reusable
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.outcome import Made
+from tokassets.recipe.stage import Context
 from tokassets.sources.stage import SourceStage
+from tokassets.store.manifest import fingerprint
 
 _SECONDS = 15
 _REST = 3  # times as long as listing took, before the next

@@ -17,11 +17,11 @@ from tokassets.assets.records import (
     whole_tags,
 )
 from tokassets.assets.resource import runner_of
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
-from tokassets.core.outcome import Outcome
-from tokassets.core.printable import message_of, spelled
-from tokassets.core.stage import AnyStage
-from tokassets.engine.runner import CheckError, Runner
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.base.printable import message_of
+from tokassets.recipe.outcome import Outcome
+from tokassets.recipe.runner import CheckError, Runner
+from tokassets.recipe.stage import AnyStage
 
 # The executors under which one runner serves every step, so that their tasks can overlap.
 _ONE_PROCESS = ("in_process", "execute_in_process_executor")
@@ -75,7 +75,7 @@ def define_asset(
             raise failure
         message = message_of(failure, stage.project.redact)
         if isinstance(failure, CheckError):
-            yield from _check_results(stage, failure.problems)
+            yield from _check_results(names, failure.problems)
         if "`tokassets build" in message:
             message += f" In the UI, launch the job {names.update_job}."
         # Raised out here, so that no cause, which might hold a credential, is logged with it.
@@ -95,18 +95,17 @@ def _materialize(
     is_keyed = stage.is_partitioned and (
         context.has_partition_key or context.has_partition_key_range
     )
-    order = _recorded_order(context, names) if is_keyed else every
-    asked = sorted(order)
+    asked = sorted(map(int, context.partition_keys)) if is_keyed else every
     outcome, shown = runner.build(key, asked), set(asked)
     behind: list[int] = []
     if len(asked) < len(every):
         outcome, shown, behind = _catch_up(context.instance, runner, stage, names, asked)
     for warning in outcome.warnings:
-        context.log.warning(spelled(warning))
+        context.log.warning(names.shown(warning))
     fingerprint = outcome.manifest.fingerprint
     is_whole = outcome.is_complete and shown >= set(every)
     tags = whole_tags(names, fingerprint) if is_whole else {BUILD_TAG: fingerprint}
-    metadata = metadata_by_partition(stage, runner.context, outcome, [*behind, *order])
+    metadata = metadata_by_partition(stage, runner.context, outcome, [*behind, *asked])
     others = {partition: metadata.pop(partition) for partition in behind}
     for event in materializations(names, stage, others, {BUILD_TAG: fingerprint}):
         context.log_event(event)
@@ -115,31 +114,24 @@ def _materialize(
     is_judged = outcome.is_complete or stage.follows_partitions
     problems = {check.__name__: None if is_judged else _UNJUDGED for check in stage.checks}
     return dg.MaterializeResult(
-        metadata=None if is_keyed else metadata[order[-1]],
+        metadata=None if is_keyed else metadata[asked[-1]],
         tags=tags,
         data_version=dg.DataVersion(fingerprint) if outcome.is_complete else None,
         check_results=[
             _as_result(_verdict(context.instance, runner, stage, names)),
-            *_check_results(stage, problems),
+            *_check_results(names, problems),
         ],
     )
 
 
-def _recorded_order(context: dg.AssetExecutionContext, names: Namespace) -> list[int]:
-    """The step's partitions as Dagster will record them, which is in the order of a set."""
-    partitions, keys = names.partitions, context.partition_key_range
-    subset = partitions.empty_subset().with_partition_key_range(partitions, keys)
-    return [int(partition) for partition in subset.get_partition_keys()]
-
-
 def _runner(context: dg.AssetExecutionContext, names: Namespace) -> Runner:
     runner = runner_of(getattr(context.resources, names.resource))
-    runner.context.say = context.log.info
+    runner.context.say = lambda line: context.log.info(names.shown(line))
     if not runner.outcomes:
         if problem := names.outdated(runner.graph):
             raise RecipeError(problem)
         if context.job_def.executor_def.name in _ONE_PROCESS:
-            selected = context.job_def.asset_layer.selected_asset_keys
+            selected = context.run.asset_selection or ()
             runner.expect(key for key, asset in names.keys.items() if asset in selected)
     return runner
 
@@ -192,14 +184,14 @@ def _as_result(verdict: dg.AssetCheckEvaluation) -> dg.AssetCheckResult:
     )
 
 
-def _check_results(stage: AnyStage, problems: dict[str, str | None]) -> list[dg.AssetCheckResult]:
+def _check_results(names: Namespace, problems: dict[str, str | None]) -> list[dg.AssetCheckResult]:
     severity = dg.AssetCheckSeverity
     return [
         dg.AssetCheckResult(
             check_name=name,
             passed=not problem,
             severity=severity.WARN if problem == _UNJUDGED else severity.ERROR,
-            description=problem and spelled(stage.project.redact(problem)),
+            description=problem and names.shown(problem),
         )
         for name, problem in problems.items()
     ]

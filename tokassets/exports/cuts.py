@@ -3,9 +3,9 @@
 from functools import partial
 from itertools import pairwise
 
-from tokassets.core.pool import Pool
+from tokassets.compute.pool import Pool
 from tokassets.exports.format import Part
-from tokassets.rows.stream import IndexAddress, Stream
+from tokassets.reading.stream import IndexAddress, Stream
 
 _FEW_CUTS = 16
 

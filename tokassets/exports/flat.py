@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.manifest import FileRecord, record_of
-from tokassets.core.store import write_behind
+from tokassets.base.arrays import Integers
 from tokassets.exports.format import ExportFormat, ExportManifest
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
 from tokassets.packings.manifest import Packing
-from tokassets.rows.spans import Integers
-from tokassets.rows.stream import Column, Stream
+from tokassets.reading.stream import Column, Stream
+from tokassets.store.files import write_behind
+from tokassets.store.manifest import FileRecord, record_of
 
 TAILS_ARE_DROPPED = "# The reader drops what is left of each file after its last whole window."
 _RUN_TOKENS = 1 << 22

@@ -8,13 +8,7 @@ from typing import Any
 
 import orjson
 
-from tokassets.core import manifest as manifests
-from tokassets.core.manifest import Amount, FileRecord, Ledger, Manifest
-from tokassets.core.outcome import Made, Tasks
-from tokassets.core.pool import Pool, Progress
-from tokassets.core.scratch import scratch_folder
-from tokassets.core.shard_file import Shard, damaged_shards, shard_name
-from tokassets.core.store import Store
+from tokassets.compute.pool import Pool, Progress
 from tokassets.exports import croissant
 from tokassets.exports import format as formats
 from tokassets.exports.cuts import cut
@@ -23,9 +17,23 @@ from tokassets.exports.inputs import INPUTS, InputList
 from tokassets.exports.remote_tokens import RelayedTokens, received, relay_tokens
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.span_columns import SPAN_COLUMNS
-from tokassets.rows.gather import Bodies, FileBodies, LocalFile
-from tokassets.rows.spans import Rows, windows
-from tokassets.rows.stream import Columns, IndexAddress, IndexManifest, ShardTable, Stream, ids_in
+from tokassets.reading.gather import Bodies, FileBodies, LocalFile
+from tokassets.reading.spans import Rows, windows
+from tokassets.reading.stream import (
+    Columns,
+    IndexAddress,
+    IndexManifest,
+    ShardTable,
+    Stream,
+    ids_in,
+)
+from tokassets.recipe.outcome import Made, Tasks
+from tokassets.shards.damage import damaged_shards
+from tokassets.store import manifest as manifests
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, FileRecord, Ledger, Manifest
+from tokassets.store.scratch import scratch_folder
+from tokassets.store.shard_file import Shard, shard_name
 from tokassets.tokenizers.frozen import PRETRAINED, TokenizerManifest
 
 _MOST_THREADS = 4  # that gather for one file; more would wait for the one that writes

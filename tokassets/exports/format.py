@@ -10,22 +10,22 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.manifest import Amount, ContentTest, FileRecord
-from tokassets.core.pool import Pool
-from tokassets.core.settings import SettingError, Settings, Text
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.settings import SettingError, Settings, Text
+from tokassets.compute.pool import Pool
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.rules import Faults, wrong_pairs, wrong_rows, wrong_tokens
 from tokassets.packings.manifest import Packing
-from tokassets.rows.pairs import LAYOUTS, Layout
-from tokassets.rows.stream import (
+from tokassets.reading.pairs import LAYOUTS, Layout
+from tokassets.reading.stream import (
     Columns,
     IndexManifest,
     RowsManifest,
     Stream,
     ids_in,
 )
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, ContentTest, FileRecord
 
 FORMATS: dict[str, type["ExportFormat"]] = {}  # by name; defining a subclass enters it
 TOKENIZER_FOLDER = "tokenizer"  # in an export that carries its tokenizer

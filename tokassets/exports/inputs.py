@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Self
 
-from tokassets.core.stage import View
+from tokassets.recipe.stage import View
 from tokassets.sources.stage import SourceDetails
 
 INPUTS = "inputs.json"

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import FileRecord
+from tokassets.base.arrays import Integers, starts_of
+from tokassets.base.errors import DataError
 from tokassets.exports.flat import HashedFile
-from tokassets.rows.spans import Integers, starts_of
+from tokassets.store.manifest import FileRecord
 
 FILE_TOKENS = (1 << 18, 1 << 24)  # about the 64 MiB that both libraries write
 _MOST_BYTES = 2**32 - 1

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import Column, Columns
+from tokassets.base.arrays import starts_of
+from tokassets.reading.stream import Column, Columns
 
 MEDIA_TYPE = "application/x-parquet"
 

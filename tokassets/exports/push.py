@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from tokassets.core.errors import DataError, reason_of, retrying
-from tokassets.core.manifest import MANIFEST, record_of
-from tokassets.core.pool import grouped
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError, reason_of
+from tokassets.base.retries import retrying
+from tokassets.compute.pool import grouped
 from tokassets.exports.format import ExportManifest
+from tokassets.store.files import Store
+from tokassets.store.manifest import MANIFEST, record_of
 
 T = TypeVar("T")
 

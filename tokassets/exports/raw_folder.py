@@ -19,18 +19,18 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount, record_of
-from tokassets.core.pool import Pool, grouped
-from tokassets.core.scratch import scratch_folder
-from tokassets.core.store import Store
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.base.errors import DataError
+from tokassets.compute.disk_arrays import Spill
+from tokassets.compute.pool import Pool, grouped
 from tokassets.exports.folder import ExportFolder, ExportJob, receipt_for, rows_of
 from tokassets.exports.format import ExportManifest, Part, PartWindows, Receipt
 from tokassets.exports.formats.rows import SUMMARY, croissant_split
-from tokassets.rows.disk_arrays import Spill
-from tokassets.rows.relay import Answers, Delivery, Requests, relay
-from tokassets.rows.spans import Integers, Records, starts_of
+from tokassets.reading.relay import Answers, Delivery, Requests, relay
 from tokassets.shards.originals import OriginalPiece, PinnedSources, originals_of, require_whole
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, record_of
+from tokassets.store.scratch import scratch_folder
 
 _GROUP_BYTES = (16 << 20, 256 << 20)  # of the pieces that one task reads: the least and the most
 _WINDOW_BYTES = 8 << 20

@@ -14,16 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from tokassets.core.errors import DamagedError, DataError
-from tokassets.core.pool import Pool, grouped
-from tokassets.core.shard_file import Shard, shard_name
-from tokassets.core.store import Store
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.base.errors import DamagedError, DataError
+from tokassets.compute.disk_arrays import Spill, chunks
+from tokassets.compute.pool import Pool, grouped
 from tokassets.exports.format import Part
-from tokassets.rows import gather
-from tokassets.rows.disk_arrays import Spill, chunks
-from tokassets.rows.relay import Answers, Delivery, Requests, relay
-from tokassets.rows.spans import Integers, Records, Rows, starts_of, sums_before, windows
-from tokassets.rows.stream import ShardEntry, ShardTable
+from tokassets.reading import gather
+from tokassets.reading.relay import Answers, Delivery, Requests, relay
+from tokassets.reading.spans import Rows, sums_before, windows
+from tokassets.reading.stream import ShardEntry, ShardTable
+from tokassets.store.files import Store
+from tokassets.store.shard_file import Shard, shard_name
 
 _GROUP_BYTES = (64 << 20, 4 << 30)  # of shards on a worker's disk: the least and the most
 _WINDOW_TOKENS = 1 << 23

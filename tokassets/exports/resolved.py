@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import Field
 
-from tokassets.core.manifest import Record, fingerprint
-from tokassets.core.settings import as_list
+from tokassets.base.settings import as_list
 from tokassets.mixtures.manifest import ResolvedMixture
 from tokassets.packings.manifest import ResolvedPacking
+from tokassets.store.manifest import Record, fingerprint
 
 
 class TokenizerCredit(Record):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokassets.base.arrays import starts_of
 from tokassets.mixtures.manifest import ResolvedMixture
 from tokassets.packings.manifest import ResolvedPacking
-from tokassets.rows.pairs import LAYOUTS, SIDES
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import IGNORED_LABEL, Column, Columns, ids_in
+from tokassets.reading.pairs import LAYOUTS, SIDES
+from tokassets.reading.stream import IGNORED_LABEL, Column, Columns, ids_in
 
 Faults = dict[str, Any]  # for each rule, which rows break it
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokassets.core.errors import DataError
-from tokassets.sources.folders import some
+from tokassets.base.errors import DataError
+from tokassets.sources.listing.folders import some
 
 _DEEPEST = 16  # Arrow's readers refuse a schema that nests much deeper
 _MOST_FIELDS = 10_000

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokassets.rows.spans import MARKER, PADDING, Rows, starts_of
-from tokassets.rows.stream import Column
+from tokassets.base.arrays import starts_of
+from tokassets.reading.spans import MARKER, PADDING, Rows
+from tokassets.reading.stream import Column
 
 DOCUMENT_LENGTHS = "document_lengths"
 IS_PADDING = "is_padding"

@@ -9,14 +9,8 @@ from typing import Any
 import numpy as np
 
 import tokassets.exports.formats  # noqa: F401  (enters them in FORMATS)
-from tokassets.core.errors import DataError, RecipeError, without_credentials
-from tokassets.core.manifest import fingerprint, read_listed
-from tokassets.core.outcome import StoredUnit, Tasks
-from tokassets.core.pages import Markdown, Metadata, Schema, code, fenced
-from tokassets.core.refs import Ref
-from tokassets.core.settings import SettingError, locate, no_such
-from tokassets.core.stage import AnyStage, Check, Context, ParallelStage, Project, of_kind
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.settings import SettingError, locate, no_such
 from tokassets.exports.folder import ExportFolder, ExportInputs
 from tokassets.exports.format import (
     FORMATS,
@@ -33,10 +27,16 @@ from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
-from tokassets.rows.spans import DOCUMENT
+from tokassets.reading.spans import DOCUMENT
+from tokassets.recipe.outcome import StoredUnit, Tasks
+from tokassets.recipe.pages import Markdown, Metadata, Schema, code, fenced
+from tokassets.recipe.stage import AnyStage, Check, Context, ParallelStage, Project, of_kind
 from tokassets.shards.originals import pinned_sources
 from tokassets.sources.pieces import Origin
 from tokassets.sources.stage import SourceStage
+from tokassets.store.files import Store
+from tokassets.store.manifest import fingerprint, read_listed
+from tokassets.store.refs import Ref
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 
@@ -184,7 +184,7 @@ class ExportStage(
     def usage(self, manifest: ExportManifest) -> list[str]:
         """The lines that point the trainer at this build."""
         root, folder = self.place(manifest.folder)
-        lines = manifest.format.usage(manifest, without_credentials(root.location(folder)))
+        lines = manifest.format.usage(manifest, root.location(folder))
         return [*map(self.project.redact, lines)]
 
     def _inputs(self, context: Context) -> ExportInputs:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 from tokassets.layouts.ranges import CUT
 
 HEADER_BYTES = 1024

@@ -13,11 +13,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.errors import BadFile
-from tokassets.core.manifest import Amount
+from tokassets.base.arrays import starts_of
+from tokassets.base.errors import BadFile
+from tokassets.compute.disk_arrays import chunks, numbers_in
 from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, array_in, starting_in
-from tokassets.rows.disk_arrays import chunks, numbers_in
-from tokassets.rows.spans import starts_of
+from tokassets.store.manifest import Amount
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")

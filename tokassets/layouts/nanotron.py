@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, array_in, range_by_ends
 
 ID_WIDTHS = (2, 4)

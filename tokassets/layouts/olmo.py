@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 import orjson
 
-from tokassets.rows.spans import Integers
+from tokassets.base.arrays import Integers
 
 ID_WIDTHS = (1, 2, 4, 8)
 

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 
 CUT = "Copy it again"  # the remedy for a file that is cut short
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokassets.core.settings import Count, Positive, SettingError, Settings, Text
+from tokassets.base.settings import Count, Positive, SettingError, Settings, Text
 
 
 class After(Settings):

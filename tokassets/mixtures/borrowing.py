@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tokassets.core.manifest import fingerprint, read_listed
-from tokassets.core.store import Store
+from tokassets.base.arrays import Records
 from tokassets.mixtures.manifest import MixtureManifest, MixtureSplit
 from tokassets.mixtures.settings import VALIDATION
-from tokassets.rows.spans import DOCUMENT, Records
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.spans import DOCUMENT
+from tokassets.reading.stream import ShardEntry
+from tokassets.store.files import Store
+from tokassets.store.manifest import fingerprint, read_listed
 
 
 @dataclass

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.annotations import Annotation, AnnotationFile, AnnotationLink, values_at
-from tokassets.core.arrow import to_numpy
-from tokassets.core.pool import Pool, R, grouped
-from tokassets.core.shard_file import Shard
-from tokassets.core.store import Store
-from tokassets.rows.gather import Framing
-from tokassets.rows.spans import DOCUMENT, Integers, Records, starts_of
-from tokassets.rows.stream import ShardEntry
-from tokassets.rows.text_hashes import with_hashes
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.base.arrow import to_numpy
+from tokassets.compute.pool import Pool, R, grouped
+from tokassets.reading.gather import Framing
+from tokassets.reading.spans import DOCUMENT
+from tokassets.reading.stream import ShardEntry
+from tokassets.reading.text_hashes import with_hashes
 from tokassets.shards.annotations import AnnotationLinks
 from tokassets.shards.row_values import FieldValues, block_of
+from tokassets.store.annotations import Annotation, AnnotationFile, AnnotationLink, values_at
+from tokassets.store.files import Store
+from tokassets.store.shard_file import Shard
 
 if TYPE_CHECKING:
     from tokassets.sources.values import FieldBlock

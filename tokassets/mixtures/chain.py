@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from tokassets.core.errors import DataError
-from tokassets.core.settings import SettingError
-from tokassets.core.stage import Resolved, Stage
+from tokassets.base.errors import DataError
+from tokassets.base.settings import SettingError
 from tokassets.mixtures.borrowing import Borrowed, borrow
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.usage import UsageManifest
-from tokassets.rows.gather import Framing
-from tokassets.rows.stage import IndexStage
+from tokassets.reading.gather import Framing
+from tokassets.reading.stage import IndexStage
+from tokassets.recipe.stage import Resolved, Stage
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.stage import SourceStage
 from tokassets.tokenizers.frozen import Frozen

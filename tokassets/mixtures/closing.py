@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.rows.spans import Integers
+from tokassets.base.arrays import Integers
 
 WINDOW = 256  # documents after the cut among which a gap is closed
 BACK_OFFS = (0, 1, 2, 4, 8, 16, 32, 64)  # documents before it that may be given back

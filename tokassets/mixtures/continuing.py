@@ -10,17 +10,17 @@ from functools import partial
 
 import numpy as np
 
-from tokassets.core.manifest import FileRecord, Ledger, read_listed
-from tokassets.core.pool import Pool
-from tokassets.core.randomness import random_keys
-from tokassets.core.store import Store
+from tokassets.base.arrays import Records
+from tokassets.base.randomness import random_keys
+from tokassets.compute.pool import Pool
+from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.job import MixJob, Screened
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.match_keys import are_among, text_keys, without_match_keys
 from tokassets.mixtures.usage import USE, Coverage, UsageManifest
-from tokassets.rows.origins import RowKeys
-from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
-from tokassets.rows.spans import Records
+from tokassets.reading.origins import RowKeys
+from tokassets.store.files import Store
+from tokassets.store.manifest import FileRecord, Ledger, read_listed
 
 
 def shuffle_uses(

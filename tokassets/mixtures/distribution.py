@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tokassets.base.arrays import Integers
 from tokassets.mixtures.candidates import FieldBlocks
 from tokassets.mixtures.manifest import sums_by
-from tokassets.rows.spans import Integers
 
 SHOWN_VALUES = 24
 _COUNTED_VALUES = 1000

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokassets.core.annotations import AnnotationFile, AnnotationLink
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import fingerprint
-from tokassets.core.pages import Markdown, Metadata, Table, code, plotted
-from tokassets.core.printable import spelled
-from tokassets.core.settings import Settings
-from tokassets.core.stage import Context, View
+from tokassets.base.errors import DataError
+from tokassets.base.printable import spelled
+from tokassets.base.settings import Settings
 from tokassets.mixtures.distribution import Distribution, FieldTally, Presence, summary_of
 from tokassets.mixtures.pages import shortened
 from tokassets.mixtures.settings import Mixture
+from tokassets.recipe.pages import Markdown, Metadata, Table, code, plotted
+from tokassets.recipe.stage import Context, View
 from tokassets.shards.annotations import (
     AnnotatedDetails,
     AnnotatedShard,
@@ -29,7 +27,9 @@ from tokassets.shards.annotations import (
 )
 from tokassets.shards.row_values import FieldValues, block_of, lacking_in
 from tokassets.shards.stage import ShardsStage
-from tokassets.sources.folders import some
+from tokassets.sources.listing.folders import some
+from tokassets.store.annotations import AnnotationFile, AnnotationLink
+from tokassets.store.manifest import fingerprint
 
 _MOST_PLOTS = 8
 _PLOTTED_VALUES = 12

@@ -6,16 +6,17 @@ from itertools import groupby
 
 import numpy as np
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount, Ledger
-from tokassets.core.pool import InlinePool, Pool
-from tokassets.core.scratch import GroupedFile, read_records
+from tokassets.base.arrays import Records
+from tokassets.base.errors import DataError
+from tokassets.compute.pool import InlinePool, Pool
+from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.closing import WINDOW, choose
 from tokassets.mixtures.job import MixJob, Screened
 from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous, without_match_keys
 from tokassets.mixtures.settings import VALIDATION, EachBucket
-from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
-from tokassets.rows.spans import Records, amount_of, joined
+from tokassets.reading.spans import amount_of, joined
+from tokassets.store.manifest import Amount, Ledger
+from tokassets.store.scratch import GroupedFile, read_records
 
 
 @dataclass(frozen=True)

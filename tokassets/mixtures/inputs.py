@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from tokassets.core.manifest import fingerprint
-from tokassets.core.stage import Context
 from tokassets.mixtures.borrowing import Borrowed, named_shards
 from tokassets.mixtures.filters.base import Filter
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand, declared_leaves
 from tokassets.mixtures.usage import UsageManifest
-from tokassets.rows.gather import Framing
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.gather import Framing
+from tokassets.reading.stream import ShardEntry
+from tokassets.recipe.stage import Context
 from tokassets.shards.annotations import AnnotationLinks, Wanted, ensure_all, in_tasks
 from tokassets.sources.lists import NamedFile
+from tokassets.store.manifest import fingerprint
 
 # The manifest has these as ids, as content or through the shards, and not as they are written.
 _RESOLVED = "tokenizer buckets sources begin_document end_document exclude after decontaminate"

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokassets.core.manifest import Ledger
-from tokassets.core.scratch import GroupedFile, write_grouped
-from tokassets.core.store import Store
+from tokassets.base.arrays import Integers, Records
 from tokassets.mixtures.candidates import Frames
 from tokassets.mixtures.manifest import sizes_in, sums_by
 from tokassets.mixtures.match_keys import BY_PROMPT, BY_TEXT
 from tokassets.mixtures.routing import Router
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand
-from tokassets.rows.spans import Integers, Records
+from tokassets.store.files import Store
+from tokassets.store.manifest import Ledger
+from tokassets.store.scratch import GroupedFile, write_grouped
 
 
 @dataclass

@@ -11,27 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tokassets.core.manifest import Amount, Record
-from tokassets.core.randomness import derive_seed, random_keys
-from tokassets.core.shard_file import ShardLink
-from tokassets.core.store import Store
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.base.randomness import derive_seed, random_keys
+from tokassets.compute.disk_arrays import DiskArray, ListedArray, chunks, numbers_in, sorted_by
+from tokassets.decontamination.manifest import Checked
 from tokassets.mixtures.settings import VALIDATION, Unit
 from tokassets.mixtures.usage import StageRead
-from tokassets.overlaps.manifest import Checked
-from tokassets.rows.disk_arrays import DiskArray, ListedArray, chunks, numbers_in, sorted_by
-from tokassets.rows.gather import Framing
-from tokassets.rows.spans import (
-    DOCUMENT,
-    SPAN,
-    WINDOW_ROWS,
-    Integers,
-    Records,
-    Rows,
-    as_spans,
-    starts_of,
-    sums_before,
-)
-from tokassets.rows.stream import SHARD_TABLE, IndexManifest, ShardTable, Stream
+from tokassets.reading.gather import Framing
+from tokassets.reading.spans import DOCUMENT, SPAN, WINDOW_ROWS, Rows, as_spans, sums_before
+from tokassets.reading.stream import SHARD_TABLE, IndexManifest, ShardTable, Stream
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, Record
+from tokassets.store.shard_file import ShardLink
 
 
 class BucketShare(Record):

@@ -9,14 +9,15 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.annotations import AnnotationLink, values_at
-from tokassets.core.errors import DataError
-from tokassets.core.store import Store
+from tokassets.base.arrays import Records, starts_of
+from tokassets.base.errors import DataError
 from tokassets.mixtures.candidates import Flags
-from tokassets.rows.spans import DOCUMENT, Records, starts_of
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.spans import DOCUMENT
+from tokassets.reading.stream import ShardEntry
 from tokassets.shards.annotations import AnnotationLinks
 from tokassets.shards.row_values import PromptHashes
+from tokassets.store.annotations import AnnotationLink, values_at
+from tokassets.store.files import Store
 
 MatchKeys = tuple[NDArray[np.uint64], NDArray[np.uint64]]  # the high halves and the low ones
 PromptLinks = Mapping[int, tuple[AnnotationLink, int]]  # by a shard's place, with its first row

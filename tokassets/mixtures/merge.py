@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.manifest import FileRecord, record_of
-from tokassets.core.pool import Pool, grouped
-from tokassets.core.scratch import read_records
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.compute.pool import Pool, grouped
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.selection import SEGMENT, slices_of
-from tokassets.rows.gather import body_slices
-from tokassets.rows.spans import DOCUMENT, Integers, Records, joined, starts_of
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.gather import body_slices
+from tokassets.reading.spans import DOCUMENT, joined
+from tokassets.reading.stream import ShardEntry
+from tokassets.store.manifest import FileRecord, record_of
+from tokassets.store.scratch import read_records
 
 LENGTH_EDGES = np.unique([int(2 ** (quarter / 4)) for quarter in range(4 * 32)])
 _CURVE_POINTS = 100

@@ -7,11 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount
-from tokassets.core.pool import Pool, grouped
-from tokassets.core.scratch import scratch_folder
-from tokassets.core.store import Store, adapter_of
+from tokassets.base.arrays import Records
+from tokassets.base.errors import DataError
+from tokassets.compute.pool import Pool, grouped
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.candidates import Frames, PoolReader
 from tokassets.mixtures.filters.base import FILTERS, DocumentFilter
@@ -23,8 +21,11 @@ from tokassets.mixtures.selection import Tier, segments_of, select, slices_of
 from tokassets.mixtures.supply import Supply, screen
 from tokassets.mixtures.targets import Demand, Reserve, Targets
 from tokassets.mixtures.weights import leaves_of
-from tokassets.rows.spans import Records, amount_of
-from tokassets.rows.stream import SHARD_TABLE, ShardEntry, ShardList
+from tokassets.reading.spans import amount_of
+from tokassets.reading.stream import SHARD_TABLE, ShardEntry, ShardList
+from tokassets.store.files import Store, adapter_of
+from tokassets.store.manifest import Amount
+from tokassets.store.scratch import scratch_folder
 
 CHUNK = 125_000
 LARGEST_CHUNK = 2_000_000

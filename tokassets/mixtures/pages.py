@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.core.pages import Metadata, Table
-from tokassets.core.printable import spelled
+from tokassets.base.printable import spelled
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.usage import StageRead
+from tokassets.recipe.pages import Metadata, Table
 
 NAMED_BUCKETS = 8  # in a description or a legend
 _FURTHEST_BUCKETS = 3

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount, Ledger
+from tokassets.base.arrays import Integers, starts_of
+from tokassets.base.errors import DataError
 from tokassets.mixtures.candidates import Candidates, Flags
 from tokassets.mixtures.filters.base import DocumentFilter
 from tokassets.mixtures.settings import (
@@ -19,7 +19,7 @@ from tokassets.mixtures.settings import (
     bucket_label,
 )
 from tokassets.mixtures.targets import Leaf
-from tokassets.rows.spans import Integers, starts_of
+from tokassets.store.manifest import Amount, Ledger
 
 NOWHERE = -1
 

@@ -13,18 +13,19 @@ from typing import Self
 
 import numpy as np
 
-from tokassets.core.manifest import Amount, Ledger
-from tokassets.core.pool import Pool, grouped
-from tokassets.core.randomness import random_keys
-from tokassets.core.scratch import Slice, read_records, write_records
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.base.randomness import random_keys
+from tokassets.compute.pool import Pool, grouped
+from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.closing import WINDOW, choose
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.targets import Reserve
-from tokassets.rows.gather import body_slices
-from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
-from tokassets.rows.spans import DOCUMENT, Integers, Records, joined, starts_of
+from tokassets.reading.gather import body_slices
+from tokassets.reading.spans import DOCUMENT, joined
+from tokassets.store.manifest import Amount, Ledger
+from tokassets.store.scratch import Slice, read_records, write_records
 
 _SEGMENT_ROWS = (16, 8192)  # the least and the most
 _SEGMENTS_A_FILE = 4  # of each bucket, so that a file's writer reads little that is not its own

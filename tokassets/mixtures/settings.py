@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from tokassets.core.settings import (
+from tokassets.base.settings import (
     Count,
     Marker,
     Name,
@@ -30,8 +30,8 @@ from tokassets.core.settings import (
     Texts,
     at_most,
 )
+from tokassets.decontamination.manifest import Benchmarks
 from tokassets.mixtures.after import After
-from tokassets.overlaps.manifest import Benchmarks
 from tokassets.sources.conditions import Bounds, Condition, ValuesFile
 
 Unit = Literal["tokens", "trained_tokens", "documents"]

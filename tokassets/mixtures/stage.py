@@ -8,11 +8,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Self, cast
 
-from tokassets.core.annotations import AnnotationLink, annotation_name
-from tokassets.core.outcome import Made
-from tokassets.core.pages import Chart, Metadata, code
-from tokassets.core.settings import SettingError
-from tokassets.core.stage import AnyStage, Check, Context, SourceUse
+from tokassets.base.settings import SettingError
 from tokassets.mixtures import pages
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.chain import LinkedMixture
@@ -31,10 +27,14 @@ from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import EachBucket, WeightsFile
 from tokassets.mixtures.usage import UsageManifest
+from tokassets.recipe.outcome import Made
+from tokassets.recipe.pages import Chart, Metadata, code
+from tokassets.recipe.stage import AnyStage, Check, Context, SourceUse
 from tokassets.shards.annotations import ShardAnnotation, ShardKey
 from tokassets.shards.row_values import FieldValues, PromptHashes
-from tokassets.sources.folders import some
+from tokassets.sources.listing.folders import some
 from tokassets.sources.lists import NamedFile
+from tokassets.store.annotations import AnnotationLink, annotation_name
 from tokassets.tokenizers.encoder import unload_encoders
 from tokassets.tokenizers.frozen import Frozen
 

@@ -12,8 +12,9 @@ from typing import cast
 
 import numpy as np
 
-from tokassets.core.manifest import Ledger
-from tokassets.core.pool import A
+from tokassets.base.arrays import Integers, Records
+from tokassets.compute.pool import A
+from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.candidates import PoolReader, ShardSlice, shard_tasks
 from tokassets.mixtures.continuing import leave_by_use, shuffle_uses
 from tokassets.mixtures.filters.base import GroupFilter, SortedGroup
@@ -26,9 +27,9 @@ from tokassets.mixtures.selection import Tier
 from tokassets.mixtures.targets import Reserve
 from tokassets.mixtures.text_lists import KeysTask, prompts_of
 from tokassets.mixtures.usage import USE, place_keys
-from tokassets.rows.origins import RowKeys
-from tokassets.rows.shuffle import Dealer, Group, range_of, shuffle
-from tokassets.rows.spans import DOCUMENT, Integers, Records, amount_of, joined
+from tokassets.reading.origins import RowKeys
+from tokassets.reading.spans import DOCUMENT, amount_of, joined
+from tokassets.store.manifest import Ledger
 
 # A text that a filter compares the pool with. `list` is the place of its list among all filters'.
 _OTHER_TEXT = np.dtype([("match_high", "<u8"), ("match_low", "<u8"), ("list", "<u4")])

@@ -7,9 +7,9 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from itertools import groupby
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.mixtures.settings import MAX_PASSES, MAX_SIZE, Bucket, Mixture
-from tokassets.sources.folders import some
+from tokassets.sources.listing.folders import some
 
 _POWERS = Context(prec=12)  # decimal arithmetic gives the same digits on every machine
 _MOST_NAMED = 5

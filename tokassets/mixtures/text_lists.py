@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.core.manifest import FileRecord, read_listed
-from tokassets.core.store import Store
+from tokassets.base.arrays import Records
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Frames, PoolReader, ShardSlice, shard_tasks
 from tokassets.mixtures.manifest import MixtureManifest
@@ -20,10 +19,12 @@ from tokassets.mixtures.match_keys import (
     prompt_links,
     with_match_keys,
 )
-from tokassets.rows.spans import DOCUMENT, Records, joined
-from tokassets.rows.stream import ShardEntry
-from tokassets.rows.text_hashes import lack_hashes
+from tokassets.reading.spans import DOCUMENT, joined
+from tokassets.reading.stream import ShardEntry
+from tokassets.reading.text_hashes import lack_hashes
 from tokassets.shards.row_values import PromptHashes
+from tokassets.store.files import Store
+from tokassets.store.manifest import FileRecord, read_listed
 
 KeysTask = Callable[[], MatchKeys]  # runs in a worker
 

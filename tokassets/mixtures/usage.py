@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.manifest import Amount, Ledger, Manifest
-from tokassets.rows.gather import body_slices
-from tokassets.rows.origins import RowKeys
-from tokassets.rows.spans import UNKNOWN_ID, Integers, Records, starts_of
-from tokassets.rows.stream import ShardEntry
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.reading.gather import body_slices
+from tokassets.reading.origins import RowKeys
+from tokassets.reading.spans import UNKNOWN_ID
+from tokassets.reading.stream import ShardEntry
+from tokassets.store.manifest import Amount, Ledger, Manifest
 
 # So many `times`, a slice of a framed document was read. `place` tells copies of a text apart.
 USE = np.dtype(

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.mixtures.routing import require_few
 from tokassets.mixtures.settings import Mixture, WeightsFile, bucket_label
 from tokassets.mixtures.targets import Leaf
 from tokassets.sources.conditions import TRUTHS, number_of
-from tokassets.sources.folders import some
+from tokassets.sources.listing.folders import some
 from tokassets.sources.lists import NamedFile
 
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from tokassets.core.errors import require_extra
-from tokassets.rows.dataset import Dataset, validation_splits
-from tokassets.rows.stream import IGNORED_LABEL
+from tokassets.base.errors import require_extra
+from tokassets.reading.dataset import Dataset, validation_splits
+from tokassets.reading.stream import IGNORED_LABEL
 
 
 def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

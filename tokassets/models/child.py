@@ -16,11 +16,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any, cast
 
-from tokassets.core.errors import TokassetsError, require_extra
-from tokassets.core.outcome import M, Made, StoredUnit
-from tokassets.core.pool import Progress, R, Worker, WorkerDiedError, WorkUnit, usable_cores
-from tokassets.core.printable import Lines
-from tokassets.core.stage import Context, Stage
+from tokassets.base.errors import TokassetsError, require_extra
+from tokassets.base.printable import Lines
+from tokassets.compute.pool import Progress, R, Worker, WorkerDiedError, WorkUnit, usable_cores
+from tokassets.recipe.outcome import M, Made, StoredUnit
+from tokassets.recipe.stage import Context, Stage
 
 Say = Callable[[str], None]
 

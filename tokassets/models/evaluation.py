@@ -15,13 +15,9 @@ from typing import Any
 import orjson
 from pydantic import Field, TypeAdapter
 
-from tokassets.core import manifest as manifests
-from tokassets.core.errors import DataError
-from tokassets.core.pages import Markdown, Metadata, markdown_image
-from tokassets.core.pool import InlinePool
-from tokassets.core.settings import SettingError
-from tokassets.core.stage import AnyStage, Context, SourceUse
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError
+from tokassets.base.settings import SettingError
+from tokassets.compute.pool import InlinePool
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.models import items as scoring
 from tokassets.models.child import (
@@ -37,12 +33,16 @@ from tokassets.models.items import Figures, Items, Scores
 from tokassets.models.model import ModelStage, fetch, folder_of, sole_use, workspace
 from tokassets.models.questions import QuestionReader
 from tokassets.models.settings import Evaluation
+from tokassets.recipe.pages import Markdown, Metadata, markdown_image
+from tokassets.recipe.stage import AnyStage, Context, SourceUse
 from tokassets.shards.originals import pinned_sources
-from tokassets.sources.inventory import pin_source
+from tokassets.sources.listing.inventory import pin_source
 from tokassets.sources.pieces import Origin, Piece
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import Source
 from tokassets.sources.stage import SourceStage
+from tokassets.store import manifest as manifests
+from tokassets.store.files import Store
 
 # Each figure's heading and format.
 _COLUMNS = {

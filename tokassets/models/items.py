@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.rows.gather import gather_ids
-from tokassets.rows.stream import Stream
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.documents.kinds import TextKind
+from tokassets.reading.gather import gather_ids
+from tokassets.reading.stream import Stream
 from tokassets.sources.corrections import corrected_identities
-from tokassets.sources.kinds import TextKind
 from tokassets.sources.pieces import Piece, digest
 from tokassets.sources.reader import Corpus, PieceReader
 

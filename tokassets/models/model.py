@@ -20,23 +20,23 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tokassets.core import manifest as manifests
-from tokassets.core.errors import RecipeError
-from tokassets.core.pages import Markdown, Metadata, code, plotted
-from tokassets.core.pool import InlinePool
-from tokassets.core.scratch import scratch_folder
-from tokassets.core.settings import locate
-from tokassets.core.stage import AnyStage, Context
-from tokassets.core.store import Store
+from tokassets.base.errors import RecipeError
+from tokassets.base.settings import locate
+from tokassets.compute.pool import InlinePool
 from tokassets.models.child import ChildStage, Draft, Say, run_in_child
 from tokassets.models.settings import Model, Remap, Train
 from tokassets.models.stops import add_stops, ids_in, stop_tokens
 from tokassets.packings.stage import PackingStage
-from tokassets.rows.dataset import Dataset, validation_splits
-from tokassets.sources.inventory import identified
+from tokassets.reading.dataset import Dataset, validation_splits
+from tokassets.recipe.pages import Markdown, Metadata, code, plotted
+from tokassets.recipe.stage import AnyStage, Context
+from tokassets.sources.listing.inventory import identified
 from tokassets.sources.pieces import Piece, digest
+from tokassets.store import manifest as manifests
+from tokassets.store.files import Store
+from tokassets.store.scratch import scratch_folder
+from tokassets.tokenizers.freezing.revisions import resolve_revision
 from tokassets.tokenizers.frozen import PRETRAINED
-from tokassets.tokenizers.revisions import resolve_revision
 from tokassets.tokenizers.stage import TokenizerStage
 
 _MARKER = "complete.json"

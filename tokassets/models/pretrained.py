@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 
 # Text on which tokenizers with one vocabulary still tend to differ.
 _PROBE = "a  12 b, I'LL 1234567.\n\n\tcafe\u0301 你好 x_y"

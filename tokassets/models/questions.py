@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.models.items import Question
 from tokassets.models.settings import QuestionFields
-from tokassets.rows.stream import Stream
+from tokassets.reading.stream import Stream
 from tokassets.shards.originals import PinnedSources, originals_of, require_whole
 from tokassets.sources.fields import MISSING, look_up
 from tokassets.sources.pieces import Piece

@@ -10,12 +10,11 @@ import numpy as np
 import orjson
 import torch
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets.models.pretrained import load_model, load_tokenizer, save
 from tokassets.models.settings import Remap
-from tokassets.tokenizers.frozen import steps_of
+from tokassets.tokenizers.frozen import pipeline_of, steps_of
 
 ROLES = ("eos", "bos", "pad", "unk")  # a token with several roles takes the first
 
@@ -53,7 +52,7 @@ class Vocabulary:
         self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
         for step in steps:
             _add_no_space(step)
-        self._tokenizer = Tokenizer.from_str(orjson.dumps(content).decode())
+        self._tokenizer = pipeline_of(orjson.dumps(content).decode())
         self.roles = roles
         self.ids: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=True)
         self.size = max(self.ids.values()) + 1

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.models.items import Question, QuestionScore, TextScore
 from tokassets.models.pretrained import context_length, load_model, load_tokenizer, require_row
 

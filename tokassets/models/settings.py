@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokassets.core.settings import (
+from tokassets.base.settings import (
     Arguments,
     Positive,
     SettingError,

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import orjson
 
-from tokassets.core.settings import as_list
-from tokassets.core.store import Store
-from tokassets.tokenizers.engines import REFERENCE
+from tokassets.base.settings import as_list
+from tokassets.store.files import Store
+from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest, vocabulary
 
 _CONFIG = "generation_config.json"
@@ -17,7 +17,7 @@ def stop_tokens(frozen: Frozen, has_chats: bool) -> list[str]:
     eos = frozen.specials.get("eos")
     tokens = [] if eos is None else [vocabulary(frozen).id_to_token(eos)]
     if has_chats and frozen.has_chat_template:
-        from tokassets.tokenizers.chat_encoder import chat_encoder  # text needs no Jinja
+        from tokassets.tokenizers.chat.encoder import chat_encoder  # text needs no Jinja
 
         tokens += chat_encoder(frozen, REFERENCE, "assistant").stops
     return tokens

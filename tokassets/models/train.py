@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.models.batches import collate, evaluation_sets
 from tokassets.models.child import advance, announce, rank_and_count
 from tokassets.models.epochs import EpochSetter

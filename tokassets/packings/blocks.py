@@ -8,11 +8,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.randomness import random_keys
+from tokassets.base.arrays import Integers, starts_of
+from tokassets.base.randomness import random_keys
+from tokassets.compute import disk_arrays
+from tokassets.compute.disk_arrays import DiskArray, Spill, chunks, numbers_in, sorted_by
 from tokassets.packings import methods
-from tokassets.rows import disk_arrays
-from tokassets.rows.disk_arrays import DiskArray, Spill, chunks, numbers_in, sorted_by
-from tokassets.rows.spans import PADDING, SPAN, Integers, Rows, starts_of
+from tokassets.reading.spans import PADDING, SPAN, Rows
 
 Kept = TypeVar("Kept", bound=DiskArray, covariant=True)
 

@@ -7,17 +7,23 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from tokassets.core.manifest import Amount, Record
-from tokassets.core.randomness import derive_seed
-from tokassets.core.settings import Count, Marker, Positive, SettingError, Settings, Text, at_most
-from tokassets.core.store import Store
+from tokassets.base.arrays import Integers
+from tokassets.base.randomness import derive_seed
+from tokassets.base.settings import Count, Marker, Positive, SettingError, Settings, Text, at_most
+from tokassets.compute.disk_arrays import (
+    DiskArray,
+    ListedArray,
+    permutation_on_disk,
+    starts_on_disk,
+)
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.packings import blocks
 from tokassets.packings.bins.dealing import deal_again
 from tokassets.packings.methods import Method, Overlong
-from tokassets.rows.disk_arrays import DiskArray, ListedArray, permutation_on_disk, starts_on_disk
-from tokassets.rows.spans import SPAN, Integers, Rows
-from tokassets.rows.stream import IndexManifest, Stream
+from tokassets.reading.spans import SPAN, Rows
+from tokassets.reading.stream import IndexManifest, Stream
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, Record
 
 MAX_SEQ_LEN = 2**24
 MAX_PAD_MULTIPLE = 2**20

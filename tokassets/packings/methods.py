@@ -10,11 +10,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.manifest import Amount, Ledger
-from tokassets.rows import disk_arrays
-from tokassets.rows import spans as row_spans
-from tokassets.rows.disk_arrays import Spill
-from tokassets.rows.spans import Integers, Records, Rows
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.compute import disk_arrays
+from tokassets.compute.disk_arrays import Spill
+from tokassets.reading import spans as row_spans
+from tokassets.reading.spans import Rows
+from tokassets.store.manifest import Amount, Ledger
 
 Method = Literal["concat", "stratified", "whole", "single"]
 Overlong = Literal["split", "drop", "truncate"]
@@ -46,7 +47,7 @@ def concatenate(
             owners, starts, lengths = _cut_with_markers(documents, seq_len, markers, used)
         spans = row_spans.joined([spans, _spans(documents, owners, starts, lengths)], spans.dtype)
         is_first = np.append(is_first, starts == 0)
-        places = row_spans.starts_of(spans["length"])
+        places = starts_of(spans["length"])
         bounds = np.searchsorted(places, np.arange(0, places[-1] + 1, seq_len))
         end = bounds[-1]
         ledger.add("markers", Amount(0, int((spans["shard"][:end] == row_spans.MARKER).sum())))
@@ -76,7 +77,7 @@ def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: L
     ledger.add("markers", Amount(0, int(is_marked[fills].sum())))
     ledger.written += Amount(int(fills.sum()))
     counts = 1 + is_marked[fills]
-    bounds, owners = row_spans.starts_of(counts), np.repeat(np.flatnonzero(fills), counts)
+    bounds, owners = starts_of(counts), np.repeat(np.flatnonzero(fills), counts)
     starts, span_lengths = np.zeros(len(owners), dtype=np.int64), needed[owners]
     marker_places = bounds[:-1][is_marked[fills]]
     starts[marker_places], span_lengths[marker_places] = ~(begin or 0), 1
@@ -98,7 +99,7 @@ def _spans(documents: Records, owners: Integers, starts: Integers, lengths: Inte
 
 def _cut(lengths: NDArray[Any], seq_len: int, used: int) -> _Cuts:
     """`used` tokens are in the first block already."""
-    firsts = row_spans.starts_of(lengths)
+    firsts = starts_of(lengths)
     ends = np.arange(seq_len - used, firsts[-1], seq_len)
     edges = np.sort(np.concatenate([firsts, ends]), kind="stable")
     edges = edges[np.append(True, edges[1:] != edges[:-1])]
@@ -254,7 +255,7 @@ def pad(blocks: Rows, pad_multiple: int, pad_id: int) -> Rows:
     is_padded = padding > 0
     if not is_padded.any():
         return blocks
-    places = row_spans.starts_of(1 + is_padded)
+    places = starts_of(1 + is_padded)
     padded = np.zeros(places[-1], dtype=row_spans.SPAN)
     padded["shard"], padded["offset"] = row_spans.PADDING, pad_id
     padded[places[:-1]] = spans

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount, Ledger, Manifest, fingerprint
-from tokassets.core.pool import Pool, grouped
-from tokassets.core.randomness import derive_seed
-from tokassets.core.scratch import scratch_folder
-from tokassets.core.shard_file import Shard
-from tokassets.core.store import Store
-from tokassets.core.version import installed_version
+from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.base.errors import DataError
+from tokassets.base.randomness import derive_seed
+from tokassets.base.version import installed_version
+from tokassets.compute.disk_arrays import DiskArray, Spill, chunks, sorted_by
+from tokassets.compute.pool import Pool, grouped
+from tokassets.compute.shuffle import Dealer, Group, shuffle
 from tokassets.mixtures.manifest import DocumentStream, MixtureManifest, sums_by
 from tokassets.packings import blocks, methods
 from tokassets.packings import manifest as packings
@@ -26,21 +25,13 @@ from tokassets.packings.bins.dealing import deal, histogram_on_disk
 from tokassets.packings.bins.packer import checked_lengths, plan_bins
 from tokassets.packings.bins.problem import BinProblem
 from tokassets.packings.methods import SHARD_BITS, Markers
-from tokassets.rows.disk_arrays import DiskArray, Spill, chunks, sorted_by
-from tokassets.rows.gather import Bodies, gather_mask
-from tokassets.rows.shuffle import Dealer, Group, shuffle
-from tokassets.rows.spans import (
-    DOCUMENT,
-    PADDING,
-    SPAN,
-    Integers,
-    Records,
-    Rows,
-    starts_of,
-    sums_before,
-    windows,
-)
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.gather import Bodies, gather_mask
+from tokassets.reading.spans import DOCUMENT, PADDING, SPAN, Rows, sums_before, windows
+from tokassets.reading.stream import ShardEntry
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, Ledger, Manifest, fingerprint
+from tokassets.store.scratch import scratch_folder
+from tokassets.store.shard_file import Shard
 
 _SCAN_TOKENS = 1 << 22
 _SCAN_TASK_TOKENS = 1 << 26

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from tokassets.core.errors import RecipeError
-from tokassets.core.manifest import MANIFEST
-from tokassets.core.outcome import Made
-from tokassets.core.pages import Chart, Metadata
-from tokassets.core.settings import SettingError
-from tokassets.core.stage import AnyStage, Context
-from tokassets.core.version import installed_version
+from tokassets.base.errors import RecipeError
+from tokassets.base.settings import SettingError
+from tokassets.base.version import installed_version
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.packings import manifest as packings
 from tokassets.packings.methods import Method
 from tokassets.packings.planner import build_packing, packing_fingerprint
-from tokassets.rows.stage import IndexStage
+from tokassets.reading.stage import IndexStage
+from tokassets.recipe.outcome import Made
+from tokassets.recipe.pages import Chart, Metadata
+from tokassets.recipe.stage import AnyStage, Context
+from tokassets.store.manifest import MANIFEST
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage
 

@@ -7,24 +7,24 @@ from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from tokassets.core.annotations import (
+from tokassets.base.errors import DataError
+from tokassets.compute.pool import Pool, Progress, grouped
+from tokassets.recipe.outcome import Made, StoredUnit, Tasks
+from tokassets.recipe.stage import Context, ParallelStage, Resolved
+from tokassets.shards.manifest import ShardSummary
+from tokassets.sources.pieces import Piece
+from tokassets.sources.reader import Corpus, PieceReader
+from tokassets.sources.stage import partition_of
+from tokassets.store.annotations import (
     ANNOTATIONS,
     Annotation,
     AnnotationLink,
     annotation_name,
     ensure_annotations,
 )
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Manifest
-from tokassets.core.outcome import Made, StoredUnit, Tasks
-from tokassets.core.pool import Pool, Progress, grouped
-from tokassets.core.shard_file import OPEN_COST_BYTES, Shard, ShardLink
-from tokassets.core.stage import Context, ParallelStage, Resolved
-from tokassets.core.store import Store
-from tokassets.shards.manifest import ShardSummary
-from tokassets.sources.pieces import Piece
-from tokassets.sources.reader import Corpus, PieceReader
-from tokassets.sources.stage import partition_of
+from tokassets.store.files import Store
+from tokassets.store.manifest import Manifest
+from tokassets.store.shard_file import OPEN_COST_BYTES, Shard, ShardLink
 from tokassets.tokenizers.frozen import Frozen
 
 ShardKey = tuple[str, str, str]  # a source, and the path and identity of a shard's piece

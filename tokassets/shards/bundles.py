@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from tokassets.core.pool import grouped
-from tokassets.core.randomness import derive_seed
+from tokassets.base.randomness import derive_seed
+from tokassets.compute.pool import grouped
 from tokassets.sources.formats.base import SOURCE_FORMATS
-from tokassets.sources.inventory import LEAST_PIECE_BYTES
+from tokassets.sources.listing.inventory import LEAST_PIECE_BYTES
 from tokassets.sources.pieces import Piece, bundle_of
 
 MOST_ALONE = 1000  # small files of one source

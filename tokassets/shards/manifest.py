@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import orjson
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount, Ledger, Manifest
-from tokassets.core.shard_file import Footer, Shard, ShardLink, shard_name
-from tokassets.core.stage import View
-from tokassets.core.store import Store
-from tokassets.rows.origins import FromFiles
-from tokassets.rows.text_hashes import text_hashes_file
+from tokassets.base.errors import DataError
+from tokassets.documents.imported import BEGUN, ENDED
+from tokassets.reading.origins import FromFiles
+from tokassets.reading.text_hashes import text_hashes_file
+from tokassets.recipe.stage import View
 from tokassets.sources.notes import UNMATCHED, warnings_of
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import VIEWS, in_view
-from tokassets.tokenizers.imported import BEGUN, ENDED
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, Ledger, Manifest
+from tokassets.store.shard_file import Footer, Shard, ShardLink, shard_name
 
 REJECTS = "rejects.jsonl"
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.core.errors import DataError
-from tokassets.core.stage import AnyStage, Context, of_kind
-from tokassets.rows.gather import body_slices
-from tokassets.rows.spans import Integers, Records
-from tokassets.rows.stream import ShardTable
+from tokassets.base.arrays import Integers, Records
+from tokassets.base.errors import DataError
+from tokassets.reading.gather import body_slices
+from tokassets.reading.stream import ShardTable
+from tokassets.recipe.stage import AnyStage, Context, of_kind
 from tokassets.sources.fields import cleaned
-from tokassets.sources.folders import partition_fields
 from tokassets.sources.formats.base import SOURCE_FORMATS
+from tokassets.sources.listing.folders import partition_fields
 from tokassets.sources.pieces import BadRow, Piece, bundle_of
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.stage import SourceStage

@@ -9,16 +9,16 @@ import numpy as np
 import orjson
 from xxhash import xxh3_128_digest
 
-from tokassets.core.annotations import ArrowTable
-from tokassets.core.arrow import table_from
-from tokassets.rows.spans import Integers
-from tokassets.rows.text_hashes import hash_table
+from tokassets.base.arrays import Integers
+from tokassets.base.arrow import table_from
+from tokassets.reading.text_hashes import hash_table
 from tokassets.shards.annotations import AnnotatedShard, ShardAnnotation
 from tokassets.sources.corrections import corrected_identities
 from tokassets.sources.fields import MISSING, cleaned, look_up
 from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.pieces import BadRow
 from tokassets.sources.reader import MAX_FIELDS, PieceReader
+from tokassets.store.annotations import ArrowTable
 
 if TYPE_CHECKING:
     from tokassets.sources.values import FieldBlock

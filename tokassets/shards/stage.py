@@ -6,14 +6,12 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from tokassets.core.manifest import fingerprint
-from tokassets.core.outcome import Made, StoredUnit, Tally, Tasks
-from tokassets.core.pages import Metadata, ledger_metadata
-from tokassets.core.pool import Pool, Progress, grouped
-from tokassets.core.settings import Settings
-from tokassets.core.shard_file import OPEN_COST_BYTES, shard_name
-from tokassets.core.stage import Context, ParallelStage, View
-from tokassets.rows.stream import ShardEntry
+from tokassets.base.settings import Settings
+from tokassets.compute.pool import Pool, Progress, grouped
+from tokassets.reading.stream import ShardEntry
+from tokassets.recipe.outcome import Made, StoredUnit, Tally, Tasks
+from tokassets.recipe.pages import Metadata, ledger_metadata
+from tokassets.recipe.stage import Context, ParallelStage, View
 from tokassets.shards.annotations import AnnotatedShard
 from tokassets.shards.bundles import are_many, bundled
 from tokassets.shards.manifest import ShardsManifest, ShardSummary
@@ -22,6 +20,8 @@ from tokassets.sources.corrections import corrected_identities
 from tokassets.sources.pieces import Piece, bundle_of
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import SourceStage, partition_of, views_needed
+from tokassets.store.manifest import fingerprint
+from tokassets.store.shard_file import OPEN_COST_BYTES, shard_name
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 

@@ -11,17 +11,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokassets.core.errors import DamagedError, DataError
-from tokassets.core.pool import in_threads
-from tokassets.core.shard_file import ENTRY, Footer, Shard, ShardWriter, shard_name, writing_shard
-from tokassets.core.store import Store
+from tokassets.base.errors import DamagedError, DataError
+from tokassets.compute.pool import in_threads
+from tokassets.documents.imported import ForeignIds
 from tokassets.shards.manifest import ShardSummary
 from tokassets.sources.pieces import Piece, parts_of
 from tokassets.sources.reader import Batch, Corpus, PieceReader
+from tokassets.store.files import Store
+from tokassets.store.shard_file import ENTRY, Footer, Shard, ShardWriter, shard_name, writing_shard
 from tokassets.tokenizers.encoder import Audit, Encoded, Encoder, EngineMismatch
-from tokassets.tokenizers.engines import REFERENCE
+from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen
-from tokassets.tokenizers.imported import ForeignIds
 
 ENGINE_NOTES = {"reference_fallbacks"}  # kept out of shards, whose bytes no engine may change
 

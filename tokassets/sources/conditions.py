@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from tokassets.core.settings import SettingError, Settings, Text, as_list
+from tokassets.base.settings import SettingError, Settings, Text, as_list
 
 Match = Literal["exact", "prefix", "domain"]
 TRUTHS = ("true", "false")  # spreadsheets write TRUE, and Python True

@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 from tokassets.sources.pieces import BadRow
 
 MAX_ROW_BYTES = 400 << 20  # 64M characters, each written as a six-byte escape

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable
 from functools import lru_cache, partial
 from typing import IO
 
-from tokassets.core.errors import retrying
+from tokassets.base.retries import retrying
 
 AT_COMMIT = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.*)", re.DOTALL)
 TIMEOUT = 60  # seconds

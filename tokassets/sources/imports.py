@@ -4,17 +4,17 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from tokassets.core.errors import TokassetsError
+from tokassets.base.errors import TokassetsError
+from tokassets.documents.id_rows import LABELS
+from tokassets.documents.imported import IdScheme
 from tokassets.sources import storage
-from tokassets.sources.files import Search, find_files
 from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.formats.token_files import TokenFormat
+from tokassets.sources.listing.files import Search, find_files
 from tokassets.sources.pieces import Origin
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.settings import AUTO, Source
 from tokassets.tokenizers.frozen import Frozen
-from tokassets.tokenizers.id_rows import LABELS
-from tokassets.tokenizers.imported import IdScheme
 
 
 def scheme_of(name: str, source: Source, frozen: Frozen) -> IdScheme:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Self
 import idna
 import xxhash
 
-from tokassets.core.arrow import texts_of
-from tokassets.core.errors import BadFile, DataError, retrying, without_credentials
-from tokassets.core.settings import locate
+from tokassets.base.arrow import texts_of
+from tokassets.base.errors import BadFile, DataError
+from tokassets.base.retries import retrying
+from tokassets.base.settings import locate
 from tokassets.sources import decoding, storage
 from tokassets.sources.conditions import Match
 from tokassets.sources.formats.base import FormatOptions
@@ -53,7 +54,7 @@ class NamedFile:
         return xxhash.xxh3_128_hexdigest(self.content)
 
     def error(self, problem: str, line: int | None = None) -> DataError:
-        place = without_credentials(self.location) + (f", line {line}" if line else "")
+        place = self.location + (f", line {line}" if line else "")
         return DataError(f"{place}: {problem}.")
 
     @contextmanager
@@ -159,7 +160,7 @@ def _unquoted(line: bytes, instead: bytes | None = None) -> bytes:
 
 def _too_long(location: str) -> DataError:
     return DataError(
-        f"{without_credentials(location)} is over {MAX_LIST_BYTES:,} bytes, the most for a list. "
+        f"{location} is over {MAX_LIST_BYTES:,} bytes, the most for a list. "
         "Mark those rows with a field, and name the field."
     )
 

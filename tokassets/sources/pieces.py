@@ -8,8 +8,8 @@ from typing import Any
 import orjson
 import xxhash
 
-from tokassets.core.manifest import Record
-from tokassets.tokenizers.id_rows import IdRows
+from tokassets.documents.id_rows import IdRows
+from tokassets.store.manifest import Record
 
 RAW_BYTES = 2048  # of a rejected row
 Row = dict[str, Any]

@@ -9,18 +9,19 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from tokassets.core.errors import DataError, RecipeError, TokassetsError, without_credentials
-from tokassets.core.pool import InlinePool
-from tokassets.core.settings import locate
-from tokassets.sources.chats import holds_turns
-from tokassets.sources.folders import some
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.base.redaction import without_credentials
+from tokassets.base.settings import locate
+from tokassets.compute.pool import InlinePool
+from tokassets.documents.chats import holds_turns
 from tokassets.sources.formats.base import SOURCE_FORMATS, format_of
 from tokassets.sources.formats.json_rows import Json
 from tokassets.sources.formats.plain_text import TextLines
 from tokassets.sources.formats.tables import Tsv
 from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.imports import token_format, with_found_labels
-from tokassets.sources.inventory import pin_source
+from tokassets.sources.listing.folders import some
+from tokassets.sources.listing.inventory import pin_source
 from tokassets.sources.pieces import BadRow, Origin, Piece, Row
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.settings import Source
@@ -177,7 +178,7 @@ def _refusal(corpus: Corpus, piece: Piece, rows: list[Row], unknown: Unrecognise
     if SOURCE_FORMATS[piece.format].finds_header:
         header = " If its first line is a row and not a header, give the source `columns:`."
     return DataError(
-        f"{without_credentials(corpus.locate(piece))}: its rows {unknown}. Their fields are "
+        f"{corpus.locate(piece)}: its rows {unknown}. Their fields are "
         f"{some(fields, 40)}. Name the one to train on with `--text FIELD` or `--chat FIELD` "
         f"(twice, for a prompt and its reply), or write the source with `template:`.{header}"
     )

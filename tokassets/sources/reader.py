@@ -15,14 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.core.errors import BadFile, DataError, without_credentials
+from tokassets.base.errors import BadFile, DataError
+from tokassets.base.redaction import without_credentials
+from tokassets.documents.chats import ROW_FIELDS
+from tokassets.documents.id_rows import IdRows
+from tokassets.documents.imported import IdScheme
+from tokassets.documents.kinds import DocumentKind, kind_of
 from tokassets.sources import storage
-from tokassets.sources.chats import ROW_FIELDS
 from tokassets.sources.fields import MISSING, cleaned, encodable, look_up
-from tokassets.sources.files import location_of
-from tokassets.sources.folders import partition_fields
 from tokassets.sources.formats.base import CHANGED, SOURCE_FORMATS, Parser
-from tokassets.sources.kinds import DocumentKind, kind_of
+from tokassets.sources.listing.files import location_of
+from tokassets.sources.listing.folders import partition_fields
 from tokassets.sources.notes import UNMATCHED
 from tokassets.sources.pieces import (
     RAW_BYTES,
@@ -38,8 +41,6 @@ from tokassets.sources.pieces import (
 )
 from tokassets.sources.settings import Source
 from tokassets.tokenizers.encoder import Encoded
-from tokassets.tokenizers.id_rows import IdRows
-from tokassets.tokenizers.imported import IdScheme
 
 BATCH_CHARACTERS = 1 << 20
 _LEAST_BATCH_IDS = 1 << 16

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from tokassets.core.settings import (
+from tokassets.base.settings import (
     Arguments,
     ByteCount,
     Marker,
@@ -16,10 +16,10 @@ from tokassets.core.settings import (
     Texts,
     typed,
 )
+from tokassets.documents.imported import IdScheme
+from tokassets.documents.infilling import Fim
 from tokassets.sources.conditions import Bounds, Condition, ValuesFile
 from tokassets.sources.formats.base import SOURCE_FORMATS, FormatOptions, SourceFormat
-from tokassets.tokenizers.imported import IdScheme
-from tokassets.tokenizers.infilling import Fim
 
 AUTO = "auto"
 

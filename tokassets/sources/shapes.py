@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tokassets.sources.chats import ROW_FIELDS, VERDICTS, holds_turns
+from tokassets.documents.chats import ROW_FIELDS, VERDICTS, holds_turns
+from tokassets.documents.id_rows import IDS, LABELS
+from tokassets.documents.turns import turns_of
 from tokassets.sources.fields import MISSING, look_up
 from tokassets.sources.pieces import BadRow, Row
-from tokassets.sources.turns import turns_of
-from tokassets.tokenizers.id_rows import IDS, LABELS
 
 _TEXTS = ("content", "body", "document", "article", "code", "raw_content")
 _CHATS = ("messages", "conversations", "conversation")

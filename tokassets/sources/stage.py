@@ -7,24 +7,24 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Manifest, fingerprint
-from tokassets.core.outcome import Made, StoredUnit
-from tokassets.core.pages import Metadata, code
-from tokassets.core.pool import A, InlinePool, Pool
-from tokassets.core.randomness import derive_seed
-from tokassets.core.settings import as_list, typed
-from tokassets.core.stage import AnyStage, Context, Project, SourceUse, Stage, View
-from tokassets.sources.folders import some
+from tokassets.base.errors import DataError
+from tokassets.base.randomness import derive_seed
+from tokassets.base.settings import as_list, typed
+from tokassets.compute.pool import A, InlinePool, Pool
+from tokassets.documents.imported import IdScheme
+from tokassets.documents.kinds import DocumentKind, kind_of
+from tokassets.recipe.outcome import Made, StoredUnit
+from tokassets.recipe.pages import Metadata, code
+from tokassets.recipe.stage import AnyStage, Context, Project, SourceUse, Stage, View
 from tokassets.sources.imports import may_have_unstated_mask, scheme_of, with_found_labels
-from tokassets.sources.inventory import Inventory, pin_source
-from tokassets.sources.kinds import DocumentKind, kind_of
+from tokassets.sources.listing.folders import some
+from tokassets.sources.listing.inventory import Inventory, pin_source
 from tokassets.sources.lists import NamedFile
 from tokassets.sources.pieces import Origin, Piece
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import DESCRIPTIVE, Source
+from tokassets.store.manifest import Manifest, fingerprint
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
-from tokassets.tokenizers.imported import IdScheme
 from tokassets.tokenizers.stage import TokenizerStage, freeze
 
 _MOST_CHANGES_NAMED = 3

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
-from tokassets.core import errors
-from tokassets.core.store import AZURE, open_filesystem
+from tokassets.base import errors
+from tokassets.base.redaction import without_credentials
+from tokassets.base.retries import is_transient
 from tokassets.sources.decoding import HEAD_BYTES
 from tokassets.sources.hub_file import AT_COMMIT, HubFile
 from tokassets.sources.pieces import Cursor, Piece, digest
+from tokassets.store.files import AZURE, open_filesystem
 
 _TAIL_BYTES = 1 << 10
 _OVERHANG = 128  # a piece's last line usually ends within this fraction of its size
@@ -48,14 +50,14 @@ def explaining(location: str) -> Iterator[None]:
         raise
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
-        if not (isinstance(error, OSError) or library in _CLIENTS or errors.is_transient(error)):
+        if not (isinstance(error, OSError) or library in _CLIENTS or is_transient(error)):
             raise
         cause = error.__cause__ if is_http(location) and error.__cause__ else error
         detail = getattr(cause, "strerror", None) or errors.reason_of(cause)
         if isinstance(cause, FileNotFoundError):
             detail = "there is no such file"
-        message = errors.without_credentials(f"Cannot read {location} ({detail})")
-        if errors.is_transient(error):
+        message = f"Cannot read {location} ({detail})"
+        if is_transient(error):
             raise errors.TransientError(message) from None
         raise errors.DataError(f"{message}. Check the address and your access to it.") from None
 
@@ -105,7 +107,7 @@ def version_of(location: str, info: dict[str, Any]) -> str:
         return ""
     # Web servers and Azure make tags from the time, so different files may share one.
     is_timed = is_http(location) or location.startswith(AZURE)
-    scope = errors.without_credentials(location) if is_timed else ""
+    scope = without_credentials(location) if is_timed else ""
     return digest(scope, str(tag).strip('"'), info.get("size"))
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tokassets.core.arrow import bytes_between, offsets_of, texts_of, to_arrow, to_numpy
+from tokassets.base.arrow import bytes_between, offsets_of, texts_of, to_arrow, to_numpy
 from tokassets.sources.conditions import EXACT_NUMBERS, TRUTHS, Match, number_of
 from tokassets.sources.fields import MISSING
 from tokassets.sources.pieces import BadRow

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets.tokenizers.frozen import Tokenizer, any_of
 
 _NAME = r'(?:[\w▁.:/-]+|")'

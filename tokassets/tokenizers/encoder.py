@@ -16,8 +16,15 @@ import orjson
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokassets.core.pool import grouped
-from tokassets.tokenizers.engines import ENGINES, REFERENCE, Encode, EngineError, Ids, load_engine
+from tokassets.compute.pool import grouped
+from tokassets.tokenizers.engines.admission import (
+    ENGINES,
+    REFERENCE,
+    Encode,
+    EngineError,
+    Ids,
+    load_engine,
+)
 from tokassets.tokenizers.frozen import Frozen, any_of, vocabulary
 
 PART_CHARACTERS = 1 << 18

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokassets.core.errors import RecipeError
-from tokassets.core.manifest import FileRecord, Manifest, fingerprint, read_listed
-from tokassets.core.settings import Arguments, SettingError, Settings, Text
-from tokassets.core.store import Store
+from tokassets.base.errors import RecipeError
+from tokassets.base.settings import Arguments, SettingError, Settings, Text
+from tokassets.store.files import Store
+from tokassets.store.manifest import FileRecord, Manifest, fingerprint, read_listed
 
 TOKENIZER_FILE = "tokenizer.json"
 CHAT_FILE = "chat.json"
@@ -207,11 +207,16 @@ class Frozen(TokenizerDetails):
 @lru_cache(maxsize=2)
 def vocabulary(frozen: Frozen) -> Any:
     """The `tokenizers.Tokenizer` that defines the right ids. It is shared: do not change it."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(frozen.read_tokenizer())
+    tokenizer = pipeline_of(frozen.read_tokenizer())
     tokenizer.encode_special_tokens = frozen.specials_as_text
     return tokenizer
+
+
+def pipeline_of(definition: str) -> Any:
+    """Return the `tokenizers.Tokenizer` that the text of a `tokenizer.json` defines."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(definition)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -7,8 +7,8 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tokassets.tokenizers.chat_templates import Extent
-from tokassets.tokenizers.engines import Ids, guarded
+from tokassets.tokenizers.chat.templates import Extent
+from tokassets.tokenizers.engines.admission import Ids, guarded
 from tokassets.tokenizers.frozen import Frozen, steps_of, vocabulary
 
 Mask = NDArray[np.uint8]

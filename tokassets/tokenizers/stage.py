@@ -11,20 +11,26 @@ from typing import Annotated, Any
 from pydantic import Field
 from xxhash import xxh3_128_hexdigest
 
-from tokassets.core.errors import RecipeError, TransientError
-from tokassets.core.manifest import fingerprint, record_of, versions_of
-from tokassets.core.outcome import M, Made, StoredUnit
-from tokassets.core.pages import Metadata, code
-from tokassets.core.pool import LocalPool, Pool
-from tokassets.core.settings import locate
-from tokassets.core.stage import Context, Resolved, Stage, of_kind
-from tokassets.core.store import Store
-from tokassets.core.version import installed_version
-from tokassets.tokenizers.engines import ENGINES, PARTS, PROBE_VERSION, REFERENCE, probe_part
-from tokassets.tokenizers.files import SIDE_FILES
+from tokassets.base.errors import RecipeError, TransientError
+from tokassets.base.settings import locate
+from tokassets.base.version import installed_version
+from tokassets.compute.pool import LocalPool, Pool
+from tokassets.recipe.outcome import M, Made, StoredUnit
+from tokassets.recipe.pages import Metadata, code
+from tokassets.recipe.stage import Context, Resolved, Stage, of_kind
+from tokassets.store.files import Store
+from tokassets.store.manifest import fingerprint, record_of, versions_of
+from tokassets.tokenizers.engines.admission import (
+    ENGINES,
+    PARTS,
+    PROBE_VERSION,
+    REFERENCE,
+    probe_part,
+)
+from tokassets.tokenizers.freezing.files import SIDE_FILES
+from tokassets.tokenizers.freezing.published import FreezeRequest, FrozenFiles, load_apart
+from tokassets.tokenizers.freezing.revisions import resolve_revision
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, TokenizerManifest, TokenizerMode
-from tokassets.tokenizers.published import FreezeRequest, FrozenFiles, load_apart
-from tokassets.tokenizers.revisions import resolve_revision
 from tokassets.tokenizers.user_cache import cached, keep
 
 _FREEZING_VERSION = 2  # raise it when the same tokenizer could freeze to other files or warnings

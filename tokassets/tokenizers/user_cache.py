@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokassets.core.manifest import fingerprint, record_of, versions_of
-from tokassets.core.store import Store, adapter_of
+from tokassets.store.files import Store, adapter_of
+from tokassets.store.manifest import fingerprint, record_of, versions_of
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def _installation() -> str:
     """Covers this package's code, which may change under one version, and all that it runs on."""
     return fingerprint(
         "installation",
-        code={file.name: record_of(file).sha256 for file in Path(__file__).parent.glob("*.py")},
+        code=sorted(record_of(file).sha256 for file in Path(__file__).parent.rglob("*.py")),
         versions=versions_of(*_LIBRARIES),
         platform=[platform.python_version(), platform.system(), platform.machine()],
     )

@@ -8,12 +8,12 @@ import dagster as dg
 import pytest
 
 from tokassets import build_definitions
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.exports.formats.megatron import Megatron
 from tokassets.mixtures import routing
 from tokassets.mixtures.targets import Demand
 from tokassets.packings import methods
-from tokassets.rows import gather
+from tokassets.reading import gather
 from tokassets.sources.pieces import PlainRun
 from tokassets.sources.reader import PieceReader
 from tokassets_tests.kit import SHORTEST, read_megatron, run_in_dagster, texts

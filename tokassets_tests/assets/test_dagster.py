@@ -74,8 +74,8 @@ def test_dagsters_own_command_builds_every_partition_and_records_each(web):
     shards = recorded(web, "tokens/bytes/web").values()
     assert [metadata["dropped"] for metadata in shards] == [{"empty": 6}] * 4
     assert sum(m.get("partition_dropped", {}).get("empty", 0) for m in shards) == 6
-    # The UI shows the one that was recorded last.
-    assert ["lengths" in m for m in recorded(web, "mixture/all").values()] == [0, 0, 0, 1]
+    # The UI shows whichever was recorded last.
+    assert ["lengths" in m for m in recorded(web, "mixture/all").values()] == [True] * 4
 
 
 def test_bad_data_gets_the_same_message_in_the_terminal_and_the_ui(web):

@@ -12,11 +12,12 @@ import dagster as dg
 import pytest
 
 import tokassets
+from tokassets.assets.event_log import KeptEventLog
 from tokassets.assets.home import dagster_home
-from tokassets.assets.instance import KeptEventLog, launch, open_instance
-from tokassets.core.errors import TokassetsError
-from tokassets.engine.graph import Graph
-from tokassets.engine.runner import Runner
+from tokassets.assets.instance import launch, open_instance
+from tokassets.base.errors import TokassetsError
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
 from tokassets_tests.kit import EOS, SHORTEST, read_megatron, texts
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 RIGHT = ["column", "cell", "en", "narrow", "wide", "plain", "quoted", "train"]
 RIGHT += ["printed", "after", "a", "a", "b", "b", "ab"]
 REDONE = {
-    "text": ["json.parquet"],
+    "text": ["b.parquet", "c.csv", "json.parquet"],
     "scored": ["lang=en/a.jsonl", "lang=fr/a.jsonl", "narrow.parquet"],
     "printed": ["list.jsonl"],
     "chats": ["thought.jsonl", "weight.jsonl"],  # the first only gains its warning

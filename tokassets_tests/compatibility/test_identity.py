@@ -12,11 +12,11 @@ import pytest
 from pydantic import Field
 
 import tokassets
-from tokassets.core.pool import InlinePool
-from tokassets.core.settings import Settings
-from tokassets.engine.graph import Graph
-from tokassets.engine.verify import verify_key
+from tokassets.base.settings import Settings
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets.mixtures.settings import Bucket
+from tokassets.recipe.graph import Graph
 from tokassets_tests.kit import Project
 
 HERE = Path(__file__).parent
@@ -78,7 +78,7 @@ def test_a_new_field_in_every_class_and_new_versions_rebuild_nothing(tmp_path, s
     assets = json.loads(project.cli("build", "--json", env=later).stdout)["assets"]
     assert [key for key, asset in assets.items() if asset["built"]] == []
 
-    script = "import json, sys; from tokassets.engine.graph import Graph\n"
+    script = "import json, sys; from tokassets.recipe.graph import Graph\n"
     script += "print(json.dumps(Graph(sys.argv[1]).digests))"
     command = [sys.executable, "-P", "-c", script, HERE / "every_setting.yaml"]
     digests = subprocess.check_output(command, env=os.environ | later)

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from tokassets.core.errors import RecipeError
-from tokassets.core.pool import InlinePool
-from tokassets.engine.verify import verify_key
+from tokassets.base.errors import RecipeError
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets_tests.kit import EOS, SHORTEST, Project, chat, read_megatron, texts
 
 CHATS = {"web": {"path": "data/*.jsonl", "chat": "messages"}}

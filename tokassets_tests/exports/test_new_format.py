@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from tokassets.core.errors import RecipeError
-from tokassets.core.pool import InlinePool
-from tokassets.engine.verify import verify_key
+from tokassets.base.errors import RecipeError
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets.exports.format import FORMATS, Export, ExportFormat
-from tokassets.rows.stream import Column
+from tokassets.reading.stream import Column
 from tokassets_tests.kit import EOS, SHORTEST, built_keys, chat, run_in_dagster, texts
 
 

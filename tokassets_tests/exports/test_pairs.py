@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.arrays import starts_of
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.exports.rules import wrong_pairs
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import Column
+from tokassets.reading.stream import Column
 from tokassets_tests.kit import EOS, TURN, chat, texts
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets_tests.kit import Project, built_keys
 from tokassets_tests.servers.hub import serve_hub
 

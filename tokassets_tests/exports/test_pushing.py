@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from werkzeug import Response
 
-from tokassets.core.errors import DataError, TokassetsError
+from tokassets.base.errors import DataError, TokassetsError
 from tokassets.exports import push
 from tokassets_tests.kit import SHORTEST, texts
 from tokassets_tests.servers.hub import serve_hub, waiting_on

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.exports import raw_folder
 from tokassets.exports.shapes import Survey, table_of
 from tokassets.shards.originals import OriginalPiece, require_whole

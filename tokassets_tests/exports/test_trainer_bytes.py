@@ -8,8 +8,8 @@ from itertools import pairwise
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.pool import InlinePool
-from tokassets.engine.verify import verify_key
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets_tests.kit import BOS, EOS, PAD
 
 IDS = [97, 98, EOS, 99, 100, 101, 102, EOS, 103, 104, 105, EOS]

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.pool import InlinePool
-from tokassets.core.store import Store
-from tokassets.engine.verify import verify_folder
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.commands.verify import verify_folder
+from tokassets.compute.pool import InlinePool
+from tokassets.store.files import Store
 from tokassets_tests.exports.trainers import (
     EVERY_FORMAT,
     MIXTURES,

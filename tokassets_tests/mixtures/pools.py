@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokassets.core.manifest import Manifest
-from tokassets.core.pool import InlinePool
-from tokassets.core.shard_file import ENTRY, Footer, writing_shard
-from tokassets.core.store import Store
+from tokassets.compute.pool import InlinePool
 from tokassets.mixtures.filters.base import filters_of
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import CHUNK, build_mixture
@@ -16,9 +13,12 @@ from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand, declared_leaves
 from tokassets.packings.manifest import ResolvedPacking
 from tokassets.packings.planner import build_packing
-from tokassets.rows.dataset import Dataset
-from tokassets.rows.gather import Framing
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.dataset import Dataset
+from tokassets.reading.gather import Framing
+from tokassets.reading.stream import ShardEntry
+from tokassets.store.files import Store
+from tokassets.store.manifest import Manifest
+from tokassets.store.shard_file import ENTRY, Footer, writing_shard
 
 
 def documents(label, lengths):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.mixtures import mix
 from tokassets.shards import row_values
 from tokassets.sources.conditions import Bounds
@@ -194,7 +194,7 @@ KINDS += [[1, "a"], [None], [[3]], {"a": 1}, -0.0, "007", 7]
         ([None], KINDS, [None, "", float("nan"), [None]]),
         ([str(2**60)], KINDS, [2**60]),
         (["a"], KINDS, [[1, "a"]]),
-        (["007"], KINDS, ["007"]),
+        (["007"], KINDS, ["007", 7]),
         (["0"], KINDS, [-0.0]),
         (Bounds(above=2.5), [None, "", "3", 2.5, [1, 4], [], "inf", 3], ["3", [1, 4], "inf", 3]),
     ],
@@ -247,9 +247,12 @@ def test_a_new_field_tokenizes_nothing_and_a_new_threshold_opens_no_source(
     assert len(project.ids("mixture/m")) == sum((r["score"] or 0) < 0 for r in rows_of(1))
 
 
-def test_mixtures_that_name_different_fields_read_a_piece_once(project, monkeypatch):
+def test_all_the_fields_of_a_mixture_come_from_one_reading_and_serve_the_next_mixture(
+    project, monkeypatch
+):
     project.write_rows("web.jsonl", rows_of(1))
-    mixtures = {n: {"sources": "web", "keep": {n: {"min": 1}}} for n in ("score", "tier")}
+    both = {"sources": "web", "keep": {"score": {"min": 1}, "tier": {"min": 1}}}
+    mixtures = {"both": both, "one": {"sources": "web", "keep": {"tier": {"min": 2}}}}
     project.write_recipe(sources={"web": {"path": "web.jsonl"}}, mixtures=mixtures)
     project.build("tokens/bytes/web")
     real, reads = PieceReader.records, []
@@ -259,8 +262,8 @@ def test_mixtures_that_name_different_fields_read_a_piece_once(project, monkeypa
 
 
 def test_a_damaged_column_is_read_again_and_an_unused_one_is_collected(project, web):
-    [link] = web(keep={"lang": "fr"})["fields/m"].manifest.shards(None)
-    [file] = project.folder.glob(f"store/shards/*/{link.fingerprint}.shard")
+    [link] = web(keep={"lang": "fr"})["fields/m"].manifest.all_links()
+    [file] = project.folder.glob(f"store/annotations/*/{link.fingerprint}.arrows")
     file.write_bytes(file.read_bytes().replace(b"enfr", b"fren"))
     assert not project.json("verify", "fields/m")["ok"]
     assert "was rebuilt" in warnings_of(project, web(keep={"lang": "en"}))

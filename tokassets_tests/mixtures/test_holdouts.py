@@ -6,7 +6,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets_tests.kit import built_keys, read_megatron, texts
 
 SOURCES = {name: {"path": f"{name}.jsonl"} for name in "abc"}

@@ -8,11 +8,11 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount
+from tokassets.base.errors import DataError
 from tokassets.mixtures import selection
 from tokassets.mixtures.closing import choose
 from tokassets.mixtures.settings import Mixture
+from tokassets.store.manifest import Amount
 from tokassets_tests.mixtures.pools import apportion, buckets, documents, mix
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.manifest import Amount
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.store.manifest import Amount
 from tokassets_tests.kit import BOS, EOS, PAD, chat, read_megatron, texts
 from tokassets_tests.mixtures.pools import buckets
 

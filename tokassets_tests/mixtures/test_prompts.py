@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tokassets.engine.trace import stream_of
-from tokassets.rows.stream import trace_spans
+from tokassets.commands.trace import stream_of
+from tokassets.reading.stream import trace_spans
 from tokassets_tests.kit import chat, pieces_tokenized
 
 SOURCES = {

@@ -7,9 +7,9 @@ from functools import partial
 import psutil
 import pytest
 
-from tokassets.core import errors
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
-from tokassets.core.pool import listening
+from tokassets.base import errors
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.compute.pool import listening
 from tokassets.models.child import run_in_child
 
 
@@ -24,7 +24,7 @@ def test_results_progress_and_errors_come_back(capfd):
     with pytest.raises(DataError, match=r"^mend it\n"):
         run(
             "print('noise', end=''); announce('half way')\n"
-            "from tokassets.core.errors import DataError; raise DataError('mend it')",
+            "from tokassets.base.errors import DataError; raise DataError('mend it')",
             said.append,
         )
     assert said == ["half way"]

@@ -5,9 +5,9 @@ from copy import deepcopy
 
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.manifest import Manifest
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.models import evaluation, model
+from tokassets.store.manifest import Manifest
 from tokassets_tests.kit import BOS, EOS, PAD, TURN, built_keys, chat, texts
 from tokassets_tests.models.tiny import save_model
 from tokassets_tests.servers.hub import serve_hub

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets.models.remap import RowOrigin, Vocabulary, count_rules, find_origins, rebuild
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import orjson
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError
 from tokassets.models import evaluation
 from tokassets.models.evaluation import EvaluationManifest, markdown
 from tokassets.models.items import Items, Question, QuestionScore, Scores, TextScore, summarize
 from tokassets.models.settings import Evaluation
+from tokassets.store.files import Store
 from tokassets_tests.models.tiny import SENTENCES, make_model, save_model, stored
 
 ITEMS = Items(

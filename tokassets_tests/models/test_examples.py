@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tokassets.engine.graph import Graph
+from tokassets.recipe.graph import Graph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.pool import InlinePool
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.compute.pool import InlinePool
 from tokassets.models.items import read_texts
 from tokassets.models.model import pin_model
 from tokassets.models.questions import QuestionReader, question_of
 from tokassets.models.settings import QuestionFields
 from tokassets.shards.originals import pinned_sources
-from tokassets.sources.inventory import pin_source
+from tokassets.sources.listing.inventory import pin_source
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import Source
 

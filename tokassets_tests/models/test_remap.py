@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.models.settings import Remap
 from tokassets_tests.models.tiny import SENTENCES, make_model, save_model
 

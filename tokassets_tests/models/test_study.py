@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from tokassets.core.errors import RecipeError
-from tokassets.engine.freshness import freshness
-from tokassets.engine.graph import Graph
-from tokassets.engine.runner import Runner
+from tokassets.base.errors import RecipeError
 from tokassets.models import evaluation, model
 from tokassets.models.items import split_texts
+from tokassets.recipe.freshness import freshness
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
 from tokassets_tests.kit import chat
 from tokassets_tests.models.tiny import SENTENCES, save_model
 
@@ -183,7 +183,7 @@ def test_the_command_line_evaluates_in_two_processes(recipe):
 
     def tokassets(*arguments):
         script = (
-            "import atexit, sys; from tokassets.cli import main\n"
+            "import atexit, sys; from tokassets.commands import main\n"
             "atexit.register(lambda: print('torch' in sys.modules)); main()"
         )
         environment = os.environ | {"TOKASSETS_RECIPE": str(recipe), "DAGSTER_HOME": ""}

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from tokassets import collate
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.models import model as model_stage
 from tokassets.models.model import ModelManifest, ModelOrigin, TrainingData, train_model
 from tokassets.models.settings import Train
+from tokassets.store.files import Store
 from tokassets_tests.models.tiny import LoggedBlocks, make_model, save_model, stored
 
 pytestmark = pytest.mark.slow

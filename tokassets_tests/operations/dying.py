@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
-import tokassets.tokenizers.chat_encoder  # noqa: F401
-from tokassets.engine.runner import Runner
+import tokassets.tokenizers.chat.encoder  # noqa: F401
+from tokassets.recipe.runner import Runner
 from tokassets_tests.kit import Project
 
 

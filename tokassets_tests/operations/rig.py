@@ -51,7 +51,7 @@ def every_stage(root="."):
 
 def data_of(project, key):
     """The digest of every file of tokens in the folder that `tokassets path` names."""
-    from tokassets.core.store import Store
+    from tokassets.store.files import Store
 
     folder = Store(str(project.path(key)))
     names = [n for n in folder.sizes("") if n.endswith((".bin", ".idx", ".parquet", ".gz"))]

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 
-from tokassets.core.errors import DataError, TokassetsError
-from tokassets.core.store import Store
-from tokassets.engine.garbage import collect
+from tokassets.base.errors import DataError, TokassetsError
+from tokassets.commands.gc import collect
 from tokassets.sources.reader import PieceReader
 from tokassets.sources.storage import version_of
+from tokassets.store.files import Store
 from tokassets_tests.kit import SHORTEST, pieces_tokenized, texts
 from tokassets_tests.operations.rig import PIECES, data_of, every_stage, exported
 from tokassets_tests.servers.azure import ACCOUNT, KEY, forget_clients, serve_azure
@@ -85,7 +85,7 @@ def test_ranges_and_deletions_are_as_on_a_disk(tmp_path):
 
 def test_a_source_is_cut_pinned_and_named_with_its_container(tmp_path, monkeypatch):
     for bound in ("LEAST", "MOST"):
-        monkeypatch.setattr(f"tokassets.sources.inventory.{bound}_PIECE_BYTES", 200)
+        monkeypatch.setattr(f"tokassets.sources.listing.inventory.{bound}_PIECE_BYTES", 200)
     rows, store = texts(1, 40, 10, 30), Store(f"abfss://corpus@{HOST}/cut")
     store.write("a.jsonl", jsonl(*rows))
     assert read(tmp_path, path=store.url).texts == rows

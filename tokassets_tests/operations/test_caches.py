@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tokassets.core.errors import TokassetsError
+from tokassets.base.errors import TokassetsError
 from tokassets_tests.kit import SHORTEST, built_keys, read_megatron, texts
 from tokassets_tests.operations.rig import as_another_user, files_of
 
@@ -15,7 +15,7 @@ SPOILED = ["", "null", "[]", "{}", '{"folder": 5, "records": [], "a": {"b": 1}}'
 
 @pytest.fixture
 def built(project, monkeypatch):
-    monkeypatch.setattr("tokassets.sources.inventory.SETTLED_SECONDS", 0)
+    monkeypatch.setattr("tokassets.sources.listing.inventory.SETTLED_SECONDS", 0)
     project.write_rows("data/a.jsonl", texts(1, 20))
     project.write_recipe(**SHORTEST)
     project.build()

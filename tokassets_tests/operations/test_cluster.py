@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from tokassets.core.cluster import DaskPool, Requirements, own_versions
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.compute.cluster import DaskPool, Requirements, own_versions
+from tokassets.store.files import Store
 from tokassets_tests.kit import SHORTEST, texts
 from tokassets_tests.operations.rig import (
     DEADLINE,
@@ -32,7 +32,9 @@ def cluster(tmp_path):
 def test_two_workers_on_s3_give_the_local_bytes_when_one_is_killed(
     full, undisturbed, s3, cluster, monkeypatch
 ):
-    monkeypatch.setattr("tokassets.core.pool.SMALL_JOB_SECONDS", 0)  # else no worker writes so few
+    monkeypatch.setattr(
+        "tokassets.compute.pool.SMALL_JOB_SECONDS", 0
+    )  # else no worker writes so few
     s3.upload(full.folder, "data/*", "chats/*", to="corpus")
     s3.upload(full.folder, "store/tokenizers/**/*.*", "store/seen/**/*.json", to="bucket")
     workers = {key: cluster.add_worker({"AWS_ACCESS_KEY_ID": key}) for key in ("dummy0", "dummy1")}
@@ -108,7 +110,7 @@ def test_a_cluster_that_cannot_do_the_work_says_why(project, cluster, tmp_path, 
     project.write_recipe(**recipe)
     newer = (*own_versions()[:2], ("tokenizers", "99.0"))
     with monkeypatch.context() as patch:
-        patch.setattr("tokassets.core.cluster.own_versions", lambda: newer)
+        patch.setattr("tokassets.compute.cluster.own_versions", lambda: newer)
         with pytest.raises(RecipeError, match=r"has tokenizers \S+, and this machine has 99\.0"):
             project.build()
     with project.runner() as run:  # as for a worker that joined after the first checks
@@ -128,7 +130,7 @@ def test_a_cluster_that_cannot_do_the_work_says_why(project, cluster, tmp_path, 
         results.close()
         until(lambda: not any(run.context.pool._client.processing().values()), "an idle cluster")
 
-    monkeypatch.setattr("tokassets.core.cluster._CONNECT_SECONDS", 3)
+    monkeypatch.setattr("tokassets.compute.cluster._CONNECT_SECONDS", 3)
     with project.runner() as run:
         assert run.context.pool.map(abs, [-1, -2]) == [1, 2]
         cluster.scheduler.kill()

@@ -15,10 +15,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tokassets.core.errors import DataError, TokassetsError
-from tokassets.core.pool import LocalPool
-from tokassets.engine.garbage import collect
-from tokassets.engine.runner import Runner
+from tokassets.base.errors import DataError, TokassetsError
+from tokassets.commands.gc import collect
+from tokassets.compute.pool import LocalPool
+from tokassets.recipe.runner import Runner
 from tokassets_tests.kit import SHORTEST, Project, pieces_tokenized, read_megatron, texts
 from tokassets_tests.operations.dying import is_certain, watching_publications
 from tokassets_tests.operations.rig import (
@@ -151,7 +151,9 @@ def test_writes_that_the_kernel_cuts_short_publish_nothing(full, undisturbed):
 @pytest.mark.slow
 def test_a_local_worker_killed_in_each_stage_is_replaced(full, undisturbed, tmp_path, monkeypatch):
     patterns = [r"\.shard$", "/sifted-", r"\.documents$", r"\.bin$", r"\.parquet$"]
-    monkeypatch.setattr("tokassets.core.pool.SMALL_JOB_SECONDS", 0)  # else no worker writes so few
+    monkeypatch.setattr(
+        "tokassets.compute.pool.SMALL_JOB_SECONDS", 0
+    )  # else no worker writes so few
     env = fault("die", patterns, marks := tmp_path / "marks")
     monkeypatch.setenv("FAULT", env["FAULT"])
     monkeypatch.syspath_prepend(env["PYTHONPATH"])

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.sources.reader import PieceReader
 from tokassets_tests.kit import EOS, SHORTEST, pieces_tokenized, read_megatron, texts
 from tokassets_tests.operations.rig import exported, shards_of

@@ -10,9 +10,9 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from tokassets.core import leases
-from tokassets.core.errors import DataError
-from tokassets.rows.stream import trace_spans
+from tokassets.base.errors import DataError
+from tokassets.reading.stream import trace_spans
+from tokassets.store import leases
 from tokassets_tests.kit import (
     SHORTEST,
     Project,

@@ -5,9 +5,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from tokassets.core.errors import TokassetsError
-from tokassets.core.store import Store
-from tokassets.engine.garbage import collect
+from tokassets.base.errors import TokassetsError
+from tokassets.commands.gc import collect
+from tokassets.store.files import Store
 from tokassets_tests.kit import SHORTEST, pieces_tokenized, texts
 from tokassets_tests.operations.rig import PIECES, data_of, every_stage, exported
 

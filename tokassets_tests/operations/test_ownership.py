@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError
+from tokassets.store.files import Store
 from tokassets_tests.kit import EOS, SHORTEST, Project, built_keys, read_megatron
 from tokassets_tests.operations.rig import as_another_user
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.store import Store
-from tokassets.rows import ahead
+from tokassets.base.errors import DataError
+from tokassets.reading import ahead
+from tokassets.store.files import Store
 from tokassets_tests.mixtures.pools import Built, documents, mix
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokassets.core.store import Store
+from tokassets.store.files import Store
 from tokassets_tests.kit import texts
 
 pytestmark = pytest.mark.slow

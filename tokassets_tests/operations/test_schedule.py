@@ -6,8 +6,8 @@ import pytest
 from tokassets import build_definitions
 from tokassets.assets.automation import scheduled_keys
 from tokassets.assets.instance import launch
-from tokassets.core.errors import RecipeError
-from tokassets.core.leases import holding
+from tokassets.base.errors import RecipeError
+from tokassets.store.leases import holding
 from tokassets_tests.kit import SHORTEST
 
 NIGHTLY = {"cron": "0 2 * * *"}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tokassets.core.pool import InlinePool
-from tokassets.engine.verify import verify_key
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets_tests.exports.trainers import write_project
 from tokassets_tests.servers.cluster import serve_cluster
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.pool import InlinePool
-from tokassets.engine.freshness import freshness
-from tokassets.engine.garbage import collect
-from tokassets.engine.verify import verify_key
+from tokassets.base.errors import DataError
+from tokassets.commands.gc import collect
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
+from tokassets.recipe.freshness import freshness
 from tokassets_tests.kit import Project, texts
 from tokassets_tests.operations.rig import data_of
 

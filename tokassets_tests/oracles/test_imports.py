@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.tokenizers.decoding import text_decoder
-from tokassets.tokenizers.engines import hard_strings
+from tokassets.tokenizers.engines.admission import hard_strings
 from tokassets.tokenizers.frozen import Frozen, vocabulary
 from tokassets_tests.exports.trainers import FAR, widen
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.exports.formats.megatron import Megatron
 from tokassets_tests.kit import Project, built_keys, read_megatron
 from tokassets_tests.oracles.test_megatron_core import TOKENIZER, build, group  # noqa: F401

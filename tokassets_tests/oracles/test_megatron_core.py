@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.pool import InlinePool
-from tokassets.engine.verify import verify_key
+from tokassets.base.errors import DataError
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets.exports.formats.megatron import Megatron
 from tokassets.layouts.megatron import encode_index
 from tokassets_tests.kit import BOS, EOS, PAD, SHORTEST, Project, built_keys, texts

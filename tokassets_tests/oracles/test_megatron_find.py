@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tokassets.core.pool import InlinePool
-from tokassets.engine.find import TrainingRun, find
+from tokassets.commands.find import TrainingRun, find
+from tokassets.compute.pool import InlinePool
 from tokassets_tests.kit import SHORTEST
 from tokassets_tests.oracles.test_megatron_core import build, group, tokens_of  # noqa: F401
 

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from tokassets.core.pool import InlinePool
-from tokassets.engine.verify import verify_key
+from tokassets.commands.verify import verify_key
+from tokassets.compute.pool import InlinePool
 from tokassets_tests.exports.trainers import EVERY_FORMAT, FAR, built_project, key_of, named, usage
 from tokassets_tests.kit import EOS, PAD, chat, texts
 

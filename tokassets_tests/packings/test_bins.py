@@ -6,7 +6,7 @@ import pytest
 import xxhash
 
 import tokassets
-from tokassets.core.randomness import random_keys
+from tokassets.base.randomness import random_keys
 from tokassets.packings.bins.greedy import best_fit_decreasing
 from tokassets.packings.bins.packer import order_by, pack_lengths, repack
 from tokassets.packings.bins.problem import BinProblem, count_bins

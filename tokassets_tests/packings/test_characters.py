@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tokassets import open_dataset
-from tokassets.core.errors import RecipeError
-from tokassets.rows import characters
+from tokassets.base.errors import RecipeError
+from tokassets.reading import characters
 from tokassets_tests.kit import BOS, EOS, chat, texts
 
 ALPHABET = "ab  é中文🙂"

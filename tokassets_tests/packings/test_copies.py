@@ -6,8 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tokassets.rows import copies, spans
-from tokassets.rows.spans import SPAN, Rows, ranges, starts_of
+from tokassets.base.arrays import starts_of
+from tokassets.compute import copies
+from tokassets.reading import spans
+from tokassets.reading.spans import SPAN, Rows, ranges
 
 
 def copied(contents, files, sources, counts, read_cost=copies.READ_COST_BYTES):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.manifest import Amount
+from tokassets.base.errors import DataError
 from tokassets.packings.methods import interleave
+from tokassets.store.manifest import Amount
 from tokassets_tests.mixtures.pools import buckets, documents, mix
 
 VECTORS = json.loads((Path(__file__).parent / "data/saelens_vectors.json").read_text())

@@ -7,9 +7,9 @@ import random
 import pytest
 
 from tokassets import open_dataset
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.rows import gather
-from tokassets.rows.dataset import Dataset
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.reading import gather
+from tokassets.reading.dataset import Dataset
 from tokassets_tests.kit import texts
 from tokassets_tests.mixtures.pools import documents, mix
 

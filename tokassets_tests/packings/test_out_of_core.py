@@ -9,11 +9,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tokassets.core.pool import LocalPool
+from tokassets.compute import copies, disk_arrays
+from tokassets.compute.disk_arrays import Spill, chunks, sorted_by
+from tokassets.compute.pool import LocalPool
 from tokassets.packings.bins import dealing, greedy, packer
 from tokassets.packings.bins.problem import BinProblem
-from tokassets.rows import copies, disk_arrays
-from tokassets.rows.disk_arrays import Spill, chunks, sorted_by
 from tokassets_tests.mixtures.pools import buckets, documents, mix
 
 # With a digest of the files and epochs that planning whole splits in memory gave.

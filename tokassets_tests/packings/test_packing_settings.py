@@ -5,8 +5,8 @@ from itertools import accumulate, combinations, pairwise
 
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.manifest import Amount
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.store.manifest import Amount
 from tokassets_tests.kit import BOS, EOS, PAD, TURN, chat, texts
 
 

@@ -30,7 +30,7 @@ def forget_clients() -> None:
     """fsspec keeps a client, and with it the connection string that it was made for."""
     from adlfs import AzureBlobFileSystem
 
-    from tokassets.core.store import _filesystem
+    from tokassets.store.files import _filesystem
 
     AzureBlobFileSystem.clear_instance_cache()
     _filesystem.cache_clear()

@@ -339,7 +339,7 @@ def waiting_on(hub: Hub) -> Iterator[None]:
     """This process's waits between attempts move the Hub's clock, and take no time."""
     clock = mock.Mock(wraps=time, sleep=hub.sleep)
     with (
-        mock.patch("tokassets.core.errors.time", clock),
+        mock.patch("tokassets.base.retries.time", clock),
         mock.patch("huggingface_hub.utils._http.time", clock),
     ):
         yield

@@ -78,7 +78,7 @@ def _forget_clients() -> None:
     """fsspec keeps a client, and with it the endpoint that it was made for."""
     from s3fs import S3FileSystem
 
-    from tokassets.core.store import _filesystem
+    from tokassets.store.files import _filesystem
 
     S3FileSystem.clear_instance_cache()
     _filesystem.cache_clear()

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.shards import bundles
 from tokassets_tests.kit import Project, pieces_tokenized, texts
 

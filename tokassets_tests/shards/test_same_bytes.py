@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.core.shard_file import ENTRY, Footer, writing_shard
+from tokassets.base.errors import DataError
 from tokassets.sources.corrections import CORRECTIONS
 from tokassets.sources.formats import json_rows
 from tokassets.sources.pieces import PlainRun
+from tokassets.store.shard_file import ENTRY, Footer, writing_shard
 from tokassets_tests.kit import (
     EOS,
     SHORTEST,

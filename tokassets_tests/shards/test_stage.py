@@ -6,8 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.tokenizers import encoder, engines
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.tokenizers import encoder
+from tokassets.tokenizers.engines import admission as engines
 from tokassets_tests.kit import BOS, CHAT_TEMPLATE, EOS, SHORTEST, chat, pieces_tokenized, texts
 
 IN_ORDER = {"all": {"sources": ["web"], "shuffle": False, "end_document": None}}

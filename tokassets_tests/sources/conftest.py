@@ -1,6 +1,6 @@
 import pytest
 
-from tokassets.sources import inventory
+from tokassets.sources.listing import inventory
 from tokassets_tests.sources.sources import read, write
 
 

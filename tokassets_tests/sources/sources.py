@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tokassets.core.pool import InlinePool
-from tokassets.sources.inventory import pin_source
+from tokassets.compute.pool import InlinePool
+from tokassets.sources.listing.inventory import pin_source
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.settings import Source
 

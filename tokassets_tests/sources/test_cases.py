@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.tokenizers import stage
 from tokassets_tests.kit import Project
 
@@ -75,7 +75,7 @@ def store(tmp_path_factory):
 @pytest.fixture
 def case(tmp_path, store, monkeypatch):
     """Builds a case, from `init`'s recipe where no settings are given."""
-    monkeypatch.setattr("tokassets.cli.init.Store", lambda _: stage.Store(str(store)))
+    monkeypatch.setattr("tokassets.commands.init.Store", lambda _: stage.Store(str(store)))
 
     def build(name, tokenizer, settings):
         project = Project(shutil.copytree(CASES / name, tmp_path / name))

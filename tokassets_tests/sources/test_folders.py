@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets_tests.kit import SHORTEST, chat, pieces_tokenized
 from tokassets_tests.sources.sources import jsonl, pin, read, write
 

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 from werkzeug import Response
 
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets.sources import hub_file
 from tokassets.sources.reader import PieceReader
-from tokassets.tokenizers.revisions import resolve_revision
+from tokassets.tokenizers.freezing.revisions import resolve_revision
 from tokassets_tests.servers.hub import serve_hub, waiting_on
 from tokassets_tests.sources.sources import jsonl, pin, read, write
 

@@ -34,7 +34,7 @@ def write(project, is_imported, mixtures):
 @pytest.mark.parametrize("later", LATER, ids=lambda mixture: [*mixture][-1])
 @pytest.mark.slow
 def test_every_use_of_a_text_gives_what_the_raw_text_gives(project, monkeypatch, later):
-    monkeypatch.setattr("tokassets.rows.text_hashes._BATCH_TOKENS", 100)
+    monkeypatch.setattr("tokassets.reading.text_hashes._BATCH_TOKENS", 100)
     found = []
     for is_imported in (False, True):
         write(project, is_imported, {"first": PLAIN})

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.shard_file import Shard
-from tokassets.sources import inventory
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.sources.listing import inventory
+from tokassets.store.shard_file import Shard
 from tokassets_tests.kit import BOS, EOS, PAD, TURN, pieces_tokenized, texts
 
 FORMATS = ["megatron", "nanotron", "olmo", "olmo alone", "llmc", "parquet", "arrow"]

@@ -8,15 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError
-from tokassets.core.store import Store
-from tokassets.engine.sampling import sample_source
-from tokassets.sources import inventory
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.commands.plan.sampling import sample_source
 from tokassets.sources.formats.base import SourceFormat
+from tokassets.sources.listing import inventory
 from tokassets.sources.pieces import Piece
 from tokassets.sources.proposal import propose_sources
 from tokassets.sources.settings import Source
 from tokassets.sources.shapes import Choice
+from tokassets.store.files import Store
 from tokassets_tests.sources.sources import jsonl, pin, read, write
 
 

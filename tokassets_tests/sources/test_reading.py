@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from backports import zstd
 
-from tokassets.core.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.sources import decoding
 from tokassets.sources.reader import PieceReader
 from tokassets_tests.sources.sources import jsonl, pin, read, write
@@ -344,7 +344,7 @@ def test_a_row_group_of_more_than_two_gibibytes_yields_every_row(tmp_path):
 
 CAPPED = """
 import pathlib, resource, sys
-from tokassets.core.errors import DataError
+from tokassets.base.errors import DataError
 from tokassets_tests.sources.sources import read
 resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
 try:

@@ -8,7 +8,7 @@ import pytest
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
 from tokassets.sources.reader import PieceReader
 from tokassets_tests.servers.hub import serve_hub
 from tokassets_tests.servers.s3 import serve_s3

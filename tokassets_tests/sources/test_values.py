@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
 from tokassets.sources.proposal import propose_sources
 from tokassets.sources.shapes import Choice
 from tokassets_tests.kit import BOS, EOS, SHORTEST, chat

@@ -7,9 +7,10 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from tokassets.core.pool import InlinePool
-from tokassets.core.store import Store
-from tokassets.tokenizers import published, stage
+from tokassets.compute.pool import InlinePool
+from tokassets.store.files import Store
+from tokassets.tokenizers import stage
+from tokassets.tokenizers.freezing import published
 from tokassets.tokenizers.frozen import Frozen, Tokenizer
 
 CONTROLS = [

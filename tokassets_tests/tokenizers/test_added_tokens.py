@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets.models import model
 from tokassets.tokenizers import stage
 from tokassets_tests.kit import Project, chat

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.core.errors import RecipeError
-from tokassets.tokenizers.chat import Chat
-from tokassets.tokenizers.chat_encoder import chat_encoder
-from tokassets.tokenizers.chat_templates import RefusedChat, Renderer, prepared
+from tokassets.base.errors import RecipeError
+from tokassets.tokenizers.chat.encoder import chat_encoder
+from tokassets.tokenizers.chat.messages import Chat
+from tokassets.tokenizers.chat.templates import RefusedChat, Renderer, prepared
 from tokassets.tokenizers.encoder import Audit, EngineMismatch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, processors
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets.tokenizers import stage
 from tokassets.tokenizers.controls import template_warnings
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary

@@ -10,8 +10,8 @@ from huggingface_hub import constants
 from tokenizers import Regex, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from tokassets.core.errors import RecipeError
-from tokassets.core.pool import InlinePool
+from tokassets.base.errors import RecipeError
+from tokassets.compute.pool import InlinePool
 from tokassets.tokenizers.encoder import text_encoder
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary
 from tokassets.tokenizers.stage import admit_engine

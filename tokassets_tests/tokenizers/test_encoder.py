@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, normalizers, trainers
 
-from tokassets.core.pool import InlinePool
+from tokassets.compute.pool import InlinePool
 from tokassets.tokenizers.encoder import (
     LONG_CHARACTERS,
     Audit,
@@ -15,7 +15,7 @@ from tokassets.tokenizers.encoder import (
     encode_long,
     text_encoder,
 )
-from tokassets.tokenizers.engines import ENGINES, REFERENCE, Engine
+from tokassets.tokenizers.engines.admission import ENGINES, REFERENCE, Engine
 from tokassets.tokenizers.frozen import Tokenizer, vocabulary
 from tokassets.tokenizers.stage import admit_engine
 

@@ -10,14 +10,14 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import processors
 
-from tokassets.core.errors import DataError, RecipeError, TokassetsError
-from tokassets.core.pool import InlinePool
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.compute.pool import InlinePool
+from tokassets.store.files import Store
 from tokassets.tokenizers import stage
 from tokassets.tokenizers.encoder import encode_long, text_encoder
-from tokassets.tokenizers.engines import hard_strings
+from tokassets.tokenizers.engines.admission import hard_strings
+from tokassets.tokenizers.freezing.revisions import resolve_revision
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary
-from tokassets.tokenizers.revisions import resolve_revision
 from tokassets.tokenizers.stage import admit_engine, freeze, request_for
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -159,7 +159,7 @@ def test_a_moved_folder_is_not_frozen_again(tiny_file, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_workers_import_nothing_heavy():
     code = (
-        "import sys, tokassets.tokenizers.chat_encoder, tokassets.shards.stage;"
+        "import sys, tokassets.tokenizers.chat.encoder, tokassets.shards.stage;"
         "print({'transformers', 'torch', 'datasets', 'dagster'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

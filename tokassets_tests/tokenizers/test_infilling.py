@@ -7,11 +7,11 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from tokassets.core.errors import RecipeError
+from tokassets.base.errors import RecipeError
+from tokassets.documents.infilling import Fim, InfillEncoder, check_infilling
 from tokassets.sources import reader
 from tokassets.tokenizers.encoder import Audit, EngineMismatch, TextEncoder
-from tokassets.tokenizers.engines import REFERENCE
-from tokassets.tokenizers.infilling import Fim, InfillEncoder, check_infilling
+from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets_tests.kit import BOS, PAD, TURN, texts
 
 MARKERS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
@@ -77,7 +77,7 @@ def test_the_bytes_do_not_depend_on_batches_or_files(project, monkeypatch):
     project.build("mixture/all")
     before = sorted(project.ids("mixture/all"))
     monkeypatch.setattr(reader, "BATCH_CHARACTERS", 200)
-    monkeypatch.setattr("tokassets.sources.json_rows._texts_of", lambda *_: None)
+    monkeypatch.setattr("tokassets.sources.formats.json_rows._texts_of", lambda *_: None)
     project.write_rows("data/0.jsonl", rows[:30:-1])
     project.write_rows("data/1.jsonl", rows[:31])
     project.build("mixture/all")

@@ -9,11 +9,11 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import processors
 
-from tokassets.rows.pairs import laid_out
-from tokassets.rows.spans import starts_of
-from tokassets.sources.kinds import kind_of
+from tokassets.base.arrays import starts_of
+from tokassets.documents.kinds import kind_of
+from tokassets.reading.pairs import laid_out
 from tokassets.sources.settings import Source
-from tokassets.tokenizers.chat_templates import TODAY
+from tokassets.tokenizers.chat.templates import TODAY
 from tokassets_tests.tokenizers.test_stock_templates import (
     FILES,
     NEED_PARTS,

@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from tokassets.core.errors import RecipeError, TokassetsError
-from tokassets.tokenizers.revisions import resolve_revision
+from tokassets.base.errors import RecipeError, TokassetsError
+from tokassets.tokenizers.freezing.revisions import resolve_revision
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokassets.sources.chats import chat_of
-from tokassets.tokenizers.chat_encoder import chat_encoder
-from tokassets.tokenizers.chat_templates import TODAY
+from tokassets.documents.chats import chat_of
+from tokassets.tokenizers.chat.encoder import chat_encoder
+from tokassets.tokenizers.chat.templates import TODAY
 from tokassets_tests.kit import write_byte_tokenizer
 
 FILES = sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))

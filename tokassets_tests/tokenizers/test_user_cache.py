@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from tokassets.core.errors import TransientError
-from tokassets.core.pool import InlinePool
-from tokassets.core.store import Store
-from tokassets.tokenizers import published, stage, user_cache
-from tokassets.tokenizers.engines import Finding
+from tokassets.base.errors import TransientError
+from tokassets.compute.pool import InlinePool
+from tokassets.store.files import Store
+from tokassets.tokenizers import stage, user_cache
+from tokassets.tokenizers.engines.admission import Finding
+from tokassets.tokenizers.freezing import published
 from tokassets.tokenizers.frozen import Frozen, Tokenizer
 from tokassets.tokenizers.user_cache import CACHE_VARIABLE, cached, keep
 

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from tokassets.core.errors import DataError
-from tokassets.sources.chats import chat_of
+from tokassets.base.errors import DataError
+from tokassets.documents.chats import chat_of
 from tokassets.sources.notes import warnings_of
 from tokassets.sources.pieces import BadRow
-from tokassets.tokenizers.chat_encoder import chat_encoder
+from tokassets.tokenizers.chat.encoder import chat_encoder
 from tokassets_tests.kit import EOS, chat
 from tokassets_tests.tokenizers.test_chats import (
     LLAMA_LIKE,

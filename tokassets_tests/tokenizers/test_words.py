@@ -7,11 +7,11 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
-from tokassets.tokenizers import words
-from tokassets.tokenizers.engines import metaspace_engine, words_engine
+from tokassets.tokenizers.engines import words
+from tokassets.tokenizers.engines.admission import metaspace_engine, words_engine
+from tokassets.tokenizers.engines.normalizing import Normalizer
+from tokassets.tokenizers.engines.words import by_words
 from tokassets.tokenizers.frozen import vocabulary
-from tokassets.tokenizers.normalizing import Normalizer
-from tokassets.tokenizers.words import by_words
 
 ATOMS = [
     *["the", "Cat", "new", "NEW", "york", "12", ".", "'s", "汉字", "é", "\u0301", "ﬁ", "▁", "##"],

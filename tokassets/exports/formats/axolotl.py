@@ -12,8 +12,8 @@ import numpy as np
 
 from tokassets.exports.format import ExportManifest
 from tokassets.exports.formats.huggingface import HuggingFace
-from tokassets.rows.spans import ranges
-from tokassets.rows.stream import IGNORED_LABEL, Column, Columns
+from tokassets.reading.spans import ranges
+from tokassets.reading.stream import IGNORED_LABEL, Column, Columns
 
 
 class Axolotl(HuggingFace):

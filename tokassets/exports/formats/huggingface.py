@@ -14,11 +14,11 @@ from typing import Any, ClassVar
 
 import orjson
 
-from tokassets.core.store import Store
 from tokassets.exports import parquet
 from tokassets.exports.format import TOKENIZER_FOLDER, ExportFormat, ExportManifest, Part
 from tokassets.exports.push import CARD, push
-from tokassets.rows.stream import Columns
+from tokassets.reading.stream import Columns
+from tokassets.store.files import Store
 
 # What an earlier export may have left in a repository. Anything else there is not ours.
 _OURS = re.compile(

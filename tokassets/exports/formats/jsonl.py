@@ -9,9 +9,9 @@ from typing import ClassVar
 import numpy as np
 import orjson
 
+from tokassets.base.arrays import starts_of
 from tokassets.exports.format import ExportFormat, Part
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import Column, Columns
+from tokassets.reading.stream import Column, Columns
 
 _LEVEL = 1  # higher levels take several times as long for a slightly smaller file
 _UNREADABLE = (EOFError, gzip.BadGzipFile, zlib.error, KeyError, TypeError, OverflowError)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tokassets.core.manifest import FileRecord
 from tokassets.exports import flat, item_files
 from tokassets.exports.format import ExportManifest, Part
 from tokassets.packings.manifest import Packing
-from tokassets.rows.stream import Columns, Stream
+from tokassets.reading.stream import Columns, Stream
+from tokassets.store.manifest import FileRecord
 
 _TENSOR_CODES = {"uint16": 20, "int32": 16}
 _ONE_LEAF = json.dumps([1, {"type": None, "context": None, "children_spec": []}])

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tokassets.core.manifest import FileRecord
-from tokassets.core.settings import Settings
+from tokassets.base.settings import Settings
 from tokassets.exports import flat
 from tokassets.exports.format import Export, ExportManifest, Part, PartWindows
 from tokassets.layouts import llmc
 from tokassets.packings.manifest import Packing
-from tokassets.rows.stream import Columns, Stream
+from tokassets.reading.stream import Columns, Stream
+from tokassets.store.manifest import FileRecord
 
 _SPEEDRUN_DELIMITER = 50256
 _SPEEDRUN_VALIDATION_TOKENS = 10_485_760

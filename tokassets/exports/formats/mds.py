@@ -20,12 +20,12 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tokassets.core.manifest import FileRecord
+from tokassets.base.arrays import Integers, starts_of
 from tokassets.exports import flat, item_files
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.packings.manifest import Packing
-from tokassets.rows.spans import Integers, starts_of
-from tokassets.rows.stream import IGNORED_LABEL, Column, Columns, Stream
+from tokassets.reading.stream import IGNORED_LABEL, Column, Columns, Stream
+from tokassets.store.manifest import FileRecord
 
 _TURN_KEYS = ("input_ids", "labels", "trailing_ids")
 _ROWS_AT_ONCE = 1024

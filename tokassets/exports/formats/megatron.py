@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from tokassets.core.errors import without_credentials
-from tokassets.core.manifest import FileRecord
-from tokassets.core.pool import Pool
-from tokassets.core.store import Store
+from tokassets.base.arrays import starts_of
+from tokassets.base.redaction import without_credentials
+from tokassets.compute.disk_arrays import Spill
+from tokassets.compute.pool import Pool
 from tokassets.exports.flat import HashedFile, read_runs
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.layouts.megatron import checked_index, index_parts, lengths_in
 from tokassets.packings.manifest import Packing
-from tokassets.rows.disk_arrays import Spill
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import Columns
+from tokassets.reading.stream import Columns
+from tokassets.store.files import Store
+from tokassets.store.manifest import FileRecord
 
 DATA_ARGS = "data_args.json"
 _SECONDS_A_ROW = 1.5e-8  # to check an index

@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tokassets.base.arrays import starts_of
 from tokassets.exports import flat, parquet
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS, IS_PADDING
 from tokassets.packings.manifest import Packing
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import IGNORED_LABEL, Column, Columns, Stream
+from tokassets.reading.stream import IGNORED_LABEL, Column, Columns, Stream
 
 _COLUMNS = {
     "input_ids": "Token ids.",

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tokassets.core.errors import RecipeError
-from tokassets.core.manifest import FileRecord
-from tokassets.core.store import Store
+from tokassets.base.arrays import starts_of
+from tokassets.base.errors import RecipeError
 from tokassets.exports import flat
 from tokassets.exports.format import TOKENIZER_FOLDER, ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
 from tokassets.layouts import nanotron
 from tokassets.packings.manifest import Packing
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import Columns
+from tokassets.reading.stream import Columns
+from tokassets.store.files import Store
+from tokassets.store.manifest import FileRecord
 
 
 class Nanotron(flat.FlatFormat):

@@ -10,13 +10,13 @@ from typing import ClassVar
 import numpy as np
 import orjson
 
-from tokassets.core.manifest import FileRecord
+from tokassets.base.arrays import starts_of
 from tokassets.exports import flat
 from tokassets.exports.format import ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
 from tokassets.layouts import olmo
-from tokassets.rows.spans import starts_of
-from tokassets.rows.stream import IGNORED_LABEL, Column, Columns
+from tokassets.reading.stream import IGNORED_LABEL, Column, Columns
+from tokassets.store.manifest import FileRecord
 
 DATASET = "dataset.json"
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import orjson
 from pydantic import Field, model_validator
 
-from tokassets.core.settings import SettingError, Settings, Texts
+from tokassets.base.settings import SettingError, Settings, Texts
 from tokassets.exports.format import Export, ExportFormat, ExportManifest, Part
 from tokassets.exports.push import CARD
 

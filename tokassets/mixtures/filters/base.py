@@ -16,19 +16,19 @@ from typing import Any, ClassVar, Self
 
 from pydantic_core import to_jsonable_python
 
-from tokassets.core.annotations import AnnotationLink
-from tokassets.core.errors import DataError
-from tokassets.core.stage import AnyStage, Context, SourceUse, View
+from tokassets.base.arrays import Records
+from tokassets.base.errors import DataError
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.match_keys import MatchKeys
 from tokassets.mixtures.settings import FILTER_SETTINGS, Mixture
 from tokassets.mixtures.text_lists import TextList
-from tokassets.rows.spans import Records
+from tokassets.recipe.stage import AnyStage, Context, SourceUse, View
 from tokassets.shards.annotations import ShardAnnotation, ShardKey
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.lists import NamedFile
+from tokassets.store.annotations import AnnotationLink
 
 FILTERS: list[type["Filter"]] = []
 

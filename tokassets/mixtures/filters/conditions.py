@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
-from tokassets.core.errors import DataError
-from tokassets.core.store import Store
+from tokassets.base.errors import DataError
 from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
 from tokassets.mixtures.filters.base import DocumentFilter, FilterInputs
 from tokassets.mixtures.filters.tops import least_ranks, least_value, ranked, reaches
@@ -15,8 +14,9 @@ from tokassets.mixtures.settings import FieldRule, Mixture
 from tokassets.shards.annotations import ShardAnnotation
 from tokassets.shards.row_values import FieldValues
 from tokassets.sources.conditions import Bounds, Match, ValuesFile
-from tokassets.sources.folders import some
+from tokassets.sources.listing.folders import some
 from tokassets.sources.lists import NamedFile
+from tokassets.store.files import Store
 
 if TYPE_CHECKING:
     from tokassets.sources.matching import Matcher

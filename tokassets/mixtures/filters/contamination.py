@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from tokassets.core.stage import AnyStage, SourceUse
+from tokassets.decontamination.manifest import Checked
+from tokassets.decontamination.scores import ContaminatedRows
+from tokassets.decontamination.stage import OverlapsStage
 from tokassets.mixtures.candidates import Candidates, Flags
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.filters.base import DocumentFilter, FilterInputs
-from tokassets.overlaps.manifest import Checked
-from tokassets.overlaps.scores import ContaminatedRows
-from tokassets.overlaps.stage import OverlapsStage
+from tokassets.recipe.stage import AnyStage, SourceUse
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from tokassets.core.settings import SettingError, no_such
-from tokassets.core.stage import AnyStage, SourceUse, View
+from tokassets.base.settings import SettingError, no_such
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.filters.base import FilterInputs, GroupFilter, SortedGroup
 from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous
 from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.text_lists import BorrowedTexts, SourceTexts, SplitTexts, TextList
+from tokassets.recipe.stage import AnyStage, SourceUse, View
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.stage import SourceStage
 

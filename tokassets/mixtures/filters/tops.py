@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokassets.base.arrays import Integers
 from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.settings import FieldRule
-from tokassets.rows.spans import Integers
 
 _DIGIT, _WORD = 16, 64
 _SIGN = np.uint64(1 << 63)

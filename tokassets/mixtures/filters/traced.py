@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.mixtures.candidates import Candidates, Flags
-from tokassets.rows.stream import ShardEntry
+from tokassets.reading.stream import ShardEntry
 from tokassets.sources.lists import NamedFile
 
 _REMEDY = "give the output of `tokassets trace --json`"

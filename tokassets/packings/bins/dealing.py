@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tokassets.core.randomness import derive_seed, random_keys
+from tokassets.base.arrays import Integers, starts_of
+from tokassets.base.randomness import derive_seed, random_keys
+from tokassets.compute.disk_arrays import DiskArray, Spill, chunks, numbers_in, sorted_by
 from tokassets.packings.bins import packer
 from tokassets.packings.bins.problem import PatternCounts, count_bins, histogram
-from tokassets.rows.disk_arrays import DiskArray, Spill, chunks, numbers_in, sorted_by
-from tokassets.rows.spans import Integers, starts_of
 
 _Sliced = Callable[[slice], Integers]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokassets.core.randomness import random_keys
+from tokassets.base.randomness import random_keys
 from tokassets.packings.bins.problem import BinProblem, Pattern, PatternCounts
 
 _MAX_CAPACITY = 1 << 20  # the stock has an entry for every length; above this, lengths are coarser

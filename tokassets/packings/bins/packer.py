@@ -7,10 +7,11 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokassets.core.randomness import derive_seed, random_keys
+from tokassets.base.arrays import Integers
+from tokassets.base.randomness import derive_seed, random_keys
 from tokassets.packings.bins.greedy import best_fit_decreasing, mixed_fill
 from tokassets.packings.bins.problem import BinProblem, PatternCounts, count_bins, histogram
-from tokassets.rows.spans import Integers, ranges
+from tokassets.reading.spans import ranges
 
 _CHUNK = 1 << 16
 _MIN_RANDOM_BITS = 12

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokassets.rows.spans import Integers
+from tokassets.base.arrays import Integers
 
 Pattern = tuple[int, ...]  # the lengths that share a bin
 PatternCounts = list[tuple[Pattern, int]]  # each with the number of bins that follow it

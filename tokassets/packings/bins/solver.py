@@ -8,9 +8,9 @@ from typing import NamedTuple
 import highspy
 import numpy as np
 
+from tokassets.base.arrays import Integers
 from tokassets.packings.bins.greedy import best_fit_decreasing
 from tokassets.packings.bins.problem import BinProblem, Pattern, PatternCounts, count_bins
-from tokassets.rows.spans import Integers
 
 _MAX_COUNTED_SEATS = 16  # each counted seat costs a pass over every size and room
 _SCALE = 1 << 30  # duals become integers, so that the bound does not rest on the solver's rounding

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from tokassets.core.arrow import is_id_list
-from tokassets.core.errors import BadFile
+from tokassets.base.arrow import is_id_list
+from tokassets.base.errors import BadFile
 from tokassets.sources.formats.base import Parser
 from tokassets.sources.formats.columnar import (
     BATCH_ROWS,

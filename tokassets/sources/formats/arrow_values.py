@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokassets.core.arrow import is_id_list, to_numpy
+from tokassets.base.arrow import is_id_list, to_numpy
+from tokassets.documents.id_rows import ATTENTION, IdRows
 from tokassets.sources import decoding
 from tokassets.sources.fields import decoded
 from tokassets.sources.pieces import BadRow, RawRow
-from tokassets.tokenizers.id_rows import ATTENTION, IdRows
 
 Decoder = Callable[[Any], Any]
 

@@ -9,7 +9,8 @@ from typing import ClassVar
 
 import xxhash
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
+from tokassets.documents.imported import IdScheme
 from tokassets.sources import storage
 from tokassets.sources.decoding import (
     HEAD_BYTES,
@@ -22,7 +23,6 @@ from tokassets.sources.decoding import (
     peek,
 )
 from tokassets.sources.pieces import Cursor, Piece, RawRow, digest, identity_of
-from tokassets.tokenizers.imported import IdScheme
 
 SOURCE_FORMATS: dict[str, "SourceFormat"] = {}  # by name; defining a subclass enters it
 CHANGED = "it changed since it was listed, or while it was read. Build again once it is complete"

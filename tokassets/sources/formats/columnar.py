@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 from tokassets.sources import decoding, storage
 from tokassets.sources.formats.base import CHANGED, Parser, SourceFormat
 from tokassets.sources.pieces import RawRow

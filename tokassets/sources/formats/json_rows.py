@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import orjson
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 from tokassets.sources import decoding
 from tokassets.sources.decoding import HEAD_BYTES, Chunks, line_runs
 from tokassets.sources.formats.base import FormatOptions, LineFormat, Parser

@@ -7,8 +7,9 @@ from typing import IO, Any
 
 import xxhash
 
-from tokassets.core.arrow import is_id_list
-from tokassets.core.errors import BadFile
+from tokassets.base.arrow import is_id_list
+from tokassets.base.errors import BadFile
+from tokassets.documents.id_rows import ATTENTION
 from tokassets.sources import storage
 from tokassets.sources.formats.base import FormatOptions, Parser
 from tokassets.sources.formats.columnar import (
@@ -20,7 +21,6 @@ from tokassets.sources.formats.columnar import (
 )
 from tokassets.sources.hub_file import HubFile
 from tokassets.sources.pieces import Piece
-from tokassets.tokenizers.id_rows import ATTENTION
 
 _UNBUFFERED_BYTES = 64 << 20  # ids in a piece up to this are read a column at once, saving a copy
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, ClassVar
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
 from tokassets.sources import decoding
 from tokassets.sources.decoding import Chunks, line_runs
 from tokassets.sources.formats.base import FormatOptions, Parser, SourceFormat

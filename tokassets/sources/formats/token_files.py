@@ -10,7 +10,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokassets.core.errors import BadFile
+from tokassets.base.errors import BadFile
+from tokassets.documents.id_rows import IDS, LABELS, UNTRAINED, IdRows
+from tokassets.documents.imported import IdScheme
 from tokassets.layouts.ranges import CUT, ByteRange, StoredRange
 from tokassets.sources import storage
 from tokassets.sources.decoding import refuse_other_content
@@ -22,8 +24,6 @@ from tokassets.sources.formats.base import (
     pieces_between,
 )
 from tokassets.sources.pieces import Cursor, Piece, RawRow
-from tokassets.tokenizers.id_rows import IDS, LABELS, UNTRAINED, IdRows
-from tokassets.tokenizers.imported import IdScheme
 
 MAX_DOCUMENT_TOKENS = 1 << 26
 INDEX_BLOCK_BYTES = 1 << 16  # of a remote index, to read at a time

@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import IO
 
-from tokassets.core.errors import BadFile
+from tokassets.base.arrays import Integers
+from tokassets.base.errors import BadFile
 from tokassets.layouts import llmc, megatron, nanotron, olmo
 from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, range_by_ends
-from tokassets.rows.spans import Integers
 from tokassets.sources import storage
 from tokassets.sources.formats.token_files import INDEX_BLOCK_BYTES, NUMPY_MAGIC, TokenFormat
 

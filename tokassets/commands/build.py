@@ -1,0 +1,140 @@
+"""`tokassets build`."""
+
+import atexit
+import gc
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tokassets.assets.home import dagster_home
+from tokassets.base.errors import RecipeError, TokassetsError
+from tokassets.base.printable import Lines, message_of, spelled
+from tokassets.commands.like import rebuild_of, require_inputs, require_same
+from tokassets.commands.progress import showing_progress
+from tokassets.commands.terminal import in_bytes, in_time, print_json, tabulate, warn
+from tokassets.continuation.builds import find_build_or_copy
+from tokassets.recipe.api import figures_of
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.runner import Runner
+from tokassets.recipe.stage import of_kind
+from tokassets.shards.stage import ShardsStage
+
+_FEW = 8  # assets of one kind that each get a line
+
+
+def run_build(
+    graph: Graph, keys: list[str], workers: int | None, as_json: bool, like: str | None = None
+) -> None:
+    started, model = time.perf_counter(), find_build_or_copy(graph, like) if like else None
+    selected = graph.with_upstream([*keys, model.key] if model else keys or graph.stages)
+    if not selected:
+        raise RecipeError(f"{graph.file} declares nothing to build. See `tokassets init`.")
+    if model:
+        graph = Graph(graph.file, rebuild=rebuild_of(graph, model))
+    home = dagster_home(graph.file)
+    with Runner(graph, graph.open_pool(workers)) as runner, showing_progress():
+        if model:
+            require_inputs(graph, model, runner.context.pool)
+        runner.expect(selected)
+        from tokassets.assets.instance import launch, open_instance
+
+        gc.freeze()  # the command turned collection off for the imports
+        gc.enable()
+        atexit.register(gc.freeze)  # nor is there any need to collect on the way out
+        with open_instance(home) as instance:
+            launched = launch(runner, selected, instance)
+    outcomes = runner.outcomes
+    warnings = {key: outcome.warnings for key, outcome in outcomes.items()}
+    said: set[str] = set()
+    for key, own in warnings.items():
+        for warning in (warning for warning in own if warning not in said):
+            warn(f"{key}: {warning}")
+        said.update(own)
+    if launched.failures is not None:
+        _raise_failures(launched.failures)
+    if model:
+        require_same(graph, model)
+    assets = {key: figures_of(graph.stages[key], outcomes[key]) for key in selected}
+    pieces = [assets[stage.key] for stage in of_kind(ShardsStage, map(graph.stage, selected))]
+    summary: dict[str, Any] = {
+        "run_id": launched.run_id,
+        "seconds": round(time.perf_counter() - started, 3),
+        "pieces_tokenized": sum(asset["built"] for asset in pieces),
+        "pieces_reused": sum(asset["reused"] for asset in pieces),
+    }
+    if as_json:
+        print_json(summary | {"materialized": launched.keys, "assets": assets})
+    else:
+        usages = {key: graph.stages[key].usage(outcomes[key].manifest) for key in selected}
+        _print_summary(graph, assets, summary, usages)
+
+
+def _raise_failures(failures: list[Exception]) -> None:
+    """Each distinct message once; a fault of ours keeps its traceback."""
+    if not failures:
+        print("Interrupted. Finished work is kept.", file=sys.stderr)
+        sys.exit(130)
+    expected = [failure for failure in failures if isinstance(failure, TokassetsError)]
+    if len(expected) < len(failures):
+        raise next(failure for failure in failures if not isinstance(failure, TokassetsError))
+    messages = dict.fromkeys(message_of(failure) for failure in expected)
+    combined = TokassetsError(Lines("\n".join(messages)))
+    combined.exit_code = max(failure.exit_code for failure in expected)
+    raise combined
+
+
+def _counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
+def _row(label: str, rows_are: str, assets: list[dict[str, Any]]) -> list[str]:
+    rows, tokens, size, built, reused = (
+        sum(asset[name] for asset in assets)
+        for name in ("rows", "tokens", "bytes", "built", "reused")
+    )
+    dropped = sum(amount["rows"] for asset in assets for amount in asset["dropped"].values())
+    work = f"{built:,} of {built + reused:,} built" if built and reused else None
+    return [
+        label,
+        _counted(rows, rows_are),
+        f"{tokens:,}" if tokens else "",
+        f"{dropped:,}" if dropped else "",
+        in_bytes(size),
+        work or ("built" if built else "reused"),
+    ]
+
+
+def _rows(graph: Graph, assets: dict[str, Any]) -> Iterator[list[str]]:
+    """Many assets of one kind share a row, above those few of them that were built."""
+    kinds: dict[str, list[str]] = {}
+    for key in assets:  # a kind stands where its last asset does, and so below its upstream
+        kind = key.rpartition("/")[0]
+        kinds[kind] = [*kinds.pop(kind, []), key]
+    for kind, keys in kinds.items():
+        rows_are = graph.stages[keys[0]].rows_are
+        if len(keys) > _FEW:
+            yield _row(f"{kind}/* ({len(keys):,})", rows_are, [assets[key] for key in keys])
+            built = [key for key in keys if assets[key]["built"]]
+            keys = built if len(built) <= _FEW else []
+            yield from (_row(f"  {key}", rows_are, [assets[key]]) for key in keys)
+        else:
+            yield from (_row(key, rows_are, [assets[key]]) for key in keys)
+
+
+def _print_summary(
+    graph: Graph, assets: dict[str, Any], summary: dict[str, Any], usages: dict[str, list[str]]
+) -> None:
+    header = ["Asset", "Holds", "Tokens", "Left out", "Size", "Work"]
+    tabulate(header, _rows(graph, assets), right=header[2:5])
+    for key, lines in usages.items():
+        if lines:  # not indented, so that Python and YAML can be pasted
+            print(f"\nTo train on {key}:", *map(spelled, lines), sep="\n")
+    tokenized = _counted(summary["pieces_tokenized"], "pieces")
+    seconds, reused = in_time(summary["seconds"]), summary["pieces_reused"]
+    print(f"\nDone in {seconds}: {tokenized} tokenized, {reused:,} reused.")
+    used = {upstream for key in assets for upstream in graph.stages[key].upstream}
+    here = os.getcwd() + os.sep
+    for key in (key for key in assets if key not in used):
+        print(spelled(f"{key}: {assets[key]['path'].removeprefix(here)}"))

@@ -1,0 +1,1 @@
+"""`tokassets plan`: it samples the sources, runs the real filters, and estimates the rest."""

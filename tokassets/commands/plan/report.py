@@ -1,0 +1,94 @@
+"""`tokassets plan`: prints what a build would need and give."""
+
+from contextlib import closing
+from typing import Any
+
+from tokassets.commands.plan.estimate import estimate_build
+from tokassets.commands.terminal import in_bytes, in_time, print_json, scaled, tabulate, warn
+from tokassets.mixtures.distribution import Distribution, summary_of
+from tokassets.recipe.graph import Graph
+
+_MOST_BUCKETS = 64
+
+
+def _ranged(low: int, high: int) -> str:
+    return " to ".join(dict.fromkeys([scaled(low), scaled(high)]))
+
+
+def _notable(buckets: dict[str, Any]) -> dict[str, Any]:
+    """In their order: of many, those that are read most often."""
+    hardest = sorted(buckets, key=lambda name: (buckets[name]["enough"], -buckets[name]["passes"]))
+    return {name: bucket for name, bucket in buckets.items() if name in hardest[:_MOST_BUCKETS]}
+
+
+def _print_fields(mixture: dict[str, Any]) -> None:
+    rows = [
+        [f"{source}.{field}", summary_of(Distribution(**spread))]
+        for source, own in mixture["fields"].items()
+        for field, spread in own.items()
+    ]
+    rows += [[rule, f"takes {least:.6g} and up"] for rule, least in mixture["thresholds"].items()]
+    if rows:
+        print()
+        tabulate(["Field", "Of its source's tokens"], rows)
+
+
+def print_plan(graph: Graph, as_json: bool) -> None:
+    with closing(graph.open_pool()) as pool:
+        report = estimate_build(graph, pool)
+    if as_json:
+        print_json(report)
+        return
+    header = ["Source", "Files", "To read", "Documents", "Tokens", "Licence"]
+    rows = (
+        [
+            key,
+            f"{source['files']:,}",
+            in_bytes(source["bytes_to_read"]),
+            _ranged(*source["documents_range"]),
+            _ranged(*source["tokens_range"]),
+            str(source["license"] or "not stated"),
+        ]
+        for key, source in report["sources"].items()
+    )
+    tabulate(header, rows, right=header[1:5])
+    for name, mixture in report["mixtures"].items():
+        print(
+            f"\nmixture/{name}: about {scaled(mixture['tokens'])} tokens, or {mixture['steps']:,} "
+            f"steps of {mixture['step_tokens']:,}. In {mixture['unit'].replace('_', ' ')}:"
+        )
+        shown = _notable(mixture["buckets"])
+        header = ["Bucket", "Weight", "Supply", "Need", "Passes", "Enough", "A limit that would do"]
+        rows = (
+            [
+                label,
+                f"{bucket['weight']:.1%}",
+                _ranged(*bucket["supply_range"]),
+                scaled(bucket["need"]),
+                f"{bucket['passes']:.2f}",
+                "yes" if bucket["enough"] else "maybe" if bucket["may_be_enough"] else "NO",
+                ", ".join(
+                    f"{source}: {in_bytes(limit) if limit else 'all of it'}"
+                    for source, limit in bucket["limit_bytes"].items()
+                ),
+            ]
+            for label, bucket in shown.items()
+        )
+        tabulate(header, rows, right=header[1:5])
+        if hidden := len(mixture["buckets"]) - len(shown):
+            print(f"and {hidden:,} more that need fewer passes, which --json lists.")
+        if unknown := mixture["known_once_tokenized"]:
+            print(f"What is left out as {', '.join(unknown)} is known once tokenized.")
+        _print_fields(mixture)
+    print()
+    for name, packing in report["packings"].items():
+        print(f"packed/{name}: about {packing['blocks']:,} blocks, a step for each global batch.")
+    print(
+        f"From an empty store: {in_bytes(report['bytes_to_read'])} to read, "
+        f"{in_bytes(report['bytes_to_store'])} to store, and "
+        f"{in_time(report['seconds_to_tokenize'])} of tokenizing on {report['workers']} workers.\n"
+        f"Times, and what is not yet tokenized, are estimated from a sample of "
+        f"{in_bytes(report['bytes_sampled'])}."
+    )
+    for warning in report["warnings"]:
+        warn(warning)

@@ -1,0 +1,24 @@
+"""`tokassets status`: prints whether each asset is up to date, and why."""
+
+from rich.text import Text
+
+from tokassets.commands.terminal import print_json, tabulate
+from tokassets.recipe.freshness import freshness
+from tokassets.recipe.graph import Graph
+
+_COLOURS = {"fresh": "green", "stale": "yellow", "partial": "yellow", "missing": "red"}
+
+
+def print_status(graph: Graph, as_json: bool) -> None:
+    states = freshness(graph)
+    reasons = {key: [graph.redact(r) for r in state.reasons] for key, state in states.items()}
+    if as_json:
+        assets = {key: {"state": states[key].state, "reasons": reasons[key]} for key in states}
+        print_json({"assets": assets, "command": graph.materialize_command()})
+        return
+    rows: list[list[str | Text]] = [
+        [key, Text(state.state, _COLOURS[state.state]), "; ".join(reasons[key])]
+        for key, state in states.items()
+    ]
+    tabulate(["Asset", "State", "Why"], rows)
+    print(f"\nBuild with `tokassets build`, or with:\n  {graph.materialize_command()}")

@@ -1,1 +1,0 @@
-"""What every kind of asset is built on: settings, the store, manifests, pools and stages."""

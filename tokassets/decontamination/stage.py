@@ -1,0 +1,207 @@
+"""The assets `items/TOKENIZER/SOURCE`, a benchmark's index, and `overlaps/MIXTURE`."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from tokassets.base.printable import spelled
+from tokassets.base.settings import SettingError, Settings
+from tokassets.decontamination.items import LEAST_LETTERS, ItemsJob, index_items
+from tokassets.decontamination.manifest import (
+    TOO_SHORT,
+    Decontamination,
+    ItemsDetails,
+    ItemsManifest,
+    ListedFiles,
+    Overlap,
+    OverlapsManifest,
+    lines_in,
+)
+from tokassets.decontamination.scan import BenchmarkHits
+from tokassets.decontamination.scores import ScoreJob, judge_hits
+from tokassets.recipe.outcome import Made, StoredUnit
+from tokassets.recipe.pages import Markdown, Metadata, Table, fenced
+from tokassets.recipe.stage import AnyStage, Context, Stage
+from tokassets.shards.annotations import AnnotationStage, LinkedShard, Wanted
+from tokassets.shards.stage import ShardsStage
+from tokassets.sources.corrections import corrected_identities
+from tokassets.sources.stage import SourceStage
+from tokassets.store.manifest import fingerprint
+from tokassets.tokenizers.stage import TokenizerStage
+
+_METHOD = (1, unicodedata.unidata_version)  # raise it when an index or a hit could change
+_SCORING = 1  # likewise, a score
+_MOST_LISTED = 100
+_UNREAD = ("missing_field", "null", "empty", "malformed")
+
+
+Indexing = tuple[ItemsJob, ItemsManifest]  # the manifest has no files yet
+
+
+class ItemsStage(Stage[ItemsManifest, Indexing]):
+    prefix = "items"
+    noun = "benchmark"
+    manifest_type = ItemsManifest
+    rows_are = "items"
+    is_partitioned = False
+
+    def __init__(self, tokenizer: TokenizerStage, source: SourceStage) -> None:
+        super().__init__(source.project, source.name, Settings())
+        self.key = f"{self.prefix}/{tokenizer.name}/{source.name}"
+        self.tokenizer = tokenizer
+        self.source = source
+        self.inputs = [tokenizer, source]
+
+    def describe(self) -> str:
+        return (
+            f"Items of benchmark `{self.name}`, indexed for tokenizer `{self.tokenizer.name}`.\n\n"
+            "Their letters and digits, less what many of them share."
+        )
+
+    def resolve(self, context: Context) -> Indexing:
+        raw, frozen = context.manifest(self.source).details, self.tokenizer.frozen(context)
+        corpus = self.source.corpus(raw.origin)
+        pieces = sorted(raw.pieces_of("whole"), key=lambda piece: (piece.path, piece.index))
+        paths = [piece.path for piece in pieces]
+        content = fingerprint("content", pieces=[(p.path, p.identity) for p in pieces])
+        name = fingerprint(
+            "items",
+            method=_METHOD,
+            tokenizer=frozen.text_key,
+            reading=corpus.reading(),
+            pieces=[*zip(paths, corrected_identities(corpus, pieces), strict=True)],
+        )
+        job = ItemsJob(self.store, corpus, pieces, frozen, self.tokenizer.engine(context))
+        details = ItemsDetails([*dict.fromkeys(paths)], content)
+        return job, ItemsManifest(fingerprint=name, details=details)
+
+    def fingerprint(self, resolved: Indexing) -> str:
+        return resolved[1].fingerprint
+
+    def make(
+        self, context: Context, resolved: Indexing, partitions: Sequence[int]
+    ) -> Made[ItemsManifest]:
+        job, empty = resolved
+        with self.naming():
+            return Made(context.pool.map(partial(index_items, job), [empty])[0])
+
+    def units(self, manifest: ItemsManifest) -> list[StoredUnit]:
+        return [StoredUnit(manifest.fingerprint, 0, manifest.ledger.written.rows, 0, manifest.size)]
+
+    def warnings(self, resolved: Indexing, manifest: ItemsManifest) -> list[str]:
+        warnings = [*manifest.warnings]
+        rows, dropped = manifest.ledger.read.rows, manifest.ledger.dropped
+        if manifest.too_short:
+            listing = self.location(f"{manifest.folder}/{TOO_SHORT}")
+            warnings.append(
+                f"{manifest.too_short:,} of {rows:,} items are too short to judge, and are not "
+                f"looked for: an item needs {LEAST_LETTERS} letters or digits that the tokenizer "
+                f"knows, and some that few others have. Add their answers with `template:`. They "
+                f"are listed in {listing}."
+            )
+        if unread := [f"{dropped[why].rows:,} {why}" for why in _UNREAD if why in dropped]:
+            warnings.append(
+                f"Some of its {rows:,} rows gave no item, and are not looked for "
+                f"({', '.join(unread)}). Check the fields that source {self.name!r} names."
+            )
+        return warnings
+
+    def metadata(self, context: Context, manifest: ItemsManifest) -> Metadata:
+        short = list(islice(lines_in(self.store, manifest, TOO_SHORT), _MOST_LISTED))
+        return super().metadata(context, manifest) | {"too_short": Table(short) if short else None}
+
+
+class Scanning(NamedTuple):
+    benchmarks: dict[str, ItemsManifest]
+    wanted: list[Wanted]  # the hits of each shard
+
+
+class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
+    prefix = noun = "overlaps"
+    doing = "Scanning"
+    manifest_type = OverlapsManifest
+    settings: Decontamination
+
+    def __init__(
+        self, mixture: AnyStage, settings: Decontamination, corpus: Iterable[ShardsStage]
+    ) -> None:
+        """Raises `SettingError` for the mixture where a benchmark does not fit."""
+        super().__init__(mixture.project, mixture.name, settings)
+        self.corpus = {shards.name: shards for shards in corpus}
+        self.tokenizer = next(iter(self.corpus.values())).tokenizer
+        self.benchmarks = {
+            name: ItemsStage(self.tokenizer, self.named(SourceStage, name, "decontaminate"))
+            for name in settings.against
+        }
+        if own := [name for name in self.benchmarks if name in self.corpus]:
+            raise SettingError(
+                f"{own[0]!r} is also one of its sources; remove one", "decontaminate"
+            )
+        self.inputs = [*self.corpus.values(), *self.benchmarks.values()]
+
+    def describe(self) -> str:
+        return (
+            f"Overlaps of mixture `{self.name}` with {', '.join(self.benchmarks)}.\n\nA document "
+            f"is left out if it holds {self.settings.threshold:.0%} of an item, or of its question."
+        )
+
+    def resolve(self, context: Context) -> Scanning:
+        benchmarks = {name: context.manifest(stage) for name, stage in self.benchmarks.items()}
+        hits = [
+            BenchmarkHits(n, ListedFiles.of(self.store, items)) for n, items in benchmarks.items()
+        ]
+        shards = [s for stage in self.corpus.values() for s in stage.annotated(context, "training")]
+        return Scanning(benchmarks, [Wanted(shard, hits) for shard in shards])
+
+    def fingerprint(self, resolved: Scanning) -> str:
+        hits = [(one.shard.key, one.fingerprints) for one in resolved.wanted]
+        return fingerprint(
+            "overlaps", scoring=_SCORING, settings=self.settings.identity(), hits=hits
+        )
+
+    def wanted(self, resolved: Scanning) -> list[Wanted]:
+        return resolved.wanted
+
+    def manifest_of(
+        self, context: Context, resolved: Scanning, shards: list[LinkedShard], summaries: list[Any]
+    ) -> OverlapsManifest:
+        """Score the hits in one task, since what is common depends on every shard."""
+        linked = list(zip((one.shard.summary for one in resolved.wanted), shards, strict=True))
+        name, threshold = self.fingerprint(resolved), self.settings.threshold
+        job = ScoreJob(self.store, name, threshold, resolved.benchmarks, linked, context.damaged)
+        return context.pool.map(judge_hits, [job])[0]
+
+    def metadata(self, context: Context, manifest: OverlapsManifest) -> Metadata:
+        examples = "\n\n".join(map(highlighted, manifest.details.examples))
+        return super().metadata(context, manifest) | {
+            "overlaps": Table(sightings_table(manifest)),
+            "passages": Markdown(fenced(examples)) if examples else None,
+        }
+
+
+def sightings_table(manifest: OverlapsManifest) -> list[dict[str, str]]:
+    """A row for each benchmark in each source."""
+    benchmarks = manifest.details.benchmarks
+    return [
+        {
+            "benchmark": one.benchmark,
+            "source": one.source,
+            "items seen": f"{one.items:,} of {benchmarks[one.benchmark].items:,}",
+            "documents dropped": f"{one.documents:,}",
+            "kept as common": f"{one.spared:,}",
+        }
+        for one in manifest.details.sightings
+    ]
+
+
+def heading_of(overlap: Overlap) -> str:
+    return spelled(
+        f"{overlap.source}/{overlap.file}, row {overlap.row:,}: {overlap.score:.0%} of "
+        f"{overlap.benchmark}/{overlap.item_file}, row {overlap.item:,}"
+    )
+
+
+def highlighted(overlap: Overlap) -> str:
+    return f"--- {heading_of(overlap)} ---\n{overlap.before}⟦{overlap.text}⟧{overlap.after}"

@@ -1,0 +1,151 @@
+"""A row's preference pair, whether its prompt stands apart, is inside its sides, or both."""
+
+from collections import Counter
+from dataclasses import replace
+from os.path import commonprefix
+from typing import Any
+
+from tokassets.documents.chats import chat_from, history_of, holds_turns, turns_or_text
+from tokassets.documents.turns import Turn, turns_of
+from tokassets.sources.fields import Decoded, encodable
+from tokassets.sources.pieces import BadRow, Dropped, Row
+from tokassets.tokenizers.chat.messages import (
+    COMMON_KEYS,
+    REASONING_KEYS,
+    ChatPair,
+    Message,
+    Pair,
+    TextPair,
+    strings_in,
+)
+
+_SAID = ("tool_calls", "function_calls", *REASONING_KEYS)
+
+
+def pair_of(fields: Row, row: Row, notes: Counter[str], as_turns: bool) -> Pair:
+    """`fields` are `chosen`, `rejected` and perhaps `prompt`. `row` is as for a chat."""
+    if row.pop("margin", None) is not None:
+        notes["unused_margin"] += 1
+    unnamed = row.pop("prompt", None)
+    values = {part: _value(part, value) for part, value in fields.items()}
+    if as_turns or any(not isinstance(v, str) or holds_turns(v) for v in values.values()):
+        pair: Pair = _chat_pair(values, row, notes)
+    else:
+        texts = {part: encodable(text, notes) for part, text in values.items()}
+        pair = _text_pair(texts.get("prompt"), texts["chosen"], texts["rejected"], notes)
+        notes.update(f"unused_in_pair:{name}" for name in row if row[name])
+    if unnamed and not _holds(pair, unnamed):
+        notes["unnamed_prompt"] += 1
+    return pair
+
+
+def _holds(pair: Pair, prompt: Any) -> bool:
+    """Whether the pair's prompt has that text, or the text of that last turn."""
+    said = [pair.prompt] if isinstance(pair, TextPair) else strings_in(pair.prompt.messages)
+    asked = turns_of(prompt, Counter())[-1].message["content"] if holds_turns(prompt) else prompt
+    return any(str(asked).strip() in text for text in said)
+
+
+def _value(part: str, value: Any) -> Any:
+    if isinstance(value, Decoded) and not holds_turns(value):  # a text that was valid JSON
+        return value.text
+    if not isinstance(value, str | list | dict):
+        raise BadRow(f"its {part} is of type {type(value).__name__}, not text or turns")
+    return value
+
+
+def _text_pair(prompt: str | None, chosen: str, rejected: str, notes: Counter[str]) -> TextPair:
+    if prompt is None:
+        shared = commonprefix([chosen, rejected])  # noqa: RUF071
+        prompt = shared.removesuffix(" ")  # as in TRL: a space belongs to the word after it
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        if chosen == rejected and shared.strip():
+            raise Dropped("equal_sides")
+    elif prompt and chosen.startswith(prompt) and rejected.startswith(prompt):
+        notes["prompt_in_sides"] += 1  # replies may echo a short prompt, so it is left as written
+    if not (chosen.strip() and rejected.strip()):
+        raise Dropped("empty")
+    if chosen == rejected:
+        raise Dropped("equal_sides")
+    if not prompt:
+        notes["no_prompt"] += 1
+    return TextPair(prompt, prompt + chosen, prompt + rejected)
+
+
+def _chat_pair(values: Row, row: Row, notes: Counter[str]) -> ChatPair:
+    sides = [turns_or_text(values[part], "assistant", notes) for part in ("chosen", "rejected")]
+    if not all(sides):
+        raise Dropped("empty")
+    given = values.get("prompt", "")
+    prompt = turns_or_text(given, "user", notes)
+    is_text = isinstance(given, str) and not holds_turns(given)
+    whole = [
+        side
+        for side in sides
+        if _role(side[0]) != "assistant" or {"role": "user", "content": given} in _messages(side)
+    ] or ([] if prompt else sides)
+    if history := history_of(row):
+        if prompt and is_text and not whole:
+            prompt[:0] = turns_of(history, notes)
+        else:
+            notes["unused:history"] += 1
+    if whole and (is_text or not prompt):
+        if given and all(turn.message["content"] != given for turn in whole[0]):
+            notes["unused_prompt"] += 1
+        prompt = _implied(whole)
+    sides = [_with_prompt(prompt, side) for side in sides]
+    replies = [side[len(prompt) :] for side in sides]
+    if not all(any(map(_is_reply, reply)) for reply in replies):
+        raise Dropped("equal_sides" if _messages(sides[0]) == _messages(sides[1]) else "empty")
+    if any(turn.weight == 0 and _is_reply(turn) for reply in replies for turn in reply):
+        notes["flagged_sides"] += 1
+    if not any(_role(turn) == "user" for turn in prompt):
+        notes["no_prompt"] += 1
+    wrap_tools = any(turn.is_sharegpt for turn in sides[0])
+    chosen, rejected = (chat_from(side, row, notes, wrap_tools) for side in sides)
+    if len(chosen.messages) - len(replies[0]) != len(rejected.messages) - len(replies[1]):
+        raise BadRow("only one of its sides has a system turn, and the row has a system text too")
+    count = len(chosen.messages) - len(replies[0])  # the row may have added a system turn
+    return ChatPair(replace(chosen, messages=chosen.messages[:count]), chosen, rejected)
+
+
+def _implied(whole: list[list[Turn]]) -> list[Turn]:
+    """The turns that two whole chats begin with; of one, those before its last reply."""
+    if len(whole) == 1:
+        return whole[0][:-1] if _role(whole[0][-1]) == "assistant" else whole[0]
+    pairs = zip(*map(_messages, whole), strict=False)
+    differing = (place for place, (first, second) in enumerate(pairs) if first != second)
+    return whole[0][: next(differing, min(map(len, whole)))]
+
+
+def _with_prompt(prompt: list[Turn], side: list[Turn]) -> list[Turn]:
+    """The prompt comes once, though the side may hold it too."""
+    if not prompt or _role(side[0]) == "assistant" != _role(prompt[0]):
+        return prompt + side
+    asked, said = _messages(prompt), _messages(side)
+    if said[: len(asked)] == asked:
+        return side
+    if _role(side[0]) != "assistant" and asked[-1] in said:
+        raise BadRow(
+            "a side holds the last turn of its prompt, and does not begin with that prompt; if "
+            "the sides are whole chats, remove `prompt` from `pair`"
+        )
+    return prompt + side
+
+
+def _role(turn: Turn) -> str:
+    return str(turn.message["role"])
+
+
+def _messages(turns: list[Turn]) -> list[Message]:
+    """Without such keys as an id or a rating, by which two copies of a prompt may differ."""
+    return [
+        m if len(m) == 2 else {key: m[key] for key in m.keys() & COMMON_KEYS}
+        for m in (turn.message for turn in turns)
+    ]
+
+
+def _is_reply(turn: Turn) -> bool:
+    message = turn.message
+    says = message["content"].strip() or any(map(message.get, _SAID))
+    return message["role"] == "assistant" and bool(says)

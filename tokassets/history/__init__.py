@@ -1,1 +1,0 @@
-"""Earlier builds: naming them, what a run has read of them, and how two differ."""

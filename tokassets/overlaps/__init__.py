@@ -1,1 +1,0 @@
-"""Finds texts in shards, whatever their case, spacing and punctuation: benchmarks, or any one."""

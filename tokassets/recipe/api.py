@@ -1,0 +1,66 @@
+"""Building a recipe from Python, and the figures of a build."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokassets.base.errors import RecipeError
+from tokassets.base.printable import spelled
+from tokassets.base.redaction import without_credentials
+from tokassets.base.settings import no_such
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.outcome import Outcome
+from tokassets.recipe.recipe_file import Given
+from tokassets.recipe.runner import Runner
+from tokassets.recipe.stage import AnyStage
+
+_FIGURES = ("rows", "tokens", "bytes", "built", "reused")
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    assets: dict[str, dict[str, Any]]  # by key, as in the JSON of `tokassets build`
+
+    def path(self, key: str) -> str:
+        """The folder or URL that this build gave the asset, whatever is built later."""
+        if key not in self.assets:
+            raise RecipeError(f"In this build, {no_such('asset', key, self.assets)}")
+        return str(self.assets[key]["path"])
+
+
+def build(recipe: Given, keys: str | Iterable[str] | None = None) -> BuildResult:
+    """Build `keys` and their upstream, by default everything, with no Dagster run.
+
+    `recipe` is a path, or a dict whose paths start from the working folder. What the command
+    would print as a warning is a `UserWarning`.
+    """
+    graph = Graph(recipe)
+    wanted = [keys] if isinstance(keys, str) else graph.stages if keys is None else keys
+    selected = graph.with_upstream(wanted)
+    with Runner(graph, graph.open_pool()) as runner:
+        runner.expect(selected)
+        for key in selected:
+            runner.build(key)
+    assets = {key: figures_of(graph.stages[key], runner.outcomes[key]) for key in selected}
+    for key, asset in assets.items():
+        for warning in asset["warnings"]:
+            warnings.warn(spelled(f"{key}: {warning}"), stacklevel=2)
+    return BuildResult(assets)
+
+
+def path(recipe: Given, key: str) -> str:
+    """The folder or URL of the asset's last complete build with the recipe's present settings."""
+    return Graph(recipe).path(key)
+
+
+def figures_of(stage: AnyStage, outcome: Outcome[Any]) -> dict[str, Any]:
+    shares = outcome.tallies.values()
+    figures = {name: sum(getattr(share, name) for share in shares) for name in _FIGURES}
+    return figures | {
+        "dropped": {reason: vars(n) for reason, n in outcome.manifest.ledger.dropped.items()},
+        "seconds": round(outcome.seconds, 3),
+        "fingerprint": outcome.manifest.fingerprint,
+        "path": without_credentials(stage.location(outcome.manifest.folder)),
+        "warnings": outcome.warnings,
+    }

@@ -1,0 +1,86 @@
+"""Whether each stage is up to date. The answer is the same for every kind, and builds nothing."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal
+
+from tokassets.base.errors import TokassetsError
+from tokassets.compute.pool import LocalPool
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.outcome import M, Made, Outcome, tallies_of
+from tokassets.recipe.stage import AnyStage, Context, Resolved, Stage
+from tokassets.store.manifest import Manifest
+from tokassets.store.refs import Ref
+
+State = Literal["fresh", "stale", "partial", "missing"]
+
+
+@dataclass(frozen=True)
+class Freshness:
+    state: State
+    reasons: list[str]
+
+
+def freshness(graph: Graph, keys: Iterable[str] | None = None) -> dict[str, Freshness]:
+    """Judge `keys` and their upstream. It lists the sources, and needs no cluster and no write."""
+    graph.validate_against_files()
+    states: dict[str, Freshness] = {}
+    with closing(LocalPool(graph.recipe.compute.workers)) as pool:
+        context = Context(pool)
+        for key in graph.with_upstream(keys or graph.stages):
+            try:
+                states[key] = _judge(context, graph.stages[key], states)
+            except TokassetsError as error:
+                states[key] = Freshness("stale", [str(error)])
+    return states
+
+
+def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> Freshness:
+    """Judge one stage, given the `states` of its inputs."""
+    inherited: dict[str, None] = {}
+    for key in (other.key for other in stage.inputs):
+        if states[key].state == "stale":
+            inherited.update(dict.fromkeys(states[key].reasons))
+        elif states[key].state != "fresh":
+            inherited[f"{key} is {states[key].state}"] = None
+    if ref := stage.ref():
+        if (manifest := stage.find(ref.folder)) is None:
+            return Freshness("partial", ["some of its files are missing, or it failed a check"])
+        reasons = (
+            [*inherited]
+            or changes_since(context, stage, ref, manifest)
+            or stage.differences(stage.resolve(context), manifest)
+        )
+        return Freshness("stale" if reasons else "fresh", reasons)
+    if history := stage.project.refs.history(stage.key):
+        now, then = stage.setting_digests(), history[0].settings
+        changed = [name for name in now | then if now.get(name) != then.get(name)]
+        edits = [f"{', '.join(changed)} changed in {stage.key}"] if changed else []
+        return Freshness("stale", [*edits, *inherited] or ["settings changed upstream"])
+    if not inherited and (progress := stage.unfinished(context)):
+        return Freshness("partial", [progress])
+    return Freshness("missing", ["never built"])
+
+
+def changes_since(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> list[str]:
+    """Say what has changed since a build, as far as that shows without resolving the stage."""
+    rebuilt = [s.key for s in stage.inputs if context.ref(s).folder != ref.upstream.get(s.key)]
+    return [f"{key} was rebuilt" for key in rebuilt] or stage.evident_changes(context, manifest)
+
+
+def reusable(context: Context, stage: Stage[M, Resolved], resolved: Resolved) -> M | None:
+    """Return the object that `resolved` gives, if the store has it whole and it need not change."""
+    manifest = stage.find(stage.folder_of(stage.fingerprint(resolved)))
+    if manifest is None or stage.differences(resolved, manifest):
+        return None
+    is_damaged = context.damaged and not context.damaged.isdisjoint(manifest.made_files())
+    return None if is_damaged else manifest
+
+
+def outcome_of(
+    stage: Stage[M, Resolved], resolved: Resolved, made: Made[M], partitions: Sequence[int]
+) -> Outcome[M]:
+    tallies = tallies_of(stage.units(made.manifest), made.new_units, partitions)
+    warnings = [*stage.warnings(resolved, made.manifest), *made.warnings]
+    return Outcome(made.manifest, tallies, made.is_complete, warnings=warnings)

@@ -1,0 +1,307 @@
+"""Builds stages: runs their tasks on one pool, checks the result, and only then publishes it."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property, partial
+from typing import Any, Self
+
+from tokassets.base import errors
+from tokassets.base.retries import retrying
+from tokassets.compute.pool import Pool
+from tokassets.exports.stage import ExportStage
+from tokassets.recipe.freshness import changes_since, outcome_of, reusable
+from tokassets.recipe.graph import Graph
+from tokassets.recipe.outcome import Made, Outcome, RunningTasks, Tally
+from tokassets.recipe.stage import AnyStage, Context, ParallelStage, of_kind
+from tokassets.shards.damage import damaged_shards
+from tokassets.shards.stage import ShardsStage
+from tokassets.store.leases import holding
+from tokassets.store.manifest import MANIFEST, Manifest
+from tokassets.store.refs import Pin, Ref
+from tokassets.store.shard_file import shard_name
+
+_TASKS_AHEAD = 4  # for each worker, of the stages whose turn has not come
+
+
+class CheckError(errors.DataError):
+    def __init__(self, key: str, problems: dict[str, str | None]) -> None:
+        failed = " ".join(f"{name}: {problem}" for name, problem in problems.items() if problem)
+        super().__init__(f"A check failed, so {key} is not served. {failed}")
+        self.problems = problems  # by check; None for one that passed
+
+
+class _Attempt:
+    """One try at a resolved stage, whose object was found or whose tasks were started."""
+
+    def __init__(self, stage: AnyStage, context: Context, partitions: Sequence[int]) -> None:
+        self.stage = stage
+        self.partitions = partitions
+        self.started = time.perf_counter()
+        self.resolved = stage.resolve(context)
+        self.reused = reusable(context, stage, self.resolved)
+        self._context = context
+        self._running: RunningTasks[Any] | None = None
+
+    def start_tasks(self) -> None:
+        if not (self.reused or self._running) and isinstance(self.stage, ParallelStage):
+            tasks = self.stage.tasks(self._context, self.resolved, self.partitions)
+            self._running = RunningTasks(tasks, self._context.pool)
+
+    @property
+    def task_count(self) -> int:
+        return len(self._running.tasks.items) if self._running else 0
+
+    def finish(self) -> Made[Any]:
+        if self.reused:
+            return Made(self.reused, new_units=())
+        if self._running:
+            return self._running.finish()
+        return self.stage.make(self._context, self.resolved, self.partitions)
+
+    def close(self) -> None:
+        """Stop its tasks."""
+        if self._running:
+            self._running.resources.close()
+
+
+class Runner:
+    """One run over a graph. As a context, it closes the pool and gives the lease back."""
+
+    def __init__(self, graph: Graph, pool: Pool) -> None:
+        self.graph = graph
+        self.context = Context(pool)
+        self.outcomes: dict[str, Outcome[Any]] = {}
+        self._expected: set[str] = set()
+        self._asked: set[str] = set()  # whose turn has come, or that were started before it
+        self._ahead: dict[str, _Attempt] = {}
+        self._settled: dict[str, Outcome[Any] | errors.TokassetsError] = {}
+        self._lease: ExitStack | None = None
+        self._warming: object = None  # its tasks stop once nothing holds it
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lease or ExitStack(), closing(self.context.pool), self.context.resources:
+            self._abandon_ahead()
+
+    def expect(self, keys: Iterable[str]) -> None:
+        """These will be built too, so their tasks may fill the cores that others leave idle."""
+        is_first = not self._expected
+        self._expected = set(keys)
+        pool = self.context.pool
+        is_nearby = is_first and pool.is_local and self.graph.store.is_local
+        if is_nearby and not all(self.graph.stages[key].ref() for key in self._expected):
+            # There is work to come, so the first workers load its code while Dagster starts.
+            self._warming = pool.start(repr, [ExportStage] * min(pool.workers, 4))
+            self._start_early()
+
+    def _start_early(self) -> None:
+        """Start the early work of one new stage only, since a tokenizer's takes a whole process."""
+        for key, stage in self.graph.stages.items():
+            if key in self._expected and not (stage.inputs or stage.ref()):
+                with suppress(Exception):  # it is tried again in its turn, and fails then
+                    if stage.start_early(self.context):
+                        return
+
+    def settle(self, keys: Iterable[str]) -> dict[str, str]:
+        """Pin the sources and reuse whatever is fresh. Return the fingerprints of those assets.
+
+        A later `build` of one gives the same outcome, or raises what stopped it here.
+        """
+        fresh: set[str] = set()
+        for stage in (self.graph.stages[key] for key in keys):
+            try:
+                with errors.explaining_storage():
+                    ref = stage.ref()
+                    if not ref or any(other.key not in fresh for other in stage.inputs):
+                        continue
+                    if stage.inputs and not self._is_fresh(stage, ref):
+                        continue
+                self._settled[stage.key] = self.build(stage.key)
+                fresh.add(stage.key)
+            except errors.TokassetsError as error:
+                self._settled[stage.key] = error
+        return {
+            key: self.outcomes[key].manifest.fingerprint for key in self.outcomes if key in fresh
+        }
+
+    def _is_fresh(self, stage: AnyStage, ref: Ref) -> bool:
+        """Say whether a stage's last build is current. The next `build` goes on from here."""
+        attempt = _Attempt(stage, self.context, self._every_partition(stage))
+        if not attempt.reused or attempt.reused.folder != ref.folder:
+            return False
+        if changes_since(self.context, stage, ref, attempt.reused):
+            return False
+        self._ahead[stage.key] = attempt
+        return True
+
+    def _every_partition(self, stage: AnyStage) -> range:
+        return range(self.graph.partitions if stage.is_partitioned else 1)
+
+    def build(self, key: str, partitions: Sequence[int] | None = None) -> Outcome[Any]:
+        """By default every partition. Damage that it meets upstream is mended, once."""
+        if isinstance(settled := self._settled.pop(key, None), Exception):
+            raise settled
+        if settled:
+            return settled
+        stage = self.graph.stages[key]
+        self._asked.add(key)
+        mended: list[str] = []
+        attempt = partial(self._build, stage, partitions)
+        with errors.explaining_storage():
+            warnings = self._enter_store()
+            try:
+                while True:
+                    try:
+                        outcome = retrying(attempt, f"building {key}")
+                        break
+                    except errors.DamagedError as damage:
+                        if damage.name in mended:
+                            raise _beyond_repair(stage, damage) from damage
+                        mended.append(damage.name)
+                        self._mend(stage, damage)
+                    except errors.DataError:
+                        if not self._list_again(stage):
+                            raise
+            finally:
+                self.context.damaged = frozenset()
+        outcome.warnings += warnings
+        outcome.warnings += [f"{name} was damaged or missing, and was rebuilt." for name in mended]
+        outcome.warnings = [*map(self.graph.redact, outcome.warnings)]
+        return outcome
+
+    def _list_again(self, stage: AnyStage) -> bool:
+        """List anew the sources that an earlier run pinned. Say whether any has changed since."""
+        has_changed = False
+        for source in (other for other in stage.inputs if other.is_listing):
+            pinned = None if source.key in self.outcomes else source.ref()
+            if pinned and self._build(source, None).manifest.folder != pinned.folder:
+                self._abandon_ahead()  # their tasks are of the old listing
+                self.context.say(f"The files of {source.key} have changed, and were listed again.")
+                has_changed = True
+        return has_changed
+
+    def _enter_store(self) -> list[str]:
+        if self._lease:
+            return []
+        self.graph.validate_against_files()
+        with ExitStack() as lease:
+            lease.enter_context(holding(self.graph.store, "build", self.graph.refs.owner))
+            warnings = self.graph.refs.register(self.graph.digests)
+            self._lease = lease.pop_all()
+        return warnings
+
+    def _build(self, stage: AnyStage, partitions: Sequence[int] | None) -> Outcome[Any]:
+        if partitions is None or not stage.is_partitioned:
+            partitions = self._every_partition(stage)
+        if stage.key in self._ahead and list(self._ahead[stage.key].partitions) != list(partitions):
+            self._abandon_ahead()
+        self.context.start_others = partial(self._start_ahead, partitions)
+        attempt = self._ahead.pop(stage.key, None) or _Attempt(stage, self.context, partitions)
+        with closing(attempt):
+            attempt.start_tasks()
+            if attempt.task_count:
+                self.context.start_others()
+            made = attempt.finish()
+        self._check(stage, made.manifest)
+        outcome = outcome_of(stage, attempt.resolved, made, partitions)
+        if earlier := self.outcomes.get(stage.key):  # it ran again, to mend damage
+            for partition, tally in outcome.tallies.items():
+                again = min(tally.reused, earlier.tallies.get(partition, Tally()).built)
+                tally.built += again
+                tally.reused -= again
+        if outcome.is_complete:
+            self._publish(attempt, outcome)
+        outcome.seconds = time.perf_counter() - attempt.started
+        self.outcomes[stage.key] = outcome
+        return outcome
+
+    def _start_ahead(self, partitions: Sequence[int]) -> None:
+        waiting = self._expected - self.outcomes.keys()
+        room = _TASKS_AHEAD * self.context.pool.workers
+        for stage in of_kind(ParallelStage, self.graph.stages.values()):  # type: ignore[type-abstract]
+            if sum(attempt.task_count for attempt in self._ahead.values()) >= room:
+                return
+            is_ready = stage.key in waiting and waiting.isdisjoint(stage.upstream)
+            if is_ready and stage.starts_ahead and stage.key not in self._asked:
+                self._asked.add(stage.key)
+                with suppress(Exception):  # it is tried again in its turn, and fails then
+                    attempt = _Attempt(stage, self.context, partitions)
+                    attempt.start_tasks()
+                    self._ahead[stage.key] = attempt
+
+    def _abandon_ahead(self) -> None:
+        while self._ahead:
+            with suppress(OSError, errors.TokassetsError):  # `gc` clears what is left
+                self._ahead.popitem()[1].close()
+
+    def _check(self, stage: AnyStage, manifest: Manifest) -> None:
+        problems = {check.__name__: check(self.context, manifest) for check in stage.checks}
+        if any(problems.values()):
+            # It may have passed before. Without its manifest, no reference or reader finds it.
+            root, folder = stage.place(manifest.folder)
+            root.remove(f"{folder}/{MANIFEST}")
+            raise CheckError(stage.key, problems)
+
+    @cached_property
+    def _pins(self) -> list[Pin]:
+        return list(self.graph.refs.pins().values())
+
+    def _publish(self, attempt: _Attempt, outcome: Outcome[Any]) -> None:
+        stage, refs, manifest = attempt.stage, self.graph.refs, outcome.manifest
+        if not attempt.reused:
+            manifest.warnings = [*map(self.graph.redact, manifest.warnings)]
+            manifest.commit(*stage.place(manifest.folder))
+        outcome.facts = stage.facts(self.context, attempt.resolved, manifest)
+        known = stage.ref()
+        if known and known.folder == manifest.folder and attempt.reused:
+            outcome.facts = known.facts | outcome.facts
+        upstream = {other.key: self.context.ref(other).folder for other in stage.inputs}
+        ref = Ref(manifest.folder, upstream, stage.setting_digests(), outcome.facts, time.time())
+        pins = [pin for pin in self._pins if pin.key == stage.key]
+        last = [ref.folder for ref in refs.history(stage.key)[:1]] if pins else []
+        if is_replaced := last not in ([], [ref.folder]):
+            outcome.warnings += [
+                f"This build supersedes {pin.key}@{pin.name}, which is kept. A job that is reading "
+                "that one must not be resumed on this one, whose earlier rows differ too: continue "
+                "from it with `after`."
+                for pin in pins
+                if [pin.folders[pin.key]] == last
+            ]
+        if is_replaced or ref != refs.get(stage.key, stage.digest):
+            refs.put(stage.key, stage.digest, ref)
+        self.context.record(stage, ref, manifest)
+        if delivered := stage.deliver(attempt.resolved, ref, manifest):
+            outcome.facts.update(delivered)
+            refs.put(stage.key, stage.digest, ref)
+
+    def _mend(self, stage: AnyStage, damage: errors.DamagedError) -> None:
+        """Have whatever is damaged upstream of `stage` written again, over the damaged file.
+
+        Nothing is deleted: a file that this recipe cannot make again may be all that a pin has.
+        """
+        self._abandon_ahead()
+        store, context = self.graph.store, self.context
+        # A shard is judged by the stage that made it: an index may only be behind.
+        makers = of_kind(ShardsStage, stage.upstream.values())
+        links = [shard for maker in makers for shard in context.manifest(maker).shards(store)]
+        damaged = {error.name for error in damaged_shards(store, context.pool, links)}
+        if damage.name not in {shard_name(link.fingerprint) for link in links}:
+            damaged.add(damage.name)
+        context.damaged = frozenset(damaged)
+        for other in stage.upstream.values():
+            # One with no inputs would look at the outside again, which this run has pinned.
+            manifest = other.find(context.ref(other).folder)
+            if other.inputs or manifest is None or not damaged.isdisjoint(manifest.made_files()):
+                self._build(other, None)
+
+
+def _beyond_repair(stage: AnyStage, damage: errors.DamagedError) -> errors.DamagedError:
+    return errors.DamagedError(
+        f"{stage.key} needs {stage.store.location(damage.name)}, which is damaged or missing, and "
+        "which this recipe does not make again. Restore that file. If it is of a pinned build, "
+        "`tokassets build --like KEY@NAME` makes it from that build's input files.",
+        damage.name,
+    )

@@ -1,1 +1,0 @@
-"""What every reader of tokens shares: spans, the one gather, streams and their columns."""

@@ -1,0 +1,1 @@
+"""Finds the files of a source, on disk, on object storage or on the Hub, and pins them."""

@@ -1,0 +1,59 @@
+"""Which files of a Delta table are live, as the `deltalake` library reads its log."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+from tokassets.base.errors import DataError, reason_of, require_extra
+from tokassets.sources import storage
+
+LOG = "_delta_log"
+
+
+def live_files(table: str, log: list[str]) -> set[str]:
+    """Return the paths below `table` in its latest version. `log` names the files in its log."""
+    require_extra("delta", f"The Delta table {table}")
+    from deltalake import DeltaTable
+    from deltalake.exceptions import DeltaError
+
+    with _local_log(table, log) as folder:
+        try:
+            state = DeltaTable(folder)
+            paths = {unquote(path) for path in state.get_add_actions()["path"].to_pylist()}
+            if state.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+                raise _unreadable(table, "it maps its columns to other names")
+            may_delete = "deletionVectors" in (state.protocol().reader_features or [])
+            if may_delete and any(batch.num_rows for batch in state.deletion_vectors()):
+                raise _unreadable(table, "it has deletion vectors, so its files hold deleted rows")
+        except (DeltaError, OSError) as error:
+            raise _unreadable(table, f"its log cannot be followed ({reason_of(error)})") from None
+    if any(path.startswith("/") or ":/" in path for path in paths):
+        raise _unreadable(table, "it is a shallow clone, whose files lie elsewhere")
+    return paths
+
+
+@contextmanager
+def _local_log(table: str, log: list[str]) -> Iterator[str]:
+    """Yield a local folder with the table's log, since the library lacks our credentials."""
+    if storage.is_local(table):
+        yield table
+        return
+    checkpoints = [name[:20] for name in log if re.fullmatch(r"\d{20}\.checkpoint\.parquet", name)]
+    needed = [name for name in log if name >= max(checkpoints, default="")]
+    with tempfile.TemporaryDirectory(prefix="tokassets-") as folder:
+        for name in needed:
+            copy = Path(folder, LOG, name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with storage.open_stored(f"{table}/{LOG}/{name}") as file, copy.open("wb") as target:
+                shutil.copyfileobj(file, target)
+        yield folder
+
+
+def _unreadable(table: str, why: str) -> DataError:
+    return DataError(
+        f"{table} is a Delta table, and {why}. Write its rows to plain Parquet, and name that."
+    )

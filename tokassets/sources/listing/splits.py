@@ -1,0 +1,88 @@
+"""Tells a folder's training files from its test files, by their names."""
+
+import os
+import re
+
+from tokassets.sources.listing.folders import no_split, some
+from tokassets.sources.settings import Source
+
+# The words by which `datasets` tells splits. A name with two is taken for the earlier here.
+_WORDS = {
+    "test": "test|testing|eval|evaluation",
+    "validation": "validation|valid|dev|val",
+    "train": "train|training",
+}
+_LATER_EPOCH = re.compile(r"train_epoch_\d")  # as our own exports name them
+_SERIAL = re.compile(r"[0-9a-f]{8,}|\d+|-of-|[-_ ]|\..*")
+
+
+def _between_marks(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![^-._ \d=/])({words})(?![^-._ \d/])", re.IGNORECASE)
+
+
+_SPLITS = {split: _between_marks(words) for split, words in _WORDS.items()}
+
+
+def _splits_of(names: list[str]) -> dict[str, tuple[str, str]]:
+    """For each file that names a split: the last that it names, and what its siblings share.
+
+    Folders that hold all the files say nothing of any one.
+    """
+    shared = len(os.path.commonprefix([name.split("/")[:-1] for name in names]))  # noqa: RUF071
+    splits = {}
+    for name in names:
+        parts = name.split("/")[shared:]
+        for place, part in enumerate(parts):
+            if split := next((s for s, words in _SPLITS.items() if words.search(part)), None):
+                rest = _SERIAL.sub("", _SPLITS[split].sub("*", part))
+                splits[name] = split, "/".join([*parts[:place], rest])
+    return splits
+
+
+def named_split(
+    name: str, source: Source, names: list[str], is_folder: bool, warnings: list[str]
+) -> list[str]:
+    """The files of the split that the source asks for, by that very name or else by a synonym."""
+    splits = {path: split for path, (split, _) in _splits_of(names).items()}
+    meant = next((s for s, words in _SPLITS.items() if words.fullmatch(source.split)), None)
+    fitting = [path for path in names if meant is None or splits.get(path) == meant]
+    literal = _between_marks(re.escape(source.split))
+    chosen = [path for path in fitting if literal.search(path)] or (fitting if meant else [])
+    if not chosen and (splits or is_folder):
+        raise no_split(name, source, sorted(set(splits.values())))
+    if chosen and (unnamed := sorted(set(names) - set(splits) - set(chosen))):
+        warnings.append(f"Passed over as named for no split: {some(unnamed)}.")
+    return chosen or names
+
+
+def without_held_out(
+    source: Source, names: list[str], is_folder: bool, warnings: list[str]
+) -> list[str]:
+    """A folder is trained on without the test files that are named like its training files.
+
+    Files of tokens are named by a tool and not for their subject, so there any likeness will do.
+    """
+    splits = _splits_of(names)
+    trained = {rest for split, rest in splits.values() if split == "train" and is_folder}
+    held = {
+        name: rest in trained or bool(trained and source.tokenizer)
+        for name, (split, rest) in splits.items()
+        if split != "train"
+    }
+    if left_out := [name for name in held if held[name]]:
+        warnings.append(
+            f"Left out as validation or test data: {some(left_out)}. Set `split: train` to confirm "
+            "that, or name the files in `path` to train on them."
+        )
+    if (kept := [name for name in held if not held[name]]) and len(kept) < len(names):
+        warnings.append(
+            f"Trained on, though named as validation or test data: {some(kept)}. Name the files in "
+            "`path` to leave them out, or to confirm it."
+        )
+    if source.tokenizer and is_folder and (again := [*filter(_LATER_EPOCH.search, names)]):
+        warnings.append(
+            f"Left out as later epochs of the same tokens: {some(again)}. Name the files in `path` "
+            "to confirm that, or to train on them."
+        )
+        held |= dict.fromkeys(again, True)
+    return [name for name in names if not held.get(name)]

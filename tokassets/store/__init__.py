@@ -1,0 +1,1 @@
+"""The store: its files, manifests, shards, annotations, references and leases."""

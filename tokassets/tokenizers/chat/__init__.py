@@ -1,0 +1,1 @@
+"""Chat templates: rendering them safely, and finding the tokens that are trained."""

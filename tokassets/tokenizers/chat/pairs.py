@@ -1,0 +1,159 @@
+"""Preference pairs to the ids that TRL's DPO and reward trainers make of them.
+
+A pair's body is its two sequences, each whole: prompt, chosen reply, prompt, rejected reply. The
+prompt is as many of its own ids as both sequences begin with.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, cached_property, lru_cache, partial
+
+import numpy as np
+import orjson
+
+from tokassets.base.errors import RecipeError
+from tokassets.tokenizers.chat.encoder import ChatEncoder, chat_encoder
+from tokassets.tokenizers.chat.messages import ChatPair, Pair, TextPair
+from tokassets.tokenizers.chat.sandbox import TemplateLimit
+from tokassets.tokenizers.chat.templates import RefusedChat
+from tokassets.tokenizers.controls import markers_of
+from tokassets.tokenizers.encoder import (
+    CHOSEN,
+    LOADED,
+    REJECTED,
+    Encoded,
+    TextEncoder,
+    text_encoder,
+)
+from tokassets.tokenizers.engines.admission import Ids
+from tokassets.tokenizers.frozen import Frozen, vocabulary
+
+_MASKS = np.array([0, CHOSEN, 0, REJECTED], np.uint8)
+
+
+class PairEncoder:
+    """Thread-safe. `chats` is called only if a pair has turns, which alone need a template."""
+
+    def __init__(self, plain: TextEncoder, chats: Callable[[], ChatEncoder]) -> None:
+        self.plain = plain
+        self._chats = chats
+
+    def encode(self, pairs: list[Pair]) -> Encoded:
+        """A pair is dropped if its ids leave a reply empty, or the two replies equal."""
+        encoded = Encoded(np.empty(0, np.uint32), np.zeros(len(pairs), np.int64))
+        encoded.longer_sides = np.zeros(len(pairs), np.int64)
+        sequences = self._of_texts(pairs, encoded) | self._of_chats(pairs, encoded)
+        rows, runs = [encoded.ids], []
+        for place, (prompt, chosen, rejected) in sorted(sequences.items()):
+            shared = min(_shared(prompt, chosen), _shared(prompt, rejected))
+            if len(chosen) == len(rejected) == _shared(chosen, rejected):
+                encoded.dropped["equal_sides"] += 1
+            elif shared in (len(chosen), len(rejected)):
+                encoded.dropped["empty"] += 1
+            else:
+                rows += [chosen, rejected]
+                runs += [shared, len(chosen) - shared, shared, len(rejected) - shared]
+                encoded.lengths[place] = len(chosen) + len(rejected)
+                encoded.longer_sides[place] = max(len(chosen), len(rejected))
+                encoded.notes["prompt_ends_early"] += shared < len(prompt)
+        encoded.ids = np.concatenate(rows)
+        encoded.mask = np.repeat(np.tile(_MASKS, len(runs) // 4), np.array(runs, np.int64))
+        encoded.refused = dict(sorted(encoded.refused.items()))
+        return encoded
+
+    def _of_texts(self, pairs: list[Pair], encoded: Encoded) -> dict[int, list[Ids]]:
+        """With the tokenizer's own markers, and an EOS on each side that does not end with it."""
+        own = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, TextPair)}
+        if not own:
+            return {}
+        eos, before, after = self._markers
+        # Where text stays text, the EOS has to go in as an id.
+        is_spelled = not self.plain.frozen.specials_as_text
+        ending = vocabulary(self.plain.frozen).id_to_token(int(eos[0])) * is_spelled
+        endings = [eos[:0], *[eos[:0] if is_spelled else eos] * 2]
+        texts = {}
+        for place, (prompt, *sides) in own.items():
+            sides = [side.removesuffix(ending) for side in sides]
+            encoded.notes["control_tokens_in_text"] += self.plain.count_controls(sides)
+            texts[place] = [prompt, *(side + ending for side in sides)]
+        return {
+            place: [np.concatenate([before, *row, after]) for row in zip(ids, endings, strict=True)]
+            for place, ids in _encoded(self.plain, texts, encoded).items()
+        }
+
+    @cached_property
+    def _markers(self) -> list[Ids]:
+        """The EOS, and what the tokenizer puts before a text and after it."""
+        from tokenizers import Tokenizer
+
+        frozen = self.plain.frozen
+        if (eos := frozen.specials["eos"]) is None:
+            raise RecipeError(
+                "Each side of a pair of plain texts ends with EOS, and the tokenizer names none. "
+                "Give it `eos:`."
+            )
+        around = markers_of(Tokenizer.from_str(frozen.read_pretrained()))
+        return [np.array(ids, np.uint32) for ids in ([eos], *around)]
+
+    def _of_chats(self, pairs: list[Pair], encoded: Encoded) -> dict[int, list[Ids]]:
+        own = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, ChatPair)}
+        if not own:
+            return {}
+        if not self.plain.frozen.has_chat_template:
+            raise RecipeError(
+                "Pairs of turns need a chat template, and the tokenizer has none. Give it one with "
+                "`chat_template:`, or use an instruction-tuned model's tokenizer."
+            )
+        chats, texts = self._chats(), {}
+        for place, (prompt, chosen, rejected) in own.items():
+            first, second = Counter[str](), Counter[str]()
+            try:
+                sides = [chats.checked(chosen, first).text, chats.checked(rejected, second).text]
+                opening = chats.rendered(prompt, as_prompt=True).text if prompt.messages else ""
+            except RefusedChat as error:
+                encoded.refused[place] = str(error)
+            except TemplateLimit as limit:
+                encoded.refused[place], encoded.stopped_at = f"the chat template {limit}", place
+                break
+            else:
+                texts[place] = [opening, *sides]
+                if first or second:
+                    encoded.notes.update(first | second)  # both hold the prompt
+        return _encoded(chats.plain, texts, encoded)
+
+    def content(self, item: Pair) -> bytes:
+        """Equal whether or not the row gave its prompt apart."""
+        if isinstance(item, TextPair):
+            return orjson.dumps([item.chosen, item.rejected])
+        return b"\n".join(map(self._chats().content, item[1:]))
+
+
+@lru_cache(maxsize=2)
+def pair_encoder(frozen: Frozen, engine: str, variables: str = "{}") -> PairEncoder:
+    """This process's encoder for the tokenizer. `variables` is JSON, for the template."""
+    chats = cache(partial(chat_encoder, frozen, engine, "all", variables))
+    return PairEncoder(text_encoder(frozen, engine), chats)
+
+
+LOADED.append(pair_encoder)
+
+
+def _encoded(
+    plain: TextEncoder, texts: dict[int, list[str]], report: Encoded
+) -> dict[int, list[Ids]]:
+    """The ids of each pair's three texts, unless one is refused."""
+    flat, places = [text for three in texts.values() for text in three], [*texts]
+    bare = plain.encode_uncounted(flat)
+    report.made_from.append((plain, flat, bare))
+    report.notes.update(bare.notes)
+    report.refused |= {places[number // 3]: reason for number, reason in bare.refused.items()}
+    rows = bare.rows()
+    return {p: rows[3 * n : 3 * n + 3] for n, p in enumerate(places) if p not in report.refused}
+
+
+def _shared(first: Ids, second: Ids) -> int:
+    """How many ids both begin with."""
+    length = min(len(first), len(second))
+    if first[:length].tobytes() == second[:length].tobytes():
+        return length
+    return int((first[:length] != second[:length]).argmax())
