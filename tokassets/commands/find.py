@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from tokassets.base.arrays import Integers, starts_of
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.commands.passages import (
     MOST_SHOWN,
-    Occurrence,
     note_on_rest,
     numbered,
     print_passage,
@@ -35,6 +34,20 @@ _ROWS_AT_ONCE = 1 << 16
 _OFFSET_BITS = 40
 Matches = dict[str, list[TokenMatch]]  # by shard
 Whereabouts = tuple[str, str, int, TokenMatch]  # a source, a file, a row in it, and a match there
+
+
+@dataclass
+class Occurrence:
+    source: str
+    file: str
+    row: int  # from 0 in its file
+    document_start: int  # in tokens, with no marker
+    length: int
+    before: str
+    text: str
+    after: str
+    rows: list[int] = field(default_factory=list)  # of the asset, with any of those tokens
+    steps: list[int] | None = None
 
 
 @dataclass
@@ -238,7 +251,9 @@ def print_findings(
     for one in found[:MOST_SHOWN]:
         steps = "" if one.steps is None else f"; {numbered('step', one.steps)}"
         there = f"{numbered('row', one.rows)} of {key}{steps}"
-        print_passage(f"{one.source}/{one.file}, row {one.row:,}: {there}", one)
+        print_passage(
+            f"{one.source}/{one.file}, row {one.row:,}: {there}", one.before, one.text, one.after
+        )
     documents = len({(one.source, one.file, one.row) for one in found})
     hits = f"{len(found):,} hit{'s' * (len(found) > 1)}"
     total = (

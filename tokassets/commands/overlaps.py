@@ -44,7 +44,7 @@ def print_overlaps(graph: Graph, key: str, as_json: bool) -> None:
         print_json([vars(overlap) for overlap in manifest.dropped(graph.store)])
         return
     for overlap in islice(manifest.dropped(graph.store), MOST_SHOWN):
-        print_passage(heading_of(overlap), overlap)
+        print_passage(heading_of(overlap), overlap.before, overlap.text, overlap.after)
     if count := sum(one.documents for one in manifest.details.sightings):
         print(note_on_rest(count).strip() + "\n" * (count > MOST_SHOWN))
     rows = sightings_table(manifest)

@@ -1,24 +1,18 @@
 """How `find` and `overlaps` print a passage and a list of places."""
 
-from dataclasses import dataclass, field
-
 from rich.text import Text
 
 from tokassets.base.printable import spelled
-from tokassets.commands.passages import Occurrence
 from tokassets.commands.terminal import console
-from tokassets.decontamination.manifest import (
-    Overlap,
-)
 from tokassets.sources.listing.folders import some
 
 MOST_SHOWN = 20
 MOST_NUMBERS = 12
 
 
-def print_passage(heading: str, one: Occurrence | Overlap) -> None:
+def print_passage(heading: str, before: str, text: str, after: str) -> None:
     """On one line, so that no text can pass for a heading."""
-    before, text, after = map(spelled, (one.before, one.text, one.after))
+    before, text, after = map(spelled, (before, text, after))
     out = console()
     out.print(Text(spelled(heading), "cyan"), soft_wrap=True)
     # Brackets carry the highlight where there is no colour.
@@ -34,17 +28,3 @@ def numbered(noun: str, numbers: list[int]) -> str:
 
 def note_on_rest(count: int) -> str:
     return f" The first {MOST_SHOWN} are shown; --json gives all." * (count > MOST_SHOWN)
-
-
-@dataclass
-class Occurrence:
-    source: str
-    file: str
-    row: int  # from 0 in its file
-    document_start: int  # in tokens, with no marker
-    length: int
-    before: str
-    text: str
-    after: str
-    rows: list[int] = field(default_factory=list)  # of the asset, with any of those tokens
-    steps: list[int] | None = None
