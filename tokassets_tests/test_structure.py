@@ -65,3 +65,10 @@ def test_no_manifest_is_read_through_string_keys():
         if getattr(node.value, "attr", "") in ("details", "settings", "needs")
     ]
     assert found == []
+
+
+def test_only_the_event_log_rests_on_what_is_private_in_dagster():
+    private = {module for module, node in nodes_of(ast.ImportFrom) if "dagster._" in node.module}
+    insides = {"event_log_storage", "run_storage", "asset_layer", "empty_subset"}
+    private |= {module for module, node in nodes_of(ast.Attribute) if node.attr in insides}
+    assert private == {"tokassets.assets.event_log"}

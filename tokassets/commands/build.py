@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokassets.assets.home import dagster_home
-from tokassets.base.errors import RecipeError, TokassetsError
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
 from tokassets.base.printable import Lines, message_of, spelled
-from tokassets.commands.like import rebuild_of, require_inputs, require_same
+from tokassets.commands.diff import differing_settings
+from tokassets.commands.like import rebuild_of, require_inputs
 from tokassets.commands.progress import showing_progress
 from tokassets.commands.terminal import in_bytes, in_time, print_json, tabulate, warn
-from tokassets.continuation.builds import find_build_or_copy
+from tokassets.continuation.builds import Build, find_build, find_build_or_copy
+from tokassets.exports.format import ExportManifest
 from tokassets.recipe.api import figures_of
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.runner import Runner
 from tokassets.recipe.stage import of_kind
 from tokassets.shards.stage import ShardsStage
+from tokassets.sources.listing.folders import some
 
 _FEW = 8  # assets of one kind that each get a line
 
@@ -55,7 +58,7 @@ def run_build(
     if launched.failures is not None:
         _raise_failures(launched.failures)
     if model:
-        require_same(graph, model)
+        _require_same(graph, model)
     assets = {key: figures_of(graph.stages[key], outcomes[key]) for key in selected}
     pieces = [assets[stage.key] for stage in of_kind(ShardsStage, map(graph.stage, selected))]
     summary: dict[str, Any] = {
@@ -138,3 +141,22 @@ def _print_summary(
     here = os.getcwd() + os.sep
     for key in (key for key in assets if key not in used):
         print(spelled(f"{key}: {assets[key]['path'].removeprefix(here)}"))
+
+
+def _require_same(graph: Graph, model: Build) -> None:
+    """Refuse unless `build --like` gave the very data of the build that it was to repeat."""
+
+    def data_of(build: Build) -> object:
+        if not isinstance(manifest := build.manifest, ExportManifest):
+            return [
+                record.sha256 for name, record in manifest.files.items() if name != "shards.json"
+            ]
+        return [manifest.files[name] for part in manifest.details.parts for name in part.files]
+
+    if data_of(built := find_build(graph, model.key)) != data_of(model):
+        names = some([row["setting"] for row in differing_settings(graph.store, model, built)])
+        cause = f"These settings differ: {names}" if names else "Its settings are the same"
+        raise DataError(
+            f"{model.key} was built from the same files as {model.name}, and has other data. "
+            f"{cause}; see `tokassets diff {model.name} {model.key}`."
+        )

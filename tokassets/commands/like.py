@@ -6,17 +6,14 @@ from typing import cast
 
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.base.printable import Lines, spelled
-from tokassets.commands.diff import differing_settings
 from tokassets.compute.pool import Pool
-from tokassets.continuation.builds import Build, find_build
+from tokassets.continuation.builds import Build
 from tokassets.exports.format import ExportManifest
 from tokassets.exports.inputs import INPUTS, InputList, SourceInputs
 from tokassets.exports.stage import ExportStage
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.recipe.graph import Graph
 from tokassets.recipe.stage import Project, Rebuild, of_kind
-from tokassets.sources.listing.folders import some
 from tokassets.sources.stage import SourceManifest, SourceStage, views_needed
 from tokassets.store.files import Store, adapter_of
 from tokassets.store.manifest import read_listed
@@ -109,22 +106,3 @@ def require_inputs(project: Project, build: Build, pool: Pool) -> None:
         lines = [f"{build.name} cannot be built again. Restore these, or build without --like:"]
         lines += [f"  {problem}" for problem in problems]
         raise DataError(Lines("\n".join(map(spelled, lines))))
-
-
-def require_same(graph: Graph, model: Build) -> None:
-    """After `build --like`."""
-
-    def data_of(build: Build) -> object:
-        if not isinstance(manifest := build.manifest, ExportManifest):
-            return [
-                record.sha256 for name, record in manifest.files.items() if name != "shards.json"
-            ]
-        return [manifest.files[name] for part in manifest.details.parts for name in part.files]
-
-    if data_of(built := find_build(graph, model.key)) != data_of(model):
-        names = some([row["setting"] for row in differing_settings(graph.store, model, built)])
-        cause = f"These settings differ: {names}" if names else "Its settings are the same"
-        raise DataError(
-            f"{model.key} was built from the same files as {model.name}, and has other data. "
-            f"{cause}; see `tokassets diff {model.name} {model.key}`."
-        )

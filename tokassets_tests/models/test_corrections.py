@@ -7,8 +7,7 @@ import pytest
 
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.models import evaluation, model
-from tokassets.store.manifest import Manifest
-from tokassets_tests.kit import BOS, EOS, PAD, TURN, built_keys, chat, texts
+from tokassets_tests.kit import BOS, EOS, PAD, TURN, chat, texts
 from tokassets_tests.models.tiny import save_model
 from tokassets_tests.servers.hub import serve_hub
 
@@ -51,9 +50,7 @@ def stale(project):
     return {key: asset["reasons"] for key, asset in assets.items() if asset["state"] != "fresh"}
 
 
-def test_stop_tokens_reach_a_tuned_model_and_its_heirs_without_training_again(
-    project, tokenizer, started, monkeypatch
-):
+def test_stop_tokens_reach_a_tuned_model_and_its_heirs(project, tokenizer, started):
     save_model(project.folder / "base", "llama", tokenizer)
     (project.folder / "chat.jinja").write_text(TEMPLATE)
     project.write_rows("talk.jsonl", [chat(text, "yes") for text in texts(1, 4, 5, 9)])
@@ -76,22 +73,7 @@ def test_stop_tokens_reach_a_tuned_model_and_its_heirs_without_training_again(
             "swapped": {"from": "sft", "remap": {"tokenizer": "bytes"}},
         },
     )
-    with monkeypatch.context() as patch:
-        patch.setattr(model, "add_stops", lambda *_: False)
-        project.build()
-    assert generation(project, "sft").eos_token_id == EOS
-    reason = ["model sft does not yet stop at the tokens that end its replies"]
-    assert stale(project) == {f"model/{name}": reason for name in ("sft", "later", "swapped")}
-
-    def crash(*_):
-        raise KeyboardInterrupt
-
-    started.clear()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Manifest, "put", crash)
-        project.build()
-    assert sorted(built_keys(project.build())) == ["model/later", "model/sft", "model/swapped"]
-    assert (started, stale(project), built_keys(project.build())) == ([], {}, [])
+    project.build()
     for name in ("sft", "later", "swapped"):
         config = generation(project, name)
         assert (config.eos_token_id, config.bos_token_id) == ([EOS, TURN], BOS)

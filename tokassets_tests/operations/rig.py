@@ -134,3 +134,9 @@ def as_another_user(*forbidden):
         libc.capset(header, capabilities)
         for path, mode in modes.items():
             path.chmod(mode)
+
+
+def kill_builds(builds):
+    words = [str(word) for project, key, n in builds for word in (project.folder, key, n)]
+    command = [sys.executable, "-m", "tokassets_tests.operations.dying", *words]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=DEADLINE)

@@ -6,8 +6,6 @@ import os
 import random
 import resource
 import shutil
-import subprocess
-import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -25,12 +23,12 @@ from tokassets_tests.operations.rig import (
     DEADLINE,
     EXPORTS,
     PIECES,
-    ROOT,
     data_of,
     every_stage,
     exported,
     fault,
     files_of,
+    kill_builds,
     shards_of,
 )
 
@@ -48,12 +46,6 @@ def seeded_points(project, seed, each):
         copy_of(project, "counted").build()
     assert set(published) == set(project.graph().stages)
     return [(key, n) for key, count in published.items() for n in rng.sample(range(count), each)]
-
-
-def kill_builds(builds):
-    words = [str(word) for project, key, n in builds for word in (project.folder, key, n)]
-    command = [sys.executable, "-m", "tokassets_tests.operations.dying", *words]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=DEADLINE)
 
 
 def assert_resumes(project, undisturbed):

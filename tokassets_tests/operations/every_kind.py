@@ -1,0 +1,91 @@
+"""A recipe with every kind of stage, and a use of every command."""
+
+import json
+
+from tokassets_tests.kit import texts
+
+PAGES = [{"text": t, "n": n, "lang": "ab"[n % 2]} for n, t in enumerate(texts(1, 60, 60, 90))]
+MODELS = {
+    "models": {"base": {"path": "base"}},
+    "evaluations": {"held": {"models": ["base"], "text": "quiz"}},
+}
+# The words after each command. `ui` serves the definitions, which the tests load themselves.
+COMMANDS = {
+    "init": ["{root}/web.jsonl", "--tokenizer", "{folder}/bytes"],
+    "build": ["--like", "megatron/train@run", "--json"],
+    "path": ["megatron/train"],
+    "status": ["--json"],
+    "plan": ["--json"],
+    "show": ["packed/blocks", "1", "--json"],
+    "trace": ["megatron/train", "1", "--raw", "--json"],
+    "pin": ["mixture/second", "next", "--json"],
+    "diff": ["megatron/train@run", "{export}", "--json"],
+    "find": ["megatron/train", PAGES[20]["text"], "--json"],
+    "overlaps": ["megatron/train", "--json"],
+    "verify": ["megatron/train", "--json"],
+    "gc": ["--yes", "--exports", "--json"],
+}
+_VARYING = {"seconds", "seconds_to_tokenize", "run_id", "pinned", "path", "command", "bytes"}
+
+
+def write_inputs(project):
+    project.write_rows("data/web.jsonl", PAGES)
+    project.write_rows("data/quiz.jsonl", [PAGES[7]["text"]])
+    project.write_rows("data/old.jsonl", [{"ids": [*PAGES[n]["text"].encode()]} for n in (1, 2)])
+    (project.folder / "data/gone.txt").write_text("3\n")
+
+
+def every_kind(root="data", seed=0):
+    """All kinds but those of `MODELS`, which are slow to start."""
+    buckets = {"all": {"weight": 1, "sources": ["web"], "by": "lang", "max_passes": 3}}
+    first = {"buckets": buckets, "size": 3000, "holdout": 200, "seed": seed, "exclude": ["old"]}
+    first |= {"decontaminate": ["quiz"], "drop": {"n": {"file": f"{root}/gone.txt"}}}
+    return {
+        "compute": {"workers": 1},
+        "sources": {
+            "web": {"path": f"{root}/web.jsonl"},
+            "quiz": {"path": f"{root}/quiz.jsonl"},
+            "old": {"path": f"{root}/old.jsonl", "ids": "ids", "tokenizer": "bytes"},
+        },
+        "mixtures": {
+            "first": first,
+            "second": {"sources": ["web"], "after": {"build": "packed/blocks", "rows": 9}},
+        },
+        "packings": {"blocks": {"from": "first", "seq_len": 64}},
+        "exports": {"train": {"from": "first", "format": "megatron"}},
+    }
+
+
+def with_a_history(project, root="data", **where):
+    """Build it, and leave a pin and some garbage."""
+    for seed in (1, 0):
+        project.write_recipe(**every_kind(root, seed), **where)
+        project.build()
+    project.command("pin", "megatron/train", "run")
+
+
+def words_of(command, project, root="data"):
+    if "://" not in root:
+        root = project.folder / root
+    places = {"root": root, "folder": project.folder, "export": project.path("megatron/train")}
+    recipe = project.folder / "new.yaml" if command == "init" else project.recipe
+    return [command, *(word.format(**places) for word in COMMANDS[command]), "-r", str(recipe)]
+
+
+def answer_of(words):
+    """Run a command. Return what it says, apart from times and places."""
+    from typer.testing import CliRunner
+
+    from tokassets.commands.app import app
+
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    if "--json" not in words:
+        return (
+            result.stdout.strip().rpartition("/")[2]
+            if words[0] == "path"
+            else "web" in result.stdout
+        )
+    return json.loads(
+        result.stdout, object_hook=lambda entry: {k: entry[k] for k in entry.keys() - _VARYING}
+    )

@@ -1,0 +1,75 @@
+"""Every kind of stage survives a kill, and gives on S3 what it gives on a disk."""
+
+import shutil
+
+import pytest
+
+from tokassets.models import evaluation, model
+from tokassets.recipe.stage import Stage
+from tokassets_tests.kit import Project, built_keys
+from tokassets_tests.operations.every_kind import MODELS, every_kind, write_inputs
+from tokassets_tests.operations.rig import files_of, kill_builds
+
+
+def kinds_below(kind):
+    below = [kinds_below(sub) for sub in kind.__subclasses__() if "_tests" not in sub.__module__]
+    return set().union(*below) if below else {kind}
+
+
+def test_no_kind_is_left_out(project):
+    project.write_recipe(**every_kind(), **MODELS)
+    assert {type(stage) for stage in project.graph().stages.values()} == kinds_below(Stage)
+
+
+@pytest.fixture
+def everything(project, monkeypatch):
+    """Models run in this process, unless it is a build that is to be killed."""
+    from transformers import AutoTokenizer
+
+    from tokassets_tests.models.tiny import save_model
+
+    for module in (model, evaluation):
+        monkeypatch.setattr(module, "run_in_child", lambda task, *_: task())
+    save_model(
+        project.folder / "base", "llama", AutoTokenizer.from_pretrained(project.folder / "bytes")
+    )
+    write_inputs(project)
+    project.write_recipe(**every_kind(), **MODELS)
+    return project
+
+
+def results_of(project, outcomes):
+    """Return all that a user takes from a build, apart from its provenance."""
+    export = outcomes["megatron/train"].manifest
+    return {
+        "export": [export.files[name] for part in export.details.parts for name in part.files],
+        "rows": [project.ids(key) for key in ("mixture/second", "packed/blocks")],
+        "ledgers": {key: outcome.manifest.ledger for key, outcome in outcomes.items()},
+        "weights": outcomes["model/base"].manifest.files["model.safetensors"],
+        "scores": outcomes["evaluation/held"].manifest.details.models,
+    }
+
+
+@pytest.mark.slow
+def test_a_kill_in_each_stage_in_turn_changes_nothing(everything, tmp_path):
+    calm = Project.from_template(everything.folder, tmp_path / "calm")
+    expected = results_of(calm, calm.build())
+    stages = [key for key in everything.graph().stages if key != "tokenizer/bytes"]
+    # Each build gets one stage further, and dies there with one file published.
+    kill_builds([(everything, key, 1) for key in stages])
+    assert results_of(everything, outcomes := everything.build()) == expected
+    everything.command("gc", "--yes")
+    assert not files_of(everything.folder / "store/.partial")
+    assert all(everything.json("verify", key)["ok"] for key in outcomes)
+    assert built_keys(everything.build()) == []
+
+
+@pytest.mark.slow
+def test_on_s3(everything, s3):
+    expected = results_of(everything, everything.build())
+    s3.upload(everything.folder, "data/*", to="corpus")
+    s3.upload(everything.folder, "store/tokenizers/**/*.*", "store/seen/**/*.json", to="bucket")
+    shutil.rmtree(everything.folder / "data")
+    everything.write_recipe(**every_kind("s3://corpus/data"), **MODELS, store="s3://bucket/store")
+    assert results_of(everything, everything.build()) == expected
+    assert built_keys(everything.build()) == []
