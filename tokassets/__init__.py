@@ -47,7 +47,7 @@ _HOMES = {
 
 
 def __dir__() -> list[str]:
-    """`dg` finds a component by listing its module."""
+    """List the public names too, since `dg` finds a component by listing its module."""
     return sorted({*globals(), *__all__})
 
 

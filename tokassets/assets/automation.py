@@ -48,7 +48,7 @@ def is_building(graph: Graph) -> bool:
 
 
 def is_starting(run: dg.RunRecord) -> bool:
-    """Whether an unfinished run may yet take a lease."""
+    """Say whether an unfinished run may yet take a lease."""
     return time.time() - (run.start_time or time.time()) < _SECONDS_TO_TAKE_A_LEASE
 
 
@@ -58,14 +58,19 @@ def fingerprint_of(graph: Graph, key: str) -> str:
 
 
 def scheduled_keys(graph: Graph) -> list[str]:
-    """Training and publishing run only where `select` names them, even as another's upstream."""
+    """Return the keys that the schedule builds.
+
+    Training and publishing run only where `select` names them, even as another's upstream.
+    """
     select = (graph.recipe.schedule and graph.recipe.schedule.select) or []
     wanted = graph.with_upstream(select) if select else list(graph.stages)
     return [key for key in wanted if key in select or not graph.stages[key].is_on_request]
 
 
 def define_update(names: Namespace) -> dg.JobDefinition:
-    """`tokassets build` as a job, since Dagster's own choice of stale assets ignores partitions."""
+    """Return `tokassets build` as a job, since Dagster's own choice of stale assets ignores
+    partitions.
+    """
 
     @dg.op(name=names.name("tokassets_build"), required_resource_keys={names.resource})
     def build(context: dg.OpExecutionContext) -> None:
@@ -97,7 +102,7 @@ def define_update(names: Namespace) -> dg.JobDefinition:
 
 
 def define_refresh(names: Namespace) -> Any:
-    """The job whose assets the schedule and the sensor of `deps` choose from."""
+    """Return the job whose assets the schedule and the sensor of `deps` choose from."""
     return dg.define_asset_job(
         names.name("refresh"),
         selection=dg.AssetSelection.assets(
@@ -109,7 +114,7 @@ def define_refresh(names: Namespace) -> Any:
 
 
 def _in_the_way(graph: Graph, names: Namespace, instance: dg.DagsterInstance) -> str | None:
-    """In words, the build that a new run would overlap.
+    """Describe the build that a new run would overlap, if there is one.
 
     Dagster shows a killed run as started for ever. Its lease lapses, so it is marked failed here.
     """
@@ -123,7 +128,7 @@ def _in_the_way(graph: Graph, names: Namespace, instance: dg.DagsterInstance) ->
 
 
 def _present(resource: RecipeResource, names: Namespace) -> Graph:
-    """The recipe that a run launched now would build."""
+    """Return the recipe that a run launched now would build."""
     graph = graph_of(resource)
     if problem := names.outdated(graph):
         raise RecipeError(problem)

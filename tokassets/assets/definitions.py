@@ -22,7 +22,9 @@ def build_definitions(
     recipe_path: str | os.PathLike[str] | RecipeResource | None = None,
     key_prefix: str | Sequence[str] | None = None,
 ) -> dg.Definitions:
-    """The recipe's assets, checks, sensors and schedule. It reads the recipe and nothing else.
+    """Return the recipe's assets, checks, sensors and schedule.
+
+    It reads the recipe and nothing else.
 
     A `RecipeResource` in place of the path sets the store and the compute. Give each recipe its own
     `key_prefix` to merge several into one code location, whose executor and jobs stay as they are.
@@ -50,7 +52,7 @@ def build_definitions(
 
 
 def code_location() -> dg.Definitions:
-    """For a location that holds one recipe and nothing else."""
+    """Return the definitions for a location that holds one recipe and nothing else."""
     # Steps cost seconds in other executors, and the parallel work is inside each step.
     return dg.Definitions.merge(
         build_definitions(), dg.Definitions(executor=dg.in_process_executor)

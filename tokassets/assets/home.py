@@ -13,7 +13,7 @@ _SETTINGS = (
 
 
 def dagster_home(recipe: Path) -> Path:
-    """`$DAGSTER_HOME`, else `.tokassets` beside the recipe."""
+    """Return `$DAGSTER_HOME`, else `.tokassets` beside the recipe."""
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     home = Path(os.environ.get("DAGSTER_HOME") or recipe.parent / ".tokassets").expanduser()
     home.mkdir(parents=True, exist_ok=True)
@@ -23,6 +23,6 @@ def dagster_home(recipe: Path) -> Path:
 
 
 def is_ours(home: Path) -> bool:
-    """Whether tokassets made that instance, and nobody has configured it since."""
+    """Say whether tokassets made that instance, and nobody has configured it since."""
     file = home / "dagster.yaml"
     return file.is_file() and file.read_bytes() == _SETTINGS

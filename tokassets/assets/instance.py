@@ -24,7 +24,7 @@ _TUNED_FOR = "1.13."  # any other release of Dagster keeps its own event log
 
 
 def open_instance(home: Path) -> dg.DagsterInstance:
-    """A lasting instance, which obeys the folder's `dagster.yaml`."""
+    """Return a lasting instance, which obeys the folder's `dagster.yaml`."""
     overrides: dict[str, Any] = {"compute_logs": _NO_CAPTURE}
     if is_ours(home) and dg.__version__.startswith(_TUNED_FOR):
         config = {"base_dir": str(home / "history" / "runs")}

@@ -14,7 +14,10 @@ RECIPE_TAG = "tokassets/recipe"
 
 
 class Namespace:
-    """`graph` is the recipe as it was when the definitions were loaded."""
+    """The names of one recipe's definitions.
+
+    `graph` is the recipe as it was when the definitions were loaded.
+    """
 
     def __init__(self, graph: Graph, prefix: Sequence[str] = ()) -> None:
         self.graph = graph
@@ -39,7 +42,7 @@ class Namespace:
 
     @cached_property
     def own_tag(self) -> dict[str, str]:
-        """Tells this recipe's runs from those of any other job with the same name."""
+        """A tag that tells this recipe's runs from those of any other job with the same name."""
         parts = {"file": str(self.graph.file), "store": self.graph.store.url, "prefix": self.prefix}
         return {RECIPE_TAG: fingerprint("definitions", **parts)[:16]}
 
@@ -53,7 +56,7 @@ class Namespace:
         }
 
     def outdated(self, now: Graph) -> str | None:
-        """In words, why these definitions cannot build the recipe as it is now, if they cannot."""
+        """Say why these definitions cannot build the recipe as it is now, if they cannot."""
         changes = [f"has gained {key}" for key in now.stages if key not in self.keys]
         changes += [f"has lost {key}" for key in self.keys if key not in now.stages]
         changes += ["has another number of partitions"] * (now.partitions != self.graph.partitions)

@@ -35,7 +35,7 @@ class Recorded:
         return dict(event.tags or {}) if event else {}
 
     def has(self, key: str, fingerprint: str) -> bool:
-        """Whether every partition shows that build, and no run has failed on one since."""
+        """Say whether every partition shows that build, and no run has failed on one since."""
         wanted = whole_tags(self._names, fingerprint)
         if not wanted.items() <= self.tags(key).items():
             return False
@@ -44,12 +44,15 @@ class Recorded:
         return planned < (entry.last_materialization_storage_id or 0)
 
     def planned_by(self, key: str) -> str | None:
-        """The id of the last run that was to materialize it."""
+        """Return the id of the last run that was to materialize it."""
         entry = self._entries.get(self._names.keys[key])
         return entry.last_planned_materialization_run_id if entry else None
 
     def verdict(self, key: str) -> dg.AssetCheckEvaluation | None:
-        """None unless the UI shows one: an earlier verdict is not of the last materialization."""
+        """Return the verdict that the UI shows.
+
+        One from before the last materialization is not shown.
+        """
         record = self._instance.get_latest_asset_check_evaluation_record(self._names.check(key))
         last = self.last(key)
         if record is None or not isinstance(record.evaluation, dg.AssetCheckEvaluation):
@@ -71,7 +74,7 @@ def whole_tags(names: Namespace, fingerprint: str) -> dict[str, str]:
 def verdict_on(
     names: Namespace, key: str, state: str, reasons: list[str]
 ) -> dg.AssetCheckEvaluation:
-    """`up_to_date`, in the words of `tokassets status`."""
+    """Return the check `up_to_date`, in the words of `tokassets status`."""
     said = "; ".join(reason.rstrip(".") for reason in reasons[:_MOST_REASONS])
     said += f"; and {len(reasons) - _MOST_REASONS:,} more" * (len(reasons) > _MOST_REASONS)
     description = names.shown(f"{state}: {said}." if said else f"{state}.")

@@ -23,7 +23,7 @@ class RecipeResource(dg.ConfigurableResource["RecipeResource"]):
     _open: ExitStack = PrivateAttr(default_factory=ExitStack)
 
     def path(self, key: str) -> str:
-        """The folder of the asset's last complete build, as `tokassets.path` gives it."""
+        """Return the folder of the asset's last complete build, as `tokassets.path` gives it."""
         return self._graph().path(key)
 
     def _graph(self) -> Graph:
@@ -42,13 +42,13 @@ class RecipeResource(dg.ConfigurableResource["RecipeResource"]):
 
 
 def graph_of(resource: RecipeResource) -> Graph:
-    """Outside a run, where Dagster has not yet put the environment's values in."""
+    """Load the recipe outside a run, where Dagster has not yet put the environment's values in."""
     with resource.process_config_and_initialize_cm() as resolved:
         return resolved._graph()
 
 
 def runner_of(resource: RecipeResource | Runner) -> Runner:
-    """The workers and the lease on the store, kept for as long as the process runs steps."""
+    """Return the workers and the lease on the store, kept for as long as the process runs steps."""
     if isinstance(resource, Runner):
         return resource
     if resource._runner is None:

@@ -94,7 +94,7 @@ def _tick(
 def _built_elsewhere(
     graph: Graph, names: Namespace, key: str, context: Context
 ) -> list[dg.AssetMaterialization]:
-    """The events of a fresh build that this instance did not see, or saw fail afterwards."""
+    """Return the events of a fresh build that this instance did not see, or saw fail afterwards."""
     stage = graph.stages[key]
     partitions = [*range(graph.partitions if stage.is_partitioned else 1)]
     resolved = stage.resolve(context)

@@ -32,7 +32,10 @@ _UNJUDGED = "Not judged, since other partitions are not built."
 def define_asset(
     stage: AnyStage, names: Namespace, failures: dict[str, Exception] | None = None
 ) -> dg.AssetsDefinition:
-    """Whatever stopped its last attempt is also kept in `failures`."""
+    """Return the Dagster asset of a stage.
+
+    Whatever stopped its last attempt is also kept in `failures`.
+    """
     key, failures = names.keys[stage.key], {} if failures is None else failures
 
     def dependency(upstream: AnyStage) -> dg.AssetDep:
@@ -143,7 +146,7 @@ def _catch_up(
     names: Namespace,
     asked: list[int],
 ) -> tuple[Outcome[Any], set[int], list[int]]:
-    """After some partitions: the outcome, those that show as built, and those to record again.
+    """Return the outcome, the partitions that show as built, and those to record again.
 
     Dagster cannot take a partition's green away. So where the others are green from another build,
     an asset that is served only whole is finished, rather than pass for finished.
@@ -164,7 +167,7 @@ def _catch_up(
 def _verdict(
     instance: dg.DagsterInstance, runner: Runner, stage: AnyStage, names: Namespace
 ) -> dg.AssetCheckEvaluation:
-    """What has just been built is as far behind as its inputs were last found to be."""
+    """Return the verdict on a new build, which is as far behind as its inputs were found to be."""
     if not runner.outcomes[stage.key].is_complete:
         return verdict_on(names, stage.key, "partial", ["other partitions are not built"])
     unseen = [other.key for other in stage.upstream.values() if other.key not in runner.outcomes]

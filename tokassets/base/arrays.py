@@ -10,7 +10,7 @@ Integers = NDArray[np.int64]
 
 
 def starts_of(lengths: NDArray[Any]) -> Integers:
-    """Where each of consecutive runs starts, then where the last one ends."""
+    """Return where each of consecutive runs starts, then where the last one ends."""
     starts = np.zeros(len(lengths) + 1, dtype=np.int64)
     np.cumsum(lengths, dtype=np.int64, out=starts[1:])
     return starts

@@ -17,7 +17,9 @@ _EXTRAS = {
 
 
 def reason_of(error: BaseException | None) -> str:
-    """A library's message as a part of one of ours: on one line, with no credential or period."""
+    """Return a library's message as a part of one of ours: on one line, with no credential or
+    period.
+    """
     return without_credentials(" ".join(str(error).split())).rstrip(".") or type(error).__name__
 
 
@@ -63,7 +65,7 @@ def require_extra(extra: str, needed_for: str) -> None:
 
 @contextmanager
 def explaining_storage() -> Iterator[None]:
-    """Turns a failure of the disk or of access into a message."""
+    """Turn a failure of the disk or of access into a message."""
     try:
         yield
     except OSError as error:

@@ -10,12 +10,12 @@ _ACTIVE = re.compile(
 
 
 def spelled(text: str, keep: str = "") -> str:
-    """`text` with those characters as escapes, but for the ones in `keep`."""
+    """Return `text` with those characters as escapes, but for the ones in `keep`."""
     return _ACTIVE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def harmless(text: str) -> str:
-    """For text whose newlines and tabs are its own."""
+    """Escape the control characters of a text, apart from its newlines and tabs."""
     return spelled(text, keep="\n\t")
 
 
@@ -24,6 +24,9 @@ class Lines(str):
 
 
 def message_of(error: Exception, redact: Callable[[str], str] = str) -> str:
-    """One line, unless the message is `Lines`: any other newline came with a name."""
+    """Return an error's message on one line, unless it is `Lines`.
+
+    Other newlines came with names.
+    """
     has_lines = any(isinstance(argument, Lines) for argument in error.args)
     return (harmless if has_lines else spelled)(redact(str(error)))

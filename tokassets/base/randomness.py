@@ -8,13 +8,16 @@ _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive_seed(*parts: str | int) -> int:
-    """A 64-bit seed that depends on every part, its type and its place."""
+    """Return a 64-bit seed that depends on every part, its type and its place."""
     labelled = (f"s{len(p)}:{p}" if isinstance(p, str) else f"i{int(p)};" for p in parts)
     return xxhash.xxh3_64_intdigest("".join(labelled).encode("utf-8", "surrogatepass"))
 
 
 def random_keys(seed: int | NDArray[np.uint64], counters: ArrayLike) -> NDArray[np.uint64]:
-    """SplitMix64's outputs at `counters`. Under one seed, distinct counters never collide."""
+    """Return SplitMix64's outputs at `counters`.
+
+    Under one seed, distinct counters never collide.
+    """
     keys: NDArray[np.uint64] = np.array(counters, dtype=np.uint64, ndmin=1)
     keys += np.uint64(1)
     keys *= _GOLDEN_GAMMA

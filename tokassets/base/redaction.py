@@ -15,7 +15,7 @@ _SHORTEST_SECRET = 6  # shorter values, such as a seed, would match ordinary tex
 
 
 def without_credentials(text: str) -> str:
-    """`text` with the user, password and query of every URL removed."""
+    """Return `text` with the user, password and query of every URL removed."""
     text = _USER_INFO.sub(lambda url: url[0] if _CONTAINER.fullmatch(url[0]) else url[1], text)
     return _QUERY.sub(r"\1", text)
 

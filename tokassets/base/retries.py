@@ -42,7 +42,7 @@ _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
 def _status(error: BaseException) -> object:
-    """The HTTP status, wherever botocore, httpx, aiohttp or Azure's client keeps it."""
+    """Return the HTTP status, wherever botocore, httpx, aiohttp or Azure's client keeps it."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -50,7 +50,7 @@ def _status(error: BaseException) -> object:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether `error`, or what caused it, is a failure of the network or of a busy server."""
+    """Say whether `error`, or what caused it, is a failure of the network or of a busy server."""
     if isinstance(error, TokassetsError):
         return isinstance(error, TransientError)
     return (
@@ -62,7 +62,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def asked_wait(error: BaseException | None) -> float:
-    """The seconds that the server behind `error` said to wait, or 0."""
+    """Return the seconds that the server behind `error` said to wait, or 0."""
     while error is not None and _status(error) not in _PASSING_STATUSES:
         error = error.__cause__ or error.__context__
     headers = getattr(getattr(error, "response", error), "headers", None) or {}

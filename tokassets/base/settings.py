@@ -26,7 +26,7 @@ class Unquoted(str):
 
 
 def typed(value: Any) -> Any:
-    """`value` with its unquoted scalars resolved by YAML 1.2's core schema."""
+    """Return `value` with its unquoted scalars resolved by YAML 1.2's core schema."""
     if isinstance(value, dict):
         return {str(key): typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -80,7 +80,7 @@ def _marker(value: Any) -> Any:
 
 
 def at_most(limit: int, remedy: str) -> AfterValidator:
-    """A stated limit on a number, which `docs/limits.md` lists."""
+    """Return the validator of a stated limit on a number, which `docs/limits.md` lists."""
 
     def check(value: int) -> int:
         if value > limit:
@@ -121,7 +121,9 @@ class Settings(pydantic.BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     def identity(self, *without: str, by_alias: bool = False) -> dict[str, Any]:
-        """What fingerprints cover. A later setting is in it only where it is not at its default.
+        """Return what fingerprints cover.
+
+        A later setting is in it only where it is not at its default.
 
         Callers name what to leave out, so that a new setting cannot be forgotten.
         """
@@ -140,7 +142,9 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def variant_for(cls, value: Any) -> type["Settings"]:
-        """The subclass that has the keys of `value`, where they depend on one of its settings."""
+        """Return the subclass that has the keys of `value`, where they depend on one of its
+        settings.
+        """
         return cls
 
     @classmethod
@@ -149,12 +153,12 @@ class Settings(pydantic.BaseModel):
         return cls.model_fields
 
     def given(self, *names: str) -> list[str]:
-        """Those of `names` that the recipe sets to something."""
+        """Return those of `names` that the recipe sets to something."""
         return [n for n in names if n in self.model_fields_set and getattr(self, n) is not None]
 
 
 def groups_in(annotation: Any) -> Iterator[type[Settings]]:
-    """The groups of settings that a field of this type can hold."""
+    """Yield the groups of settings that a field of this type can hold."""
     if isinstance(annotation, type) and issubclass(annotation, Settings):
         yield annotation
     for argument in get_args(annotation):
@@ -170,14 +174,14 @@ class SettingError(ValueError):
 
 
 def no_such(kind: str, name: str, known: Collection[str]) -> str:
-    """Says that `name` is unknown, and what was probably meant."""
+    """Say that `name` is unknown, and what was probably meant."""
     if near := get_close_matches(name, known, n=1):
         return f"there is no {kind} {name!r}; did you mean {near[0]!r}?"
     return f"there is no {kind} {name!r}; the recipe has {', '.join(known) or 'none'}"
 
 
 def locate(path: str, folder: Path) -> str:
-    """A URL as it is, or the absolute form of a path relative to `folder`."""
+    """Return a URL as it is, or the absolute form of a path relative to `folder`."""
     path = path.removeprefix("file://")
     if "://" in path:
         return path

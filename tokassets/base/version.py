@@ -8,7 +8,7 @@ VERSION = "0.1.0"
 
 @cache
 def installed_version(distribution: str) -> str | None:
-    """The version of an installed distribution, found without importing it."""
+    """Return the version of an installed distribution, found without importing it."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:

@@ -75,7 +75,7 @@ def run_build(
 
 
 def _raise_failures(failures: list[Exception]) -> None:
-    """Each distinct message once; a fault of ours keeps its traceback."""
+    """Raise each distinct message once. An error that is not expected keeps its traceback."""
     if not failures:
         print("Interrupted. Finished work is kept.", file=sys.stderr)
         sys.exit(130)
@@ -110,7 +110,10 @@ def _row(label: str, rows_are: str, assets: list[dict[str, Any]]) -> list[str]:
 
 
 def _rows(graph: Graph, assets: dict[str, Any]) -> Iterator[list[str]]:
-    """Many assets of one kind share a row, above those few of them that were built."""
+    """Yield the summary's rows.
+
+    Many assets of one kind share a row, above those few of them that were built.
+    """
     kinds: dict[str, list[str]] = {}
     for key in assets:  # a kind stands where its last asset does, and so below its upstream
         kind = key.rpartition("/")[0]

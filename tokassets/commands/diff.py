@@ -62,7 +62,7 @@ def _settings(store: Store, build: Build) -> dict[str, Any]:
 
 
 def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]:
-    """Of an export and an index, only those that an index has too."""
+    """Return the settings that differ. An export and an index are compared on the index's."""
     ours, theirs = _settings(store, a), _settings(store, b)
     names = list(ours | theirs)
     if isinstance(a.manifest, ExportManifest) != isinstance(b.manifest, ExportManifest):
@@ -72,7 +72,7 @@ def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]
 
 
 def _shares(build: Build, mixture: MixtureManifest | None) -> dict[str, float]:
-    """Of the training tokens."""
+    """Return each source's and each bucket's share of the training tokens."""
     if mixture is None:
         return {f"source {n}": own.share for n, own in build.manifest.settings.sources.items()}
     train = mixture.details.splits["train"]
@@ -115,7 +115,10 @@ def _overlap(store: Store, pool: Pool, a: MixtureManifest, b: MixtureManifest) -
 
 
 def compare(store: Store, pool: Pool, a: Build, b: Build) -> dict[str, Any]:
-    """The counts of documents are None where the store lacks the mixture of a copied export."""
+    """Return how two builds differ.
+
+    The counts of documents are None where the store lacks the mixture of a copied export.
+    """
     ours, theirs = (
         next((index for index in build.indexes(store) if isinstance(index, MixtureManifest)), None)
         for build in (a, b)

@@ -73,7 +73,7 @@ def find(
     epoch: int = 0,
     run: TrainingRun | None = None,
 ) -> Occurrences:
-    """Every place inside a document that has the text, by source, file and row."""
+    """Return every place inside a document that has the text, by source, file and row."""
     steps = _StepFinder(graph, key, run.cache, split) if run else None
     build = find_build(graph, key)
     if isinstance(build.manifest, ShardsManifest):
@@ -117,7 +117,7 @@ def _occurrence(
 
 
 def _tokenizer_of(graph: Graph, tokens: Build) -> Frozen:
-    """The one that a source's tokens were made with, which only a pin or a reference knows."""
+    """Return the tokenizer that made a source's tokens, which only a pin or a reference knows."""
     key, folder = f"tokenizer/{tokens.key.split('/')[1]}", tokens.manifest.folder
     refs = [ref for ref in graph.refs.history(tokens.key) if ref.folder == folder]
     if (stage := graph.stages.get(tokens.key)) and (ref := stage.ref()) and ref.folder == folder:
@@ -129,7 +129,7 @@ def _tokenizer_of(graph: Graph, tokens: Build) -> Frozen:
 
 
 def _in_source(tokens: Build, query: Query, pool: Pool) -> Occurrences:
-    """Its rows are its documents, counted along its files."""
+    """Search the tokens of one source, whose rows are its documents, counted along its files."""
     source, shards = tokens.key.rpartition("/")[2], tokens.manifest.details.shards
     matches = search(query, shards, pool)
     firsts = starts_of(np.array([shard.documents for shard in shards])).tolist()
@@ -145,7 +145,7 @@ def _in_source(tokens: Build, query: Query, pool: Pool) -> Occurrences:
 def _appearances(
     stream: Stream, matches: Matches, first: int, last: int
 ) -> Iterator[tuple[Whereabouts, int, int, int]]:
-    """Wherever the rows `first:last` have tokens of a match: the row, and their range in it."""
+    """Yield each of the rows `first:last` that has tokens of a match, with their range in it."""
     shards = stream.table.shards
     by_document: dict[int, list[TokenMatch]] = defaultdict(list)
     for place, entry in enumerate(shards):
@@ -177,7 +177,7 @@ class _StepFinder(MegatronCache):
     """Reads the cache the other way: from tokens to the samples that have them."""
 
     def _ours(self) -> Iterator[tuple[int, Stream, Part]]:
-        """Each data set of the export in the run: its place in the blend, stream and part."""
+        """Yield each data set of the export in the run: its place in the blend, stream and part."""
         for place, member in enumerate(self._top.members):
             prefix = member["dataset_path"]
             if self._is_ours(prefix):
@@ -186,7 +186,7 @@ class _StepFinder(MegatronCache):
                 yield place, *located
 
     def streams(self, present: Stream) -> list[Stream]:
-        """Those that the run read, which may be of an earlier build."""
+        """Return the streams that the run read, which may be of an earlier build."""
         streams = [stream for _, stream, _ in self._ours()]
         if any(s.table.tokenizer_folder != present.table.tokenizer_folder for s in streams):
             raise DataError(
@@ -195,7 +195,10 @@ class _StepFinder(MegatronCache):
         return streams
 
     def samples_with(self, matches: Matches) -> dict[Whereabouts, set[int]]:
-        """As in `samples`, each has one token more than the sequence length."""
+        """Return the samples that hold each match.
+
+        A sample is one token longer than the sequence.
+        """
         found: dict[Whereabouts, set[int]] = defaultdict(set)
         for place, stream, part in self._ours():
             if not (seen := list(_appearances(stream, matches, part.start, part.stop))):
@@ -227,7 +230,7 @@ class _StepFinder(MegatronCache):
 
 
 def _places_of(array: Integers, values: set[int]) -> dict[int, list[int]]:
-    """Where a mapped array has each of those values."""
+    """Return where a mapped array has each of those values."""
     places, wanted = defaultdict(list), np.array([*values], np.int64)
     for start in range(0, len(array), step := 64 * _ROWS_AT_ONCE):
         for place in (

@@ -55,7 +55,10 @@ class GarbageReport:
 
 
 def collect(graph: Graph, *, delete: bool, products: bool) -> GarbageReport:
-    """`products` includes outdated exports, models and evaluations."""
+    """Find the garbage, and delete it if `delete`.
+
+    `products` includes outdated exports, models and evaluations.
+    """
     store = graph.store
     if not store.children("refs"):
         return GarbageReport([], 0)
@@ -99,7 +102,7 @@ def _survey(graph: Graph, products: bool) -> GarbageReport:
 
 
 def _refs(graph: Graph, names: Iterable[str]) -> tuple[dict[str, Ref], set[str]]:
-    """Every reference by its file, and the files of those that some project needs.
+    """Return every reference by its file, and the files of those that some project needs.
 
     An asset that was not yet built with its recipe's present settings keeps its last build,
     which the next one is likely to reuse.

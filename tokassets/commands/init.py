@@ -90,7 +90,7 @@ def write_recipe(
 
 
 def _flow(value: Any) -> str:
-    """One line of YAML."""
+    """Return one line of YAML."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -147,7 +147,7 @@ def _propose(paths: list[str], tokenizer: str | None, choice: Choice, folder: Pa
 
 
 def _try(sources: dict[str, Row], tokenizer: str, takes_markers: bool, folder: Path) -> str | None:
-    """Print each source's first document. Returns an end marker that the tokenizer has."""
+    """Print each source's first document. Return an end marker that the tokenizer has."""
     with tempfile.TemporaryDirectory() as scratch:
         store = Store(scratch)
         try:

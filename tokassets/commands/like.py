@@ -22,7 +22,9 @@ _MOST_NAMED = 50
 
 
 def inputs_of(store: Store, build: Build) -> InputList:
-    """As an export lists them, else as its pin or its mixture has them."""
+    """Return a build's input files: as an export lists them, else as its pin or mixture has
+    them.
+    """
     manifest = build.with_rows()
     if record := manifest.files.get(INPUTS):
         content = read_listed(build.root, build.folder, INPUTS, record)
@@ -51,7 +53,7 @@ def inputs_of(store: Store, build: Build) -> InputList:
 
 
 def file_changes(then: InputList, now: InputList) -> Iterator[tuple[str, str]]:
-    """Each file that differs, and whether it is `new`, `gone` or `changed`."""
+    """Yield each file that differs, and whether it is `new`, `gone` or `changed`."""
     nothing = SourceInputs({})
     for source in then.sources | now.sources:
         old, new = (listed.sources.get(source, nothing).files for listed in (then, now))

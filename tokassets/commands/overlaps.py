@@ -26,7 +26,7 @@ from tokassets.recipe.graph import Graph
 
 
 def overlaps_of(graph: Graph, key: str) -> OverlapsManifest:
-    """What the build of a mixture, or of what is made from one, was checked against."""
+    """Return what the build of a mixture, or of what is made from one, was checked against."""
     if isinstance(manifest := find_build(graph, key).manifest, OverlapsManifest):
         return manifest
     mixture = MixtureManifest.load(graph.store, stream_of(graph, key, "train", 0).table.folder)

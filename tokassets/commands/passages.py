@@ -11,7 +11,7 @@ MOST_NUMBERS = 12
 
 
 def print_passage(heading: str, before: str, text: str, after: str) -> None:
-    """On one line, so that no text can pass for a heading."""
+    """Print a passage on one line, so that no text can pass for a heading."""
     before, text, after = map(spelled, (before, text, after))
     out = console()
     out.print(Text(spelled(heading), "cyan"), soft_wrap=True)

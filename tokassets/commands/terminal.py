@@ -18,7 +18,7 @@ redact = Redactor()  # a command gives it the variables of each recipe that it l
 
 
 def console() -> Console:
-    """Lines that go to a file or a pipe are never wrapped."""
+    """Return the console for results. Lines that go to a file or a pipe are never wrapped."""
     width = None if sys.stdout.isatty() else _UNLIMITED
     return Console(width=width, markup=False, highlight=False, emoji=False)
 
@@ -30,7 +30,7 @@ def print_json(value: Any) -> None:
 def tabulate(
     header: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[str] = ()
 ) -> None:
-    """Columns named in `right` hold numbers."""
+    """Print a table. Columns named in `right` hold numbers."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in header:
         is_number = name in right
@@ -53,7 +53,7 @@ def warn(message: str) -> None:
 
 
 def scaled(amount: float, units: Sequence[str] = ("", "K", "M", "B", "T")) -> str:
-    """Three figures and a unit."""
+    """Return an amount as three figures and a unit."""
     power = next((n for n in range(len(units)) if amount < 999.5 * 1000**n), len(units) - 1)
     return f"{amount / 1000**power:.3g}{units[power]}"
 

@@ -24,12 +24,15 @@ Traced = list[dict[str, Any]]
 
 
 def stream_of(graph: Graph, key: str, split: str, epoch: int) -> Stream:
-    """The rows of a build of a mixture, a packing or an export."""
+    """Return the rows of a build of a mixture, a packing or an export."""
     return find_build(graph, key).with_rows().stream(graph.store, split, epoch)
 
 
 def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]:
-    """The original row of each span of the parts. Each piece is read from its source once."""
+    """Return the original row of each span of the parts.
+
+    Each piece is read from its source once.
+    """
 
     @cache
     def pinned(name: str) -> dict[tuple[str, str], tuple[Corpus, Piece]]:
@@ -66,7 +69,10 @@ def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]
 
 
 def _read_rows(corpus: Corpus, piece: Piece, rows: set[int]) -> dict[int, Any]:
-    """Those rows of a piece with all their fields. The piece is read to its end, to check it."""
+    """Return those rows of a piece with all their fields.
+
+    The piece is read to its end, to check it.
+    """
     reader = PieceReader(corpus, piece)
     reader.parser.whole_rows = reader.parser.exact_numbers = True
     found = {
@@ -86,7 +92,7 @@ def traced_spans(table: ShardTable, spans: Records) -> Traced:
 
 
 def _add_raw(graph: Graph, traced: Traced, parts: list[tuple[ShardTable, Records]]) -> None:
-    """`traced` has the spans of all the parts, in order."""
+    """Add its raw row to each span of `traced`, which has the spans of all the parts in order."""
     for span, row in zip(traced, raw_rows(graph, parts), strict=True):
         span["raw"] = row
 

@@ -26,7 +26,7 @@ _SHOWN_CHARACTERS = 600
 def try_source(
     name: str, settings: Row, folder: Path, tokenizer: str, frozen: Frozen, marker: str | None
 ) -> str:
-    """A report for the user. Refuses a source whose first rows would stop a build."""
+    """Return a report on a source's first rows. Refuse a source if they would stop a build."""
     corpus, pieces, warnings = list_source(name, settings, folder)
     if corpus.source.tokenizer:
         corpus = replace(corpus, scheme=scheme_of(name, corpus.source, frozen))

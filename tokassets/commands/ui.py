@@ -36,7 +36,10 @@ def serve(recipe: Path, port: int) -> NoReturn:
 
 
 def _watch(recipe: Path, port: int, parent: int) -> None:
-    """A broken recipe is not loaded, so that the UI stays up and its checks say what is wrong."""
+    """Reload the definitions whenever the recipe changes.
+
+    A broken recipe is not loaded, so that the UI stays up and its checks say what is wrong.
+    """
     loaded = recipe.read_bytes()
     while os.getppid() == parent:
         time.sleep(1)

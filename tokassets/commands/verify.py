@@ -50,7 +50,7 @@ class Verification:
 
 
 def verify_key(graph: Graph, key: str, pool: Pool) -> Verification:
-    """An index is verified with all that its rows are read from."""
+    """Verify an asset. An index is verified with all that its rows are read from."""
     if "@" in key:
         build = find_build(graph, key, is_whole=False)
         places = [(build.root, build.folder)]

@@ -47,7 +47,7 @@ class Requirements:
 
 
 def require(requirements: Requirements, worker: str) -> None:
-    """Runs in the worker."""
+    """Refuse a worker that does not meet the requirements. This runs in that worker."""
     own = dict(own_versions())
     for name, version in requirements.versions:
         if own.get(name) != version:
@@ -122,7 +122,10 @@ class DaskPool(Pool):
         return max(1, int(sum(self._client.nthreads().values())))
 
     def _require_of_every_worker(self, client: Any, requirements: Requirements) -> None:
-        """A worker that does not answer is leaving, or is checked with its first task."""
+        """Check all the workers.
+
+        A worker that does not answer is leaving, or is checked with its first task.
+        """
         try:
             answers = client.run(
                 _require_here, requirements, on_error="return", callback_timeout=_ANSWER_SECONDS
@@ -145,7 +148,10 @@ class DaskPool(Pool):
         self._requirements = replace(known, visible=known.visible + files[:_FILES_FOR_LATECOMERS])
 
     def require_shared(self, what: str, root: Store) -> None:
-        """The probe stays until the pool closes, for the workers that join later."""
+        """Refuse unless every worker sees `root`.
+
+        The probe stays until the pool closes, for the workers that join later.
+        """
         probe = f"{PARTIAL}/tokassets-{uuid.uuid4().hex}.probe"
         root.write(probe, b"probe")
         self._resources.enter_context(suppress(OSError, TokassetsError))

@@ -22,7 +22,7 @@ _FEW_RUNS = 32  # are copied sooner one by one
 
 
 def fill_from(descriptor: int, name: str, base: int, start: int, into: memoryview) -> None:
-    """With its first three arguments, the `Filler` of a local file from `base` on."""
+    """Read from a local file into a buffer. Given its first three arguments, this is a `Filler`."""
     if os.preadv(descriptor, [into], base + start) != len(into):
         raise DataError(f"{name} was cut short as it was read. Build again.")
 
@@ -67,7 +67,7 @@ def copy_runs(
 
 
 def _first_runs(addresses: Integers, sizes: Integers, read_cost: int) -> Integers:
-    """Of runs in the order of their addresses, the places of those that begin a read."""
+    """Return the indexes of the runs that begin a read. The runs are in the order of addresses."""
     if len(addresses) <= _FEW_READS:
         return np.arange(len(addresses))
     stretches = addresses >> _STRETCH_BITS
@@ -82,7 +82,9 @@ def _first_runs(addresses: Integers, sizes: Integers, read_cost: int) -> Integer
 def _spread(
     stretch: memoryview, sources: Integers, into: memoryview, targets: Integers, sizes: Integers
 ) -> None:
-    """A run of `width` to twice as many bytes is its first `width` bytes and its last.
+    """Copy runs out of a stretch of bytes.
+
+    A run of `width` to twice as many bytes is its first `width` bytes and its last.
 
     NumPy copies those for all such runs at once, as items of arrays that start at every byte.
     """

@@ -30,12 +30,15 @@ _COPY_BYTES = 1 << 20
 
 
 def chunk_for(count: int) -> int:
-    """A merge holds a page of every chunk, so a very large array takes larger ones."""
+    """Return how many items a chunk has.
+
+    A merge holds a page of every chunk, so a very large array takes larger ones.
+    """
     return CHUNK * max(1, math.isqrt(count) >> 11)
 
 
 def chunks(count: int, first: int = 0) -> Iterator[slice]:
-    """Of `count` places, from `first` on."""
+    """Yield the slices that cut `count` items into chunks, from `first` on."""
     step, stop = chunk_for(count), first + count
     return (slice(start, min(start + step, stop)) for start in range(first, stop, step))
 
@@ -74,7 +77,7 @@ class DiskArray(ABC):
         return int(self._firsts[-1])
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
-        """Its chunks."""
+        """Yield its chunks."""
         return map(self.read, chunks(len(self)))
 
     def read(self, places: slice) -> NDArray[Any]:
@@ -94,7 +97,7 @@ class DiskArray(ABC):
         return int(self.read(slice(place, place + 1))[0])
 
     def runs(self, starts: Integers, counts: Integers) -> NDArray[Any]:
-        """`counts[i]` items from each `starts[i]`, end to end. A run lies in one file."""
+        """Return `counts[i]` items from each `starts[i]`, end to end. A run lies in one file."""
         if len(starts) == 1:
             return self.read(slice(starts[0], starts[0] + counts[0]))
         files, targets = self._firsts[:-1].searchsorted(starts, "right") - 1, starts_of(counts)
@@ -107,7 +110,7 @@ class DiskArray(ABC):
 
 
 class Spill(DiskArray):
-    """In a temporary file. Only the process that made it appends to it."""
+    """An array in a temporary file. Only the process that made it appends to it."""
 
     def __init__(self, dtype: DTypeLike, parts: Iterable[NDArray[Any]] = ()) -> None:
         super().__init__(dtype, [0])
@@ -187,7 +190,7 @@ class ListedArray(DiskArray):
 
 
 def starts_on_disk(lengths: Iterable[NDArray[Any]]) -> Spill:
-    """`starts_of` the chunks end to end."""
+    """Return `starts_of` the chunks of lengths, taken end to end."""
     starts = Spill(np.int64, [np.zeros(1)])
     for chunk in lengths:
         starts.append(starts.at(len(starts) - 1) + np.cumsum(chunk, dtype=np.int64))
@@ -195,14 +198,14 @@ def starts_on_disk(lengths: Iterable[NDArray[Any]]) -> Spill:
 
 
 def permutation_on_disk(seed: int, count: int) -> Spill:
-    """The numbers below `count`, in the order of their keys."""
+    """Return the numbers below `count`, in the order of their keys."""
     return sorted_by((random_keys(seed, n), n) for n in map(numbers_in, chunks(count)))[1]
 
 
 def sorted_by(
     runs: Iterable[tuple[NDArray[Any], NDArray[Any]]], dtype: DTypeLike = np.int64
 ) -> tuple[Spill, Spill]:
-    """Takes chunks of keys, none below 0, with their values. Gives both in the keys' stable order.
+    """Sort chunks of keys, none below 0, with their values. Return both in the stable order.
 
     Each chunk is sorted and stored, and then all are merged in one pass.
     """
@@ -235,7 +238,10 @@ def sorted_by(
 
 
 def _stable_order(keys: NDArray[Any]) -> Integers:
-    """Two of NumPy's unstable sorts take less time than its stable one."""
+    """Return the stable order of the keys.
+
+    Two of NumPy's unstable sorts take less time than its stable one.
+    """
     order = keys.argsort()
     ascending = keys[order]
     if (is_new := ascending[1:] != ascending[:-1]).all():

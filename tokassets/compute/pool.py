@@ -59,7 +59,7 @@ class Pool(ABC):
 
     @abstractmethod
     def _run(self, task: Callable[[A], R], items: Sequence[A]) -> Results[R]:
-        """Hands the tasks over, yields `STARTED`, and then yields their results."""
+        """Hand the tasks over, yields `STARTED`, and then yields their results."""
 
     def start(self, task: Callable[[A], R], items: Sequence[A]) -> Results[R]:
         """Queue the items behind all earlier ones, and return at once.
@@ -71,7 +71,7 @@ class Pool(ABC):
         return results
 
     def map(self, task: Callable[[A], R], items: Sequence[A]) -> list[R]:
-        """The results in the order of the items."""
+        """Return the results in the order of the items."""
         with closing(self.start(task, items)) as finished:
             results = dict(finished)
         return [results[place] for place in range(len(items))]
@@ -84,7 +84,7 @@ class Pool(ABC):
         """Refuse unless every worker sees these files. Local workers see what the caller does."""
 
     def require_shared(self, what: str, root: Store) -> None:  # noqa: B027
-        """Likewise, unless every worker sees what is written to `root` here."""
+        """Refuse unless every worker sees what is written to `root` here."""
 
     def tell_idle(self, task: Callable[[], None]) -> None:  # noqa: B027
         """Have each local worker that has nothing to do run `task`."""
@@ -124,7 +124,7 @@ def _run_pickled(task: bytes, item: bytes) -> Any:
 
 
 def in_threads(task: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[tuple[A, R]]:
-    """Each item with its result, in order. The caller's thread reads a few items ahead."""
+    """Yield each item with its result, in order. The caller's thread reads a few items ahead."""
     if threads == 1:
         yield from ((item, task(item)) for item in items)
         return
@@ -139,7 +139,9 @@ def in_threads(task: Callable[[A], R], items: Iterable[A], threads: int) -> Iter
 
 
 def grouped(items: Sequence[A], weights: Sequence[int], most: int) -> list[list[A]]:
-    """Consecutive runs of `items` that weigh at most `most` each, or are one heavier item."""
+    """Return consecutive runs of `items` that weigh at most `most` each, or are one heavier
+    item.
+    """
     groups: list[list[A]] = []
     room = 0
     for item, weight in zip(items, weights, strict=True):
@@ -179,7 +181,7 @@ class Progress:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
+    """Return the cores that this process may use, within its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -199,7 +201,7 @@ class Worker:
     """
 
     def __init__(self, environment: Mapping[str, str], log: IO[bytes] | None = None) -> None:
-        """With no `log`, only its errors are shown."""
+        """Start the process. With no `log`, only its errors are shown."""
         self._connection, theirs = Pipe()
         # A killed worker cannot delete its copies of remote files, which may be gigabytes.
         self._temporary = tempfile.mkdtemp(prefix="tokassets-")
@@ -234,7 +236,7 @@ class Worker:
 
 
 def serve(descriptor: int, temporary: str) -> None:
-    """A worker's whole life."""
+    """Run a worker: answer the driver's tasks until it hangs up."""
 
     def exit_with_parent() -> None:
         os.read(0, 1)  # the parent never writes, so this returns when it is gone
@@ -251,7 +253,10 @@ def serve(descriptor: int, temporary: str) -> None:
 
 
 def _answer(message: bytes) -> tuple[Any, Exception | None]:
-    """An error has its traceback as a note, and a stand-in if it does not survive pickling."""
+    """Run one task, and return its result or its error.
+
+    An error has its traceback as a note, and a stand-in if it does not survive pickling.
+    """
     try:
         return pickle.loads(message)(), None
     except Exception as error:

@@ -43,7 +43,9 @@ class Build:
         return self.manifest
 
     def indexes(self, store: Store) -> list[IndexManifest]:
-        """Those that its rows come through, the mixture last; none if the store lacks them."""
+        """Return the indexes that its rows come through, the mixture last; none if any is
+        missing.
+        """
         rows, found = self.with_rows(), []
         folder = rows.origin if isinstance(rows, ExportManifest) else rows.folder
         while index := IndexManifest.read(store, folder):
@@ -55,7 +57,10 @@ class Build:
 
 
 def find_build(project: Project, name: str, *, is_whole: bool = True) -> Build:
-    """It looks at the store, and at no source. Unless `is_whole`, files may be missing."""
+    """Return the build that `name` stands for.
+
+    It looks at the store, and at no source. Unless `is_whole`, files may be missing.
+    """
     key, at, label = name.strip("/").partition("@")
     if not at:
         stage = project.stage(key)
@@ -86,7 +91,7 @@ def find_build(project: Project, name: str, *, is_whole: bool = True) -> Build:
 
 
 def find_build_or_copy(project: Project, name: str) -> Build:
-    """`name` may also be the folder or URL of an export."""
+    """Return the build that `name` stands for, which may be the folder or URL of an export."""
     if "://" not in name and not os.path.exists(f"{name}/{MANIFEST}"):
         if os.path.isdir(name) and name.partition("@")[0].strip("/") not in project.stages:
             raise RecipeError(f"{name} has no {MANIFEST}. Give the folder of an export, or a key.")
@@ -98,7 +103,7 @@ def find_build_or_copy(project: Project, name: str) -> Build:
 
 
 def _pin_named(project: Project, key: str, name: str) -> Pin:
-    """That of `key` itself, or of an asset that was built from it."""
+    """Return the pin of that name on `key` itself, or on an asset that was built from it."""
     pins = [pin for pin in project.refs.pins().values() if key in pin.folders]
     named = sorted((pin for pin in pins if pin.name == name), key=lambda pin: pin.key != key)
     if not named:

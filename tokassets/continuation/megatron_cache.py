@@ -48,7 +48,7 @@ class _Cached:
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     def mapped(self, name: str) -> NDArray[Any]:
-        """Anew, so that what was read of it leaves memory when it does."""
+        """Map one of its arrays anew, so that what was read leaves memory with the mapping."""
         path = self.file.with_name(self.file.name.replace(_DESCRIPTION, f"{name}.npy"))
         try:
             return np.asarray(np.load(path, mmap_mode="r"))
@@ -84,7 +84,9 @@ class MemberRead:
         return self.samples * int(self.cached.description["sequence_length"])
 
     def slices(self) -> Iterator[Integers]:
-        """A few at a time, as three columns: a row of the file, a start and a stop in it."""
+        """Yield what was read, a part at a time, as three columns: a row, a start and a stop in
+        it.
+        """
         cached = self.cached
         shuffled, documents = (len(cached.mapped(f"{n}_index")) for n in ("shuffle", "document"))
         if self.samples > shuffled:
@@ -106,7 +108,9 @@ class MemberRead:
 
 
 class MegatronCache:
-    """`cache` is the cache's folder, or the description file of one data set in it.
+    """The index cache of a Megatron run.
+
+    `cache` is the cache's folder, or the description file of one data set in it.
 
     A bare `key` stands for any build of that export, and `KEY@...` for one.
     """
@@ -148,7 +152,9 @@ class MegatronCache:
         self._top = runs[0]
 
     def _export_at(self, prefix: str) -> ExportManifest | None:
-        """The export that `prefix` is in, as the store knows it or as its own folder says."""
+        """Return the export that `prefix` is in, as the store knows it or as its own folder
+        says.
+        """
         folder = prefix.rpartition("/")[0]
         if folder not in self._exports:
             last = folder.rpartition("/")[2]
@@ -177,7 +183,10 @@ class MegatronCache:
         return self._top.description
 
     def require_samples(self, wanted: int, step: int | None, batch: int) -> None:
-        """`step` is the one that was asked for, if any was."""
+        """Refuse unless the run has `wanted` samples.
+
+        `step` is the one that was asked for, if any was.
+        """
         count = len(self._top.array("dataset_index" if self._top.is_blend else "shuffle_index"))
         if wanted > count and step is None:
             raise DataError(f"The cache has {count:,} samples, and not {wanted:,}.")
@@ -204,7 +213,7 @@ class MegatronCache:
         return samples
 
     def read_before(self, count: int) -> list["MemberRead"]:
-        """How the first `count` samples fall to the data sets of the blend."""
+        """Return how the first `count` samples fall to the data sets of the blend."""
         top = self._top
         counts, ends = np.zeros((2, len(top.members)), dtype=np.int64)
         for start in range(0, count, _AT_ONCE) if top.is_blend else ():

@@ -94,7 +94,7 @@ def _name_texts(
     folder: str,
     task: tuple[str, list[tuple[int, ShardEntry]], Group],
 ) -> FileRecord:
-    """Writes the uses of one group of shards, in an order that only what was read decides."""
+    """Write the uses of one group of shards, in an order that only what was read decides."""
     name, shards, group = task
     spans = group.read()
     spans = spans.take(
@@ -243,7 +243,7 @@ class ReadStage(ContinuationStage[EarlierRun]):
         return EarlierRun(build, cache, manifest)
 
     def _kept(self, settings: dict[str, Any]) -> UsageManifest | None:
-        """What was read from this very cache while it was there."""
+        """Return what was read from this very cache while it was there."""
         names = (
             self.find(self.folder_of(name)) for name in self.store.children(UsageManifest.KIND)
         )
@@ -323,7 +323,10 @@ class ReadStage(ContinuationStage[EarlierRun]):
     def _in_order(
         self, build: Build, index: IndexManifest, mixture: MixtureManifest
     ) -> list[_Passage]:
-        """Every epoch has the same tokens, so those that were finished are counted as one."""
+        """Return the passages that were read.
+
+        Every epoch has the same tokens, so those that were finished are counted as one.
+        """
         size: Amount = index.split_sizes()["train"]
         rows, export = self.settings.rows, build.manifest
         written = export.settings.epochs if isinstance(export, ExportManifest) else None
@@ -345,7 +348,7 @@ class ReadStage(ContinuationStage[EarlierRun]):
     def _sampled(
         self, cache: MegatronCache, scratch: str, warnings: list[str]
     ) -> tuple[list[_Passage], int]:
-        """With the tokens that they must hold."""
+        """Return the passages that Megatron's samples read, and how many tokens they must hold."""
         after, count = self.settings, self.settings.sample_count or 0
         cache.require_samples(count, after.step, after.global_batch or 1)
         passages: list[_Passage] = []

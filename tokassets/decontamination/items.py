@@ -62,7 +62,7 @@ Hashes = NDArray[np.uint64]
 
 
 def hashes_of(text: bytes | NDArray[np.uint8], size: int, step: int = 1) -> Hashes:
-    """Of the `size` bytes from every `step`th. Only the high bits are well mixed."""
+    """Hash the `size` bytes from every `step`th byte. Only the high bits are well mixed."""
     words, count = words_of(text, 8), max(0, len(text) - size + 1)
     hashes: Hashes = words[:count:step] * _PRIMES[0]
     for offset in range(8, size, 8):
@@ -73,7 +73,10 @@ def hashes_of(text: bytes | NDArray[np.uint8], size: int, step: int = 1) -> Hash
 
 
 class ItemIndex:
-    """Its files are mapped, so the workers of one machine share them."""
+    """The index of one benchmark.
+
+    Its files are mapped, so the workers of one machine share them.
+    """
 
     def __init__(self, files: ListedFiles) -> None:
         self.content = files.mapped("index.text")
@@ -89,14 +92,14 @@ class ItemIndex:
             self._may_have[self._seeds[start : start + _CHUNK] >> self._shift] = True
 
     def weights(self, item: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-        """What each of its bytes counts for: among all its letters, and among its own."""
+        """Return what each of its bytes counts for: among all its letters, and among its own."""
         start, _, stop, *_ = self.items[item].tolist()
         own = np.unpackbits(self._own[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
         weights = WEIGHTS[self.text[start:stop]]
         return weights, weights * own
 
     def look_up(self, hashes: Hashes, edges: Integers) -> tuple[Integers, Integers]:
-        """For each seed that has one of the hashes: which, and its place in `text`.
+        """Return each seed that has one of the hashes: which hash, and its position in `text`.
 
         Between two `edges`, only the first few of equal hashes count.
         """
@@ -129,7 +132,7 @@ class ItemsJob:
 
 
 def _read(job: ItemsJob, manifest: ItemsManifest) -> Iterator[tuple[int, int, bytes, list[int]]]:
-    """Each row's file, number and letters, and where its parts end among those.
+    """Yield each row's file, number and letters, and where its parts end among those.
 
     They pass through the tokenizer, so they lose whatever the corpus's text has lost.
     """
@@ -164,7 +167,7 @@ def _read(job: ItemsJob, manifest: ItemsManifest) -> Iterator[tuple[int, int, by
 
 
 def _gather(job: ItemsJob, manifest: ItemsManifest) -> tuple[Any, NDArray[np.void], Integers]:
-    """The distinct items' letters end to end, the items, and the end of every part."""
+    """Return the distinct items' letters end to end, the items, and the end of every part."""
     text, seen, copies = bytearray(MARGIN), set[int](), 0
     places, part_ends = array("q"), array("q")
     for file, row, letters, ends in _read(job, manifest):
@@ -189,7 +192,7 @@ def _gather(job: ItemsJob, manifest: ItemsManifest) -> tuple[Any, NDArray[np.voi
 
 
 def _chunks(items: NDArray[np.void]) -> Iterator[tuple[slice, int, int]]:
-    """Runs of items with a few MB of letters, each with where those start and stop."""
+    """Yield runs of items with a few MB of letters, each with where those start and stop."""
     firsts = np.flatnonzero(np.diff(items["start"] // _CHUNK, prepend=-1)).tolist()
     for first, last in pairwise([*firsts, len(items)]):
         yield slice(first, last), int(items["start"][first]), int(items["stop"][last - 1])
@@ -200,12 +203,12 @@ def _per_byte(items: NDArray[np.void], values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _own_bytes(text: NDArray[np.uint8], items: NDArray[np.void]) -> NDArray[np.uint8]:
-    """A bit a byte: whether it is outside every stock run. Windows are sorted a share at a time."""
+    """Return a bit a byte: whether it is outside every stock run. Windows are sorted in shares."""
     own, shares = np.ones(len(text), np.bool_), -(-len(text) // _WINDOWS_AT_ONCE)
     ends = np.append(items["stop"][:-1], len(text))
 
     def windows(share: int) -> Iterator[tuple[Integers, Hashes]]:
-        """Their places, and keys that hold their hashes above their items."""
+        """Yield the windows' positions, and keys that hold their hashes above their items."""
         for chunk, start, stop in _chunks(items):
             hashes = hashes_of(text[start:stop], STOCK_BYTES)
             low, high = (np.uint64((2**64 - 1) * n // shares) for n in (share, share + 1))
@@ -232,7 +235,7 @@ def _own_bytes(text: NDArray[np.uint8], items: NDArray[np.void]) -> NDArray[np.u
 
 
 def _repeated(keys: Hashes, times: int, shift: np.uint64) -> Hashes:
-    """The high bits that so many of the sorted keys have."""
+    """Return the high bits that so many of the sorted keys have."""
     found = [keys[:0]]
     for start in range(0, len(keys), _CHUNK):
         some = keys[start : start + _CHUNK + times - 1] >> shift
@@ -241,7 +244,7 @@ def _repeated(keys: Hashes, times: int, shift: np.uint64) -> Hashes:
 
 
 def _is_among(keys: Hashes, known: Hashes) -> NDArray[np.bool_]:
-    """`known` is sorted."""
+    """Say which keys are among `known`, which is sorted."""
     may_be = np.zeros(1 << 22, np.bool_)
     may_be[known % len(may_be)] = True
     among: NDArray[np.bool_] = may_be[keys % len(may_be)]
@@ -250,7 +253,7 @@ def _is_among(keys: Hashes, known: Hashes) -> NDArray[np.bool_]:
 
 
 def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any) -> Hashes:
-    """Sets each item's `question` and `step`, and gives the sorted seeds.
+    """Set each item's `question` and `step`, and return the sorted seeds.
 
     The question ends with the first part that gives it enough letters to be judged.
     """
@@ -284,7 +287,9 @@ def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any
 
 
 def _telling(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[np.bool_]]:
-    """The seeds less the commonest, and which items' questions a scan is still sure to meet."""
+    """Return the seeds less the commonest, and which items' questions a scan is still sure to
+    meet.
+    """
     crowded, kept = _repeated(seeds, _MOST_PLACES + 1, _HALF), 0
     starts, phases = items["start"].copy(), np.zeros((len(items), SCAN_STEP), np.bool_)
     for start in range(0, len(seeds), _CHUNK):
@@ -300,7 +305,7 @@ def _telling(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[np
 
 
 def index_items(job: ItemsJob, manifest: ItemsManifest) -> ItemsManifest:
-    """Writes the object's files, and gives its manifest with them and its ledger."""
+    """Write the object's files, and return its manifest with them and its ledger."""
     text, items, part_ends = _gather(job, manifest)
     own = _own_bytes(text, items)
     seeds, is_sure = _telling(_seed(text, items, part_ends, own), items)

@@ -33,7 +33,7 @@ WEIGHTS = np.repeat(np.array([1, 0, 1, 2, 1], np.uint8), [0x80, 0x40, 0x24, 0x06
 
 
 def folded(text: str) -> str:
-    """The letters of a text. Marks that are vowels, as in Hindi or Thai, are among them."""
+    """Return the letters of a text. Marks that are vowels, as in Hindi or Thai, are among them."""
     plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).upper().casefold())
     return "".join(
         character
@@ -45,7 +45,9 @@ def folded(text: str) -> str:
 
 @lru_cache(1 << 16)
 def _replacement(key: int) -> bytes | None:
-    """For the UTF-8 of one character as a number. None if it stays, as any broken one does."""
+    """Return the letters of one character, given its UTF-8 as a number; None if it stays as it
+    is.
+    """
     old = key.to_bytes(4, "little").rstrip(b"\0")
     try:
         new = folded(old.decode()).encode()
@@ -55,7 +57,7 @@ def _replacement(key: int) -> bytes | None:
 
 
 def words_of(text: bytes | NDArray[np.uint8], width: int) -> NDArray[Any]:
-    """A view of the number of `width` bytes that starts at each byte."""
+    """Return a view of the number of `width` bytes that starts at each byte."""
     return np.ndarray(max(0, len(text) - width + 1), f"<u{width}", text, strides=(1,))
 
 
@@ -67,7 +69,7 @@ def _binary(content: bytes, starts: Integers) -> Any:
 
 
 def _taken(pieces: Any, places: NDArray[Any]) -> tuple[bytes, Integers]:
-    """Those pieces end to end, and where each starts."""
+    """Return those pieces end to end, and where each starts."""
     import pyarrow as pa
 
     kind = pa.from_numpy_dtype(places.dtype)
@@ -79,7 +81,7 @@ def _taken(pieces: Any, places: NDArray[Any]) -> tuple[bytes, Integers]:
 
 @dataclass(frozen=True)
 class Letters:
-    """Of some tokens, as UTF-8, with the ways between its bytes and the tokens."""
+    """The letters of some tokens, as UTF-8, with the ways between those bytes and the tokens."""
 
     text: bytes
     _tokens: Integers  # where each starts, before characters outside ASCII are folded
@@ -87,19 +89,22 @@ class Letters:
     _after: Integers
 
     def starts(self, tokens: NDArray[Any]) -> Integers:
-        """In `text`, of tokens that begin a character, as a document's first does."""
+        """Return where tokens start in `text`.
+
+        Each must begin a character, as a document's first does.
+        """
         before = self._tokens[tokens]
         stretch = np.searchsorted(self._before, before, "right") - 1
         return np.asarray(self._after[stretch] + before - self._before[stretch])
 
     def tokens(self, start: int, stop: int) -> tuple[int, int]:
-        """The range of tokens that spell `text[start:stop]`."""
+        """Return the range of tokens that spell `text[start:stop]`."""
         first, last = self._origin(start)[0], self._origin(stop - 1)[1]
         begin, end = self._tokens.searchsorted([first, last], "right").tolist()
         return begin - 1, end
 
     def _origin(self, place: int) -> tuple[int, int]:
-        """The first and the last byte that gave this one."""
+        """Return the first and the last byte that gave this one."""
         stretch = int(self._after.searchsorted(place, "right")) - 1
         if stretch % 2:
             return int(self._before[stretch]), int(self._before[stretch + 1]) - 1
@@ -167,7 +172,7 @@ def speller_of(frozen: Frozen) -> Speller:
 def passage(
     frozen: Frozen, shard: Shard, first: int, start: int, stop: int, last: int
 ) -> tuple[str, str, str]:
-    """The tokens `start:stop` of the document `first:last` as text, between their contexts.
+    """Return the tokens `start:stop` of the document `first:last` as text, between their contexts.
 
     The middle of a long passage is left out.
     """

@@ -46,7 +46,7 @@ Benchmarks = Annotated[
 
 
 def lines_in(store: Store, manifest: Manifest, name: str) -> Iterator[Any]:
-    """The values of one of an object's JSONL files."""
+    """Yield the values of one of an object's JSONL files."""
     content, start = map_listed(store, manifest, name), 0
     while (stop := content.find(b"\n", start)) >= 0:
         yield orjson.loads(content[start:stop])
@@ -61,7 +61,7 @@ class ItemsDetails:
 
 @dataclass(kw_only=True)
 class ItemsManifest(Manifest):
-    """In its ledger, the rows written are the items that can be found."""
+    """The manifest of a benchmark's index. The rows written are the items that can be found."""
 
     KIND = "items"
 
@@ -94,7 +94,7 @@ class Overlap:
 
 @dataclass
 class Sighting:
-    """Of one benchmark in one source."""
+    """What was found of one benchmark in one source."""
 
     benchmark: str
     source: str
@@ -154,7 +154,7 @@ class OverlapsManifest(AnnotationsManifest):
         return dict(zip(self.details.benchmarks, self.needs, strict=True))
 
     def dropped(self, store: Store) -> Iterator[Overlap]:
-        """By source, file and row."""
+        """Yield the documents that were left out, by source, file and row."""
         return (Overlap(**line) for line in lines_in(store, self, DROPPED))
 
     @classmethod

@@ -15,7 +15,9 @@ _ANSWER = re.compile(r"^(?=(?:Answer|Solution|Choices|Options)\s?:)", re.MULTILI
 
 
 def _values_only(template: str) -> str:
-    """A template that prints the same values, with a cut before each, and none of its own words."""
+    """Return a template that prints the same values, with a cut before each, and none of its own
+    words.
+    """
     import jinja2
 
     return "".join(
@@ -25,7 +27,7 @@ def _values_only(template: str) -> str:
 
 
 def in_parts(corpus: Corpus) -> Corpus:
-    """The same rows, read so that `parts_of` can cut them."""
+    """Return the same rows, read so that `parts_of` can cut them."""
     corpus.kind.templates()  # refuses a broken one in the words that the recipe has
     source, texts = corpus.source, corpus.kind.template_texts()
     changes: dict[str, Any] = {name: _values_only(text) or _CUT for name, text in texts.items()}
@@ -50,7 +52,9 @@ def _texts(document: Any) -> Iterator[str]:
 
 
 def parts_of(document: Any) -> list[str]:
-    """Each turn but the system's, and each printed value, cut where options or answers start."""
+    """Return each turn but the system's, and each printed value, cut where options or answers
+    start.
+    """
     return [
         part
         for text in _texts(document)

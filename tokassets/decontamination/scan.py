@@ -64,7 +64,7 @@ class Hit(NamedTuple):
 
 
 def _followed(document: bytes, item: bytes, at: int, place: int) -> Iterator[SharedRun]:
-    """The runs that the two share from there on, in order, across small differences."""
+    """Yield the runs that the two share from there on, in order, across small differences."""
     while True:
         most = min(len(document) - at, len(item) - place)
         ours, theirs = document[at : at + most], item[place : place + most]
@@ -81,7 +81,10 @@ def _followed(document: bytes, item: bytes, at: int, place: int) -> Iterator[Sha
 
 
 def shared_runs(document: bytes, item: bytes, seeds: list[tuple[int, int]]) -> list[SharedRun]:
-    """The runs around the seeds, the longest first. No byte of either text is in two of them."""
+    """Return the runs around the seeds, the longest first.
+
+    No byte of either text is in two of them.
+    """
     runs: list[SharedRun] = []
     recent: list[SharedRun] = []
     for at, place in seeds:
@@ -110,7 +113,7 @@ def shared_runs(document: bytes, item: bytes, seeds: list[tuple[int, int]]) -> l
 
 
 def _seeds(index: ItemIndex, text: NDArray[np.uint8], hashes: Any, edges: Integers) -> Integers:
-    """Rows of section, item, place in the section and place in the item, sorted.
+    """Return sorted rows of four: the section, the item, and the position in each.
 
     Only runs that a scan is sure to meet count, so a document's place in its shard decides nothing.
     """
@@ -137,7 +140,9 @@ def _seeds(index: ItemIndex, text: NDArray[np.uint8], hashes: Any, edges: Intege
 
 
 def _batches(starts: Integers) -> Iterator[tuple[int, Integers]]:
-    """Runs of whole documents, or a section of a long one: the first, and the edges in tokens."""
+    """Yield runs of whole documents, or a section of a long one: the first, and the edges in
+    tokens.
+    """
     longs = np.flatnonzero(np.diff(starts) > SECTION_TOKENS)
     cuts = starts.searchsorted(np.arange(0, starts[-1], BATCH_TOKENS))
     cuts = np.unique(np.concatenate([cuts, longs, longs + 1, [len(starts) - 1]]))
@@ -153,7 +158,10 @@ def _batches(starts: Integers) -> Iterator[tuple[int, Integers]]:
 
 
 def scan(shard: Shard, frozen: Frozen, indexes: Sequence[ItemIndex]) -> Iterator[tuple[int, Hit]]:
-    """Each hit with the place of its index. Those of one index come in the order of their rows."""
+    """Yield each hit with the place of its index.
+
+    Those of one index come in the order of their rows.
+    """
     entries, speller = shard.index(), speller_of(frozen)
     starts = starts_of(entries["length"])
     for first, bounds in _batches(starts):
@@ -186,7 +194,7 @@ def scan(shard: Shard, frozen: Frozen, indexes: Sequence[ItemIndex]) -> Iterator
 def _matched(
     index: ItemIndex, item: int, text: bytes, start: int, stop: int, seeds: list[tuple[int, int]]
 ) -> list[SharedRun]:
-    """The runs of `text[start:stop]`, if they have enough letters for any score."""
+    """Return the runs of `text[start:stop]`, if they have enough letters for any score."""
     begin, _, end, *_ = index.items[item].tolist()
     reach = 4 * (end - begin) + _MOST_DOCUMENT_GAP
     skipped = max(0, seeds[0][0] - reach)
@@ -201,7 +209,10 @@ def _matched(
 
 
 def _extent(runs: list[SharedRun]) -> tuple[int, int]:
-    """Of the longest run and those near it: far ones would bury it in other text."""
+    """Return the extent of the longest run and those near it.
+
+    Far ones would bury it in other text.
+    """
     middle, reach = runs[0].in_document, 8 * sum(run.size for run in runs)
     near = [run for run in runs if abs(run.in_document - middle) <= reach]
     return min(run.in_document for run in near), max(run.in_document + run.size for run in near)

@@ -77,12 +77,13 @@ class BenchmarkJudge:
                 self._at_all.add(hit)
 
     def place_of(self, item: int) -> tuple[int, str]:
-        """Its row and its file."""
+        """Return an item's row and its file."""
         record = self._index.items[item]
         return int(record["row"]), self._paths[record["file"]]
 
     def _laid_out(self, hit: Hit) -> tuple[Any, Any, Any, int, bool]:
-        """The item's weights, its own, the bytes that the document has, and the question's length.
+        """Return the item's weights, its own, the bytes that the document has, and the question's
+        length.
 
         Last, whether the document lacks a stretch of the question, and not just a word or two.
         """
@@ -95,7 +96,7 @@ class BenchmarkJudge:
         return weights, own, covered, stop - start, bool(gaps.max() >= LEAST_OWN_LETTERS)
 
     def scores(self, hit: Hit) -> tuple[float, float]:
-        """Its score, and what that would be if nothing were common in the corpus.
+        """Return a hit's score, and what that would be if nothing were common in the corpus.
 
         A copy of a whole question is spared only where that question is everywhere.
         """
@@ -116,7 +117,9 @@ class BenchmarkJudge:
 
 
 def _share(weights: Any, counted: Any, covered: NDArray[np.bool_]) -> float:
-    """Of the counted letters; 0 if too few agree for it to be more than chance."""
+    """Return the covered share of the counted letters; 0 if too few agree to be more than
+    chance.
+    """
     total, shared = int(counted.sum()), int(counted[covered].sum())
     is_enough = shared >= max(LEAST_OWN_LETTERS, min(LEAST_LETTERS, total))
     return shared / total if is_enough and weights[covered].sum() >= LEAST_LETTERS else 0.0
@@ -167,7 +170,7 @@ class _Tallies:
     def overlaps(
         self, name: str, source: str, shard: ShardSummary, link: AnnotationLink
     ) -> Iterator[tuple[int, Overlap]]:
-        """Each with its row in the piece."""
+        """Yield each overlap with its row in the piece."""
         judge, sighting = self.judges[name], self.sightings[name, source]
         for row, hits in groupby(read_hits(self.job.store, link), key=lambda hit: hit.row):
             scored = [(*judge.scores(hit), hit) for hit in hits]
@@ -196,7 +199,7 @@ class _Tallies:
 
 
 def judge_hits(job: ScoreJob) -> OverlapsManifest:
-    """Writes the object's files, and gives its manifest."""
+    """Write the object's files, and return its manifest."""
     tallies = _Tallies(job)
     sightings = [*tallies.sightings.values()]
     details = OverlapsDetails(

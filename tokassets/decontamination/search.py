@@ -57,7 +57,7 @@ class Query:
         return cls(store, frozen, tuple(ids.tolist()), letters)
 
     def doubts(self, is_found: bool) -> list[str]:
-        """Why the answer may not be the one that was meant."""
+        """Return why the answer may not be the one that was meant."""
         if self.letters is None:
             return [_OTHER_IDS] * (not is_found)
         return [_UNKNOWN] * (speller_of(self.frozen).unknown in self.ids)
@@ -92,7 +92,10 @@ def _with_ids(shard: Shard, wanted: tuple[int, ...]) -> Iterator[tuple[int, int]
 
 
 def _with_letters(shard: Shard, query: Query, starts: Integers) -> Iterator[tuple[int, int]]:
-    """Each batch begins with the tokens of the last letters before it, however far back."""
+    """Yield where the shard has the query's letters.
+
+    Each batch begins with the tokens of the last letters before it, however far back.
+    """
     speller, wanted, start = speller_of(query.frozen), query.letters or b"", 0
     for done, stop in pairwise([*range(0, starts[-1], BATCH_TOKENS), int(starts[-1])]):
         letters, at = speller.letters(shard.ids(start, stop)), -1
@@ -124,7 +127,9 @@ def _search(query: Query, links: list[ShardLink]) -> list[TokenMatch]:
 
 
 def search(query: Query, links: list[Any], pool: Pool) -> dict[str, list[TokenMatch]]:
-    """By the fingerprint of each shard that has any, in the order of their tokens."""
+    """Return the matches in each shard that has any, by fingerprint, in the order of their
+    tokens.
+    """
     distinct = list({link.fingerprint: link for link in links}.values())
     tasks = grouped(distinct, [link.size + OPEN_COST_BYTES for link in distinct], _TASK_BYTES)
     progress = Progress("Searching", "tokens", sum(link.tokens for link in distinct))

@@ -182,7 +182,7 @@ class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
 
 
 def sightings_table(manifest: OverlapsManifest) -> list[dict[str, str]]:
-    """A row for each benchmark in each source."""
+    """Return a row for each benchmark in each source."""
     benchmarks = manifest.details.benchmarks
     return [
         {

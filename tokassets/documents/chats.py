@@ -28,7 +28,7 @@ def holds_turns(value: Any) -> bool:
 
 
 def chat_of(fields: Row, row: Row, notes: Counter[str]) -> Chat:
-    """The turns of `fields`, joined. `row` holds those of `ROW_FIELDS` that are not null."""
+    """Return the turns of `fields`, joined. `row` holds those of `ROW_FIELDS` that are not null."""
     *context, (_, last) = fields.items()
     if not context:
         turns = turns_of(last, notes)
@@ -51,7 +51,9 @@ def chat_of(fields: Row, row: Row, notes: Counter[str]) -> Chat:
 
 
 def prompt_of(fields: Row, row: Row, notes: Counter[str]) -> Chat:
-    """`chat_of` for a chat that awaits its reply, so that any text in `fields` is the user's."""
+    """Return the chat of a row that awaits its reply, so that any text in `fields` is the
+    user's.
+    """
     turns = []
     for name, value in fields.items():
         turns += turns_or_text(value, "system" if name in _SYSTEMS else "user", notes)
@@ -61,7 +63,7 @@ def prompt_of(fields: Row, row: Row, notes: Counter[str]) -> Chat:
 
 
 def exchange_of(texts: dict[str, str], row: Row, notes: Counter[str]) -> Chat:
-    """The chat of what templates made of a row, by role."""
+    """Return the chat of what templates made of a row, by role."""
     roles = [*["system"] * bool(texts.get("system")), "user", *{"assistant"} & texts.keys()]
     if "system" not in texts and any(row.get(name) for name in _SYSTEMS):
         notes["unused:system"] += 1
@@ -104,7 +106,10 @@ def chat_from(turns: list[Turn], row: Row, notes: Counter[str], wrap_tools: bool
 
 
 def _structured(value: Any) -> Any:
-    """A common word may name a field that is no part of a chat, so it may hold any text."""
+    """Return a value only if it is structured.
+
+    A common word may name a field that is no part of a chat, so it may hold any text.
+    """
     if isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):
         with suppress(BadRow):
             return parsed(value, "")
@@ -112,7 +117,7 @@ def _structured(value: Any) -> Any:
 
 
 def history_of(row: Row) -> list[Any]:
-    """The earlier exchanges of an Alpaca row."""
+    """Return the earlier exchanges of an Alpaca row."""
     history = _structured(row.get("history"))
     if not (history and isinstance(history, list)):
         return []

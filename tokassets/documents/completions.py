@@ -18,7 +18,10 @@ class Completion(NamedTuple):
 
 
 class CompletionEncoder:
-    """As in TRL, training starts where the ids stop being those of the prompt alone."""
+    """The encoder of prompts with their completions.
+
+    As in TRL, training starts where the ids stop being those of the prompt alone.
+    """
 
     def __init__(self, plain: TextEncoder) -> None:
         self.plain = plain

@@ -49,7 +49,7 @@ class IdRows(Sequence[Any]):
 
 
 def without(ids: NDArray[Any], places: NDArray[np.int64]) -> NDArray[Any]:
-    """`np.delete`, for places that are distinct."""
+    """Return the ids less those at `places`, which are distinct. It is a quicker `np.delete`."""
     if len(ids) < _LONG_ROW * len(places):
         return np.delete(ids, places)
     view, cuts = ids.data, [-1, *np.sort(places).tolist(), len(ids)]

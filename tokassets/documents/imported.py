@@ -36,7 +36,7 @@ class IdScheme:
         return f"{id_} ({self.frozen.decode([id_])!r})"
 
     def foreign(self, ids: NDArray[Any]) -> str | None:
-        """Why the tokenizer cannot have made these, with the remedy."""
+        """Return why the tokenizer cannot have made these, with the remedy."""
         gaps, most = text_decoder(self.frozen).gaps, self.frozen.max_id
         is_negative = ids.dtype.kind == "i" and ids.min(initial=0) < 0
         if not (is_negative or ids.max(initial=0) > most or (gaps and np.isin(ids, gaps).any())):
@@ -49,7 +49,7 @@ class IdScheme:
         )
 
     def doubt(self, documents: Sequence[Any], notes: Counter[str], may_refuse: bool) -> str | None:
-        """Why a sample shows that another tokenizer made them. A weaker sign is only noted.
+        """Return why a sample shows that another tokenizer made them. A weaker sign is only noted.
 
         A tokenizer encodes the text of its own ids to those ids again, and not another's.
         """
@@ -78,7 +78,10 @@ class IdScheme:
         )
 
     def bare(self, ids: NDArray[Any]) -> NDArray[Any]:
-        """Less one marker at each end. Two at the start stay, as a mixture would add none."""
+        """Return the ids less one marker at each end.
+
+        Two at the start stay: a mixture would add none.
+        """
         ids = ids[:-1] if len(ids) and ids[-1] == self.end else ids
         return ids[1:] if len(ids) and ids[0] == self.begin not in ids[1:2] else ids
 
@@ -150,7 +153,7 @@ class IdsEncoder:
             raise error
 
     def _again(self, ids: NDArray[Any], contents: list[Any]) -> Encoded:
-        """Under the other tokenizer, with a count of what their text has lost."""
+        """Encode the texts with the other tokenizer, and count what they have lost."""
         texts = [str(content, "utf-8", "replace") for content in contents]
         plain, own = self.plain.encode(texts), self._scheme.frozen
         contents = [bytes(content) for content in contents]
@@ -170,7 +173,7 @@ class IdsEncoder:
     def _remarked(
         self, bare: Encoded, documents: Sequence[Any], begun: list[bool], ended: list[bool]
     ) -> Encoded:
-        """With the other tokenizer's markers where they had their own, and with their masks."""
+        """Give the documents their masks, and the other tokenizer's markers in place of the old."""
         rows, masks, has_mask = [], [], isinstance(documents[0], MaskedIds)
         for place, ids in enumerate(bare.rows()):
             head, tail = (begun[place], ended[place]) if len(ids) else (False, False)
@@ -199,7 +202,7 @@ class IdsEncoder:
         return np.array([id_] * is_there, np.uint32)
 
     def _mask(self, ids: NDArray[Any], mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """For the new ids: trained where the last character of the token was."""
+        """Return the mask of the new ids. A token is trained if its last character was."""
         runs = [(flag, len([*run])) for flag, run in groupby(mask.tolist())]
         cuts = np.cumsum([length for _, length in runs])[:-1]
         # A character that is split between two runs goes to the later.

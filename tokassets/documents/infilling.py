@@ -24,7 +24,7 @@ _LEAD = "\U0010fffd"
 
 
 class Fim(Settings):
-    """Fill-in-the-middle, as Megatron and StarCoder do it."""
+    """The settings of fill-in-the-middle, as Megatron and StarCoder do it."""
 
     rate: float = Field(0.5, ge=0, le=1, description="This share of the documents is rearranged.")
     spm_rate: float = Field(
@@ -72,7 +72,9 @@ def check_infilling(fim: Fim, frozen: Frozen, source: str, tokenizer: str) -> No
 
 
 def _lead_of(frozen: Frozen) -> str | None:
-    """What a part must be encoded after to go on from the part before it; None if nothing does."""
+    """Return what a part must be encoded after to go on from the part before it; None if nothing
+    does.
+    """
 
     def ids(text: str) -> list[int]:
         return list(vocabulary(frozen).encode(text, add_special_tokens=False).ids)
@@ -98,7 +100,10 @@ class InfillEncoder:
         self._lead_ids = plain.reference_ids(self._lead)
 
     def encode(self, texts: list[str]) -> Encoded:
-        """A text stays as it is, and is counted, if its parts could not be told apart again."""
+        """Cut and encode the texts.
+
+        A text stays as it is, and is counted, if its parts could not be told apart again.
+        """
         plans = self._plans(texts)
         parts = [part for own, _ in plans for part in own]
         bare = self.plain.encode_uncounted(parts)
@@ -128,7 +133,7 @@ class InfillEncoder:
         return encoded
 
     def _plans(self, texts: list[str]) -> list[tuple[list[str], bool]]:
-        """For each text, itself or its three parts, and whether the suffix goes first."""
+        """Return, for each text, itself or its three parts, and whether the suffix goes first."""
         seed = derive_seed("fim", self._fim.seed)
         hashes = np.array([xxh3_64_intdigest(text.encode(), seed) for text in texts], np.uint64)
         draws = random_keys(hashes[:, None], np.tile(np.arange(4), (len(texts), 1))).tolist()

@@ -56,7 +56,7 @@ class DocumentKind(ABC):
 
     @abstractmethod
     def template_texts(self) -> dict[str, str]:
-        """The Jinja for each part of the document, if it is not taken from `fields`."""
+        """Return the Jinja for each part of the document, if it is not taken from `fields`."""
 
     def templates(self) -> dict[str, "Template"]:
         if not (texts := self.template_texts()):
@@ -70,35 +70,37 @@ class DocumentKind(ABC):
 
     @abstractmethod
     def document(self, values: Row, others: Row, notes: Counter[str], columnar: bool) -> Any:
-        """`values` are the rendered templates, or else the `fields`, of which none is null.
+        """Make one row's document.
+
+        `values` are the rendered templates, or else the `fields`, of which none is null.
 
         `others` holds each of `other_fields` that the row has and no template reads.
         """
 
     @abstractmethod
     def size(self, document: Any) -> int:
-        """About how many characters it has."""
+        """Return about how many characters a document has."""
 
     @abstractmethod
     def prompt(self, document: Any) -> str:
-        """What it asks: the same string for the same prompt, whatever the kind of document."""
+        """Return what a document asks: the same string for the same prompt, whatever its kind."""
 
     @abstractmethod
     def encoder(self, frozen: Frozen, engine: str) -> Encoder: ...
 
     def encoding(self, frozen: Frozen) -> dict[str, Any]:
-        """Covers all that decides a document's ids and mask, but for how its source is read."""
+        """Return all that decides a document's ids and mask, but for how its source is read."""
         return {"tokenizer": frozen.text_key, "train_on": None}
 
     def shown(self, document: Any) -> Any:
-        """As the list of rejected rows gives it."""
+        """Return a document as the list of rejected rows gives it."""
         return document
 
     def check_tokenizer(self, name: str, frozen: Frozen) -> None:  # noqa: B027
         """Refuse a tokenizer that cannot encode this kind."""
 
     def run_size(self, run: Sequence[Any]) -> int:
-        """The sum of their sizes, from their lengths alone."""
+        """Return the sum of the sizes of a run's documents, from their lengths alone."""
         empty = self.size(run[0][:0])
         return sum(map(len, run)) * (self.size(run[0][:1]) - empty) + len(run) * empty
 
@@ -320,7 +322,7 @@ class IdsKind(DocumentKind):
         return 4 * len(ids_of(document)) + _ROW_WEIGHT
 
     def prompt(self, document: Any) -> str:
-        """Its text; with a mask, up to the first trained token."""
+        """Return the document's text; with a mask, up to the first trained token."""
         ids = ids_of(document)
         if isinstance(document, MaskedIds) and not document.mask[0] and document.mask.any():
             ids = ids[: np.argmax(document.mask)]

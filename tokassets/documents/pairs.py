@@ -23,7 +23,10 @@ _SAID = ("tool_calls", "function_calls", *REASONING_KEYS)
 
 
 def pair_of(fields: Row, row: Row, notes: Counter[str], as_turns: bool) -> Pair:
-    """`fields` are `chosen`, `rejected` and perhaps `prompt`. `row` is as for a chat."""
+    """Return a row's preference pair.
+
+    `fields` are `chosen`, `rejected` and perhaps `prompt`. `row` is as for a chat.
+    """
     if row.pop("margin", None) is not None:
         notes["unused_margin"] += 1
     unnamed = row.pop("prompt", None)
@@ -40,7 +43,7 @@ def pair_of(fields: Row, row: Row, notes: Counter[str], as_turns: bool) -> Pair:
 
 
 def _holds(pair: Pair, prompt: Any) -> bool:
-    """Whether the pair's prompt has that text, or the text of that last turn."""
+    """Say whether the pair's prompt has that text, or the text of that last turn."""
     said = [pair.prompt] if isinstance(pair, TextPair) else strings_in(pair.prompt.messages)
     asked = turns_of(prompt, Counter())[-1].message["content"] if holds_turns(prompt) else prompt
     return any(str(asked).strip() in text for text in said)
@@ -110,7 +113,7 @@ def _chat_pair(values: Row, row: Row, notes: Counter[str]) -> ChatPair:
 
 
 def _implied(whole: list[list[Turn]]) -> list[Turn]:
-    """The turns that two whole chats begin with; of one, those before its last reply."""
+    """Return the turns that two whole chats begin with; of one, those before its last reply."""
     if len(whole) == 1:
         return whole[0][:-1] if _role(whole[0][-1]) == "assistant" else whole[0]
     pairs = zip(*map(_messages, whole), strict=False)
@@ -119,7 +122,7 @@ def _implied(whole: list[list[Turn]]) -> list[Turn]:
 
 
 def _with_prompt(prompt: list[Turn], side: list[Turn]) -> list[Turn]:
-    """The prompt comes once, though the side may hold it too."""
+    """Return a side after its prompt. The prompt comes once, though the side may hold it too."""
     if not prompt or _role(side[0]) == "assistant" != _role(prompt[0]):
         return prompt + side
     asked, said = _messages(prompt), _messages(side)
@@ -138,7 +141,7 @@ def _role(turn: Turn) -> str:
 
 
 def _messages(turns: list[Turn]) -> list[Message]:
-    """Without such keys as an id or a rating, by which two copies of a prompt may differ."""
+    """Return the turns without such keys as an id or a rating, by which two copies may differ."""
     return [
         m if len(m) == 2 else {key: m[key] for key in m.keys() & COMMON_KEYS}
         for m in (turn.message for turn in turns)

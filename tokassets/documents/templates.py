@@ -22,7 +22,10 @@ class _RowSandbox(Sandbox):
     intercepted_binops = Sandbox.intercepted_binops | {"%"}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """A row's `items` or `values` is its field, not the method of a dict."""
+        """Look up an attribute.
+
+        A row's `items` or `values` is its field, not the method of a dict.
+        """
         if isinstance(obj, dict) and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)
@@ -99,19 +102,19 @@ class Template:
         return items if isinstance(items, str) else [self._printable(item) for item in items]
 
     def _formatted(self, pattern: Any, values: Any) -> Any:
-        """`pattern % values`, where an object may give the values by name."""
+        """Return `pattern % values`, where an object may give the values by name."""
         if isinstance(pattern, str) and not (isinstance(values, Mapping) and "%(" in pattern):
             values = tuple(self._each_printable(values if type(values) is tuple else [values]))
         return pattern % values
 
     def _choose(self, items: Sequence[Any]) -> Any:
-        """Jinja's `random`, as a function of the row's content."""
+        """Choose as Jinja's `random` does, but as a function of the row's content."""
         self._draws += 1
         return items[derive_seed(self._text, ascii(self._row), self._draws) % len(items)]
 
 
 def _guarded(tree: nodes.Template) -> nodes.Template:
-    """Checks values where an expression makes text of them, as `finalize` does where it prints."""
+    """Check values where an expression makes text of them, as `finalize` does where it prints."""
 
     def each(values: list[nodes.Expr]) -> list[nodes.Expr]:
         return [through("_printable", value) for value in values]
@@ -138,7 +141,7 @@ def _guarded(tree: nodes.Template) -> nodes.Template:
 
 
 def _printing(node: nodes.Node) -> Iterator[nodes.Node]:
-    """The nodes below `node`, but for those of a condition, which prints nothing."""
+    """Yield the nodes below `node`, but for those of a condition, which prints nothing."""
     if not isinstance(node, nodes.Compare | nodes.Test):
         yield node
         for child in node.iter_child_nodes(exclude=("test",)):

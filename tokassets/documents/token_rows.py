@@ -25,7 +25,10 @@ def _numbers(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
 
 
 def ids_document(values: Row, others: Row, notes: Counter[str]) -> NDArray[Any] | MaskedIds:
-    """`values` has the ids, and then the labels if the source takes them. Padding is left out."""
+    """Make the document of a row of ids.
+
+    `values` has the ids, and then the labels if the source takes them. Padding is left out.
+    """
     (name, value), *labelled = values.items()
     ids, mask = _numbers(name, value), None
     if isinstance(others.get(LABELS), list | np.ndarray):

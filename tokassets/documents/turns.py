@@ -40,7 +40,10 @@ class Turn:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """CSV cells, and columns of uneven objects, hold JSON as text. pandas writes Python's repr."""
+    """Parse a value that may be written as text.
+
+    CSV cells, and columns of uneven objects, hold JSON as text. pandas writes Python's repr.
+    """
     if not isinstance(text := value, str):
         return value
     try:
@@ -56,7 +59,7 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def turns_of(value: Any, notes: Counter[str]) -> list[Turn]:
-    """The turns in a field's value."""
+    """Return the turns in a field's value."""
     items = parsed(value or [], "the chat")
     if isinstance(items, dict) and all(isinstance(column, list) for column in items.values()):
         if len({len(column) for column in items.values()}) > 1:
@@ -74,7 +77,10 @@ def turns_of(value: Any, notes: Counter[str]) -> list[Turn]:
 
 
 def _exchange(item: Any, place: int) -> list[Message]:
-    """One item may hold both sides, as `[question, reply]` or `{human, assistant}` do."""
+    """Return the turns of one item.
+
+    One item may hold both sides, as `[question, reply]` or `{human, assistant}` do.
+    """
     if isinstance(item, list) and len(item) == 2 and all(isinstance(t, str) for t in item):
         keys = ("role", "content") if item[0] in _ROLES else ("user", "assistant")
         item = dict(zip(keys, item, strict=True))
@@ -147,7 +153,7 @@ def _role(speaker: Any, written: Message, place: int) -> str:
 
 
 def _weigh(turn: Turn, weights: list[float | None], place: int) -> None:
-    """Gives a turn the weight of its parts, which must agree on whether they are trained."""
+    """Give a turn the weight of its parts, which must agree on whether they are trained."""
     if len({weight == 0 for weight in weights}) > 1 and turn.message["role"] == "assistant":
         raise _partly_trained(place)
     turn.weight = next((w for w in weights if w not in (None, 1)), next(iter(weights), turn.weight))
@@ -185,7 +191,10 @@ def _kind(part: Any) -> str:
 
 
 def _are_parts(content: Any, role: str) -> bool:
-    """A tool's result, and a text that `datasets` took for JSON, may be any list."""
+    """Say whether a list is of parts of a message.
+
+    A tool's result, and a text that `datasets` took for JSON, may be any list.
+    """
     if not isinstance(content, list):
         return False
     if role != "tool" and not isinstance(content, Decoded):
@@ -217,7 +226,7 @@ def _as_text(content: Any, role: str, place: int) -> str:
 
 
 def _text_of(value: Any, place: int) -> str:
-    """Of a part, a list of parts or a string."""
+    """Return the text of a part, of a list of parts or of a string."""
     if isinstance(value, list):
         return "".join(_text_of(part, place) for part in value)
     if isinstance(value, dict) and _kind(value) in (*_TEXT_PARTS, "thinking", "reasoning"):
@@ -229,7 +238,7 @@ def _text_of(value: Any, place: int) -> str:
 
 
 def _take_parts(turn: Turn, parts: Any, calls: list[Any], place: int) -> list[Turn]:
-    """Sorts a turn's parts into its text, reasoning and `calls`. Returns its tools' results."""
+    """Sort a turn's parts into its text, reasoning and `calls`. Return its tools' results."""
     weights = [_weight(part, place) for part in parts]
     _weigh(turn, [turn.weight if weight is None else weight for weight in weights], place)
     results = []

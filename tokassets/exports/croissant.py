@@ -33,7 +33,10 @@ def source_croissant_name(source: str) -> str:
 
 
 def describe(manifest: ExportManifest) -> dict[str, Any]:
-    """A licence is given only where the recipe or the source states one."""
+    """Return an export's Croissant.
+
+    A licence is given only where the recipe or the source states one.
+    """
     settings = manifest.settings
     licenses = [source.licenses for source in settings.sources.values()]
     document: dict[str, Any] = {

@@ -18,7 +18,7 @@ def cut(
     bounds: tuple[int, int],
     pool: Pool,
 ) -> list[Part]:
-    """A file a partition: more where one would be above `bounds` in tokens, fewer where below."""
+    """Cut a split into a file for each partition: more or fewer where `bounds` in tokens demand."""
     fewest, most = bounds
     stream = index.stream(split, epoch)
     each = -(-stream.tokens // (partitions * most))
@@ -35,7 +35,10 @@ def cut(
 
 
 def _edges(index: IndexAddress, stream: Stream, count: int, pool: Pool) -> list[tuple[int, int]]:
-    """Each cut of a large mixture reads another file of its index, so the workers find them."""
+    """Return the row and the token at each cut.
+
+    Each cut of a large mixture reads another file of its index, so the workers find them.
+    """
     if stream.is_packed or count <= _FEW_CUTS:
         return stream.slices(count)
     find = partial(_boundary, index, stream.split)

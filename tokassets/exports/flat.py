@@ -37,7 +37,7 @@ class HashedFile:
         return self
 
     def write(self, values: NDArray[Any]) -> None:
-        """`values` must not change afterwards."""
+        """Write some values, which must not change afterwards."""
         content = values.view(np.uint8).data
         if self._hashed:
             self._hashed.result()
@@ -57,7 +57,9 @@ def written(path: Path, content: bytes) -> FileRecord:
 
 
 def read_runs(path: Path, dtype: str, starts: Integers, skip_bytes: int = 0) -> Iterator[Column]:
-    """The rows that `starts` bound, a few at a time, if they cover the file after its header."""
+    """Yield the rows that `starts` bound, a few at a time, if they cover the file after its
+    header.
+    """
     if len(starts) < 2 or starts[0] or (np.diff(starts) <= 0).any():
         raise ValueError("its boundaries do not rise from 0")
     size, due = path.stat().st_size - skip_bytes, int(starts[-1]) * np.dtype(dtype).itemsize
@@ -83,13 +85,15 @@ def listed(names: Iterable[str]) -> str:
 
 
 def other_splits(manifest: ExportManifest, shown: str | None = None) -> list[str]:
-    """A comment that names the folders which the lines before it leave out."""
+    """Return a comment that names the folders which the lines before it leave out."""
     others = listed(f"{label}/" for label in manifest.by_label if label not in ("train", shown))
     return [f"# Beside train/, and read in the same way: {others}"] if others else []
 
 
 def eos_warnings(export: ResolvedExport, habit: str) -> list[str]:
-    """For a trainer that takes every EOS, and nothing else, for the end of a document."""
+    """Return the warnings for a trainer that takes every EOS, and nothing else, for the end of a
+    document.
+    """
     mixture, packing = export.mixture, export.packing
     said = f"{habit} at every EOS, and nowhere else"
     if mixture.has_chats:
@@ -104,7 +108,9 @@ def eos_warnings(export: ResolvedExport, habit: str) -> list[str]:
 
 
 def extra_token_warnings(packing: Packing | None, trainer: str, setting: str) -> list[str]:
-    """For a trainer whose windows have one token more than the length that `setting` gives."""
+    """Return the warnings for a trainer whose windows have one token more than the length that
+    `setting` gives.
+    """
     # Training lengths are even, so an odd block has its extra token.
     if packing is None or packing.method == "whole" or packing.seq_len % 2:
         return []
@@ -116,7 +122,10 @@ def extra_token_warnings(packing: Packing | None, trainer: str, setting: str) ->
 
 
 class FlatFormat(ExportFormat):
-    """Its trainer cuts each file into windows of its own. `int32` and uint32 are the same bytes."""
+    """A format of bare ids.
+
+    Its trainer cuts each file into windows of its own. `int32` and uint32 are the same bytes.
+    """
 
     trainer: ClassVar[str]
     dtypes = ("uint16", "int32")
@@ -136,7 +145,7 @@ class FlatFormat(ExportFormat):
         return ["input_ids", *masks, DOCUMENT_LENGTHS]
 
     def row_starts(self, documents: Integers) -> Integers:
-        """Given where the documents start, and where the last one ends."""
+        """Return where the rows start, given where the documents start and the last one ends."""
         if (size := self.export.block_tokens) is None:
             return documents
         starts = every(size, int(documents[-1]))

@@ -63,7 +63,7 @@ def _chunks_of(origin: IndexAddress, part: Part) -> Iterator[Rows]:
 
 
 def _in_place(table: ShardTable, place: int) -> LocalFile:
-    """A shard of a local store, which the stage has checked."""
+    """Return a shard of a local store as a file. The stage has checked it."""
     entry = table.shards[place]
     masks_at = Shard.open(table.store, entry).footer.masks_at if table.framing.has_masks else 0
     return LocalFile(table.store.location(shard_name(entry.fingerprint)), masks_at)
@@ -155,7 +155,7 @@ class ExportInputs:
         )
 
     def streams(self) -> list[tuple[str, int]]:
-        """The split and epoch of each."""
+        """Return the split and the epoch of each stream."""
         return [
             (split, epoch)
             for split in self.origin.split_sizes()
@@ -168,7 +168,10 @@ def _json(content: Any) -> bytes:
 
 
 class ExportFolder:
-    """`folder` is below `root`. `earlier` is its manifest, which has the same data."""
+    """The folder of an export that is being written.
+
+    `folder` is below `root`. `earlier` is its manifest, which has the same data.
+    """
 
     def __init__(
         self, inputs: ExportInputs, root: Store, folder: str, earlier: formats.ExportManifest | None
@@ -221,7 +224,9 @@ class ExportFolder:
     def _work(
         self, pool: Pool, parts: list[Part], missing: list[Part], stack: ExitStack
     ) -> tuple[Callable[[Any], formats.Receipt], list[Any]]:
-        """What writes a part in a worker, and its argument for each of the `missing` ones."""
+        """Return what writes a part in a worker, and its argument for each of the `missing`
+        ones.
+        """
         fetched = self._fetch(pool, missing, stack)
         idle = pool.workers // len(missing) if pool.is_local else 1  # cores, for each file
         write = partial(write_part, self._job, threads=max(1, min(idle, _MOST_THREADS)))
@@ -237,7 +242,7 @@ class ExportFolder:
         return [replace(part, files=tuple(self._job.format.file_names(part))) for part in parts]
 
     def _finished(self, parts: list[Part]) -> dict[Part, formats.Receipt]:
-        """Those that were written, and whose files are still there at their size."""
+        """Return the parts that were written, and whose files are still there at their size."""
         sizes = self._job.root.sizes(self._job.folder)
         found = formats.receipts_of(self._store, self._job.fingerprint)
         receipts = {receipt.part: receipt for receipt in found if receipt.part}
@@ -253,7 +258,7 @@ class ExportFolder:
     def _fetch(
         self, pool: Pool, parts: list[Part], stack: ExitStack
     ) -> Sequence[RelayedTokens | None]:
-        """Checks every shard that is used, and from a remote store relays its tokens."""
+        """Check every shard that is used, and from a remote store relay its tokens."""
         table = self._job.origin.stream().table
         if not self._store.is_local:
             scratch = stack.enter_context(scratch_folder(self._store))

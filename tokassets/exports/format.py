@@ -176,35 +176,35 @@ class ExportFormat(ABC):
 
     @abstractmethod
     def read(self, paths: list[Path]) -> Iterable[Columns]:
-        """Read them back. Raises ValueError where they do not agree with themselves."""
+        """Read them back. Raise ValueError where they do not agree with themselves."""
 
     def columns(self, stream: Stream) -> list[str]:
-        """Those that `write` is given."""
+        """Return the columns that `write` is given."""
         if layout := self.export.layout:
             return LAYOUTS[layout]
         return stream.column_names if self.keeps_mask else ["input_ids"]
 
     @classmethod
     def warnings(cls, packing: Packing | None) -> list[str]:
-        """Traps of its trainer that rows of this packing, whose `method` is set, would meet."""
+        """Return the traps that its trainer would meet in this packing, whose `method` is set."""
         return []
 
     @classmethod
     def refusal(cls, packing: Packing | None, needs_mask: bool) -> str | None:
-        """Why it cannot hold these rows, and the remedy."""
+        """Return why it cannot hold these rows, and the remedy."""
         return None
 
     def mixture_warnings(self) -> list[str]:
-        """Traps that show only in the mixture as it was built, whose markers are ids."""
+        """Return the traps that show only in the mixture as built, whose markers are ids."""
         return []
 
     def usage(self, manifest: "ExportManifest", folder: str) -> list[str]:
-        """The lines that point its trainer at the export in `folder`."""
+        """Return the lines that point its trainer at the export in `folder`."""
         return []
 
     @property
     def own_columns(self) -> Sequence[str]:
-        """Those that it writes, if not those that it is given."""
+        """The columns that it writes, if they are not those that it is given."""
         return ()
 
     @property
@@ -213,26 +213,29 @@ class ExportFormat(ABC):
         return True
 
     def tokenizer_files(self) -> Sequence[str]:
-        """Those of the frozen tokenizer's `pretrained/` that the export carries."""
+        """Return the files of the frozen tokenizer's `pretrained/` that the export carries."""
         return ()
 
     def sidecars(self, manifest: "ExportManifest") -> dict[str, bytes]:
         return {}
 
     def located(self, root: Store, folder: str, manifest: "ExportManifest") -> dict[str, bytes]:
-        """Files that say where the export is. They have no checksum, and follow a moved store."""
+        """Return the files that say where the export is.
+
+        They have no checksum, and follow a move.
+        """
         return {}
 
     def located_names(self, manifest: "ExportManifest") -> dict[str, bool]:
-        """Their names, and whether a copy must have each."""
+        """Return the names of the `located` files, and whether a copy must have each."""
         return {}
 
     def croissant_records(self, manifest: "ExportManifest") -> list[tuple[Any, Any]]:
-        """For each split that mlcroissant can load, its FileSet and its RecordSet."""
+        """Return the FileSet and the RecordSet of each split that mlcroissant can load."""
         return []
 
     def content_problem(self, part: Part, paths: list[Path]) -> tuple[str, str] | None:
-        """The file of a part that is wrong, and how."""
+        """Return the file of a part that is wrong, and how."""
         found = Amount()
         try:
             for window in self.read(paths):
@@ -320,7 +323,7 @@ class ExportManifest(RowsManifest):
         return IndexManifest.load(store, self.origin).stream(store, split, epoch)
 
     def receipts(self) -> dict[Part, Receipt]:
-        """Those that its parts had."""
+        """Return the receipts that its parts had."""
         return {
             p: Receipt({n: self.files[n] for n in p.files}, self.details.max_id, p, p.amount)
             for p in self.details.parts

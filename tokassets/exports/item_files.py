@@ -22,7 +22,7 @@ _MOST_BYTES = 2**32 - 1
 def write_items(
     path: Path, runs: Iterable[tuple[NDArray[Any], Integers]], preamble: bytes = b""
 ) -> FileRecord:
-    """A run is some items end to end, and the bytes of each.
+    """Write a file of items. A run is some items end to end, and the bytes of each.
 
     The offsets come first, so a whole file is held in memory.
     """
@@ -42,7 +42,7 @@ def write_items(
 
 
 def item_starts(path: Path, preamble: bytes = b"") -> Integers:
-    """In bytes, and then the file's size. Raises ValueError unless the items fill the file."""
+    """Return each item's first byte, then the file's size. Raise ValueError unless they fill it."""
     size = path.stat().st_size
     with path.open("rb") as file:
         count = int.from_bytes(file.read(4), "little")

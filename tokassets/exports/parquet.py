@@ -13,7 +13,7 @@ MEDIA_TYPE = "application/x-parquet"
 
 
 def write_lists(windows: Iterable[Columns], path: Path) -> None:
-    """A row group for each window. Masks are int8, and all else int32."""
+    """Write a Parquet row group for each window. Masks are int8, and all else int32."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -54,7 +54,9 @@ def read_lists(path: Path) -> Iterator[Columns]:
 def croissant_lists(
     label: str, pattern: str, descriptions: dict[str, str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The FileSet and the RecordSet of a split, given its files and what each column holds."""
+    """Return the FileSet and the RecordSet of a split, given its files and what each column
+    holds.
+    """
     files = f"{label}_files"
     file_set = {
         "@type": "cr:FileSet",

@@ -36,7 +36,7 @@ def push(
     repo: str,
     private: bool,
 ) -> str:
-    """Gives the commit that holds the export, and no other file whose name `ours` matches."""
+    """Push an export, and return its commit. That holds no other file whose name `ours` matches."""
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
     [(fullest, count)] = Counter(name.rpartition("/")[0] for name in manifest.files).most_common(1)
@@ -56,7 +56,7 @@ def push(
 
 
 def _blob_id(content: bytes) -> str:
-    """Git's name for it."""
+    """Return Git's name for some content."""
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
 
 
@@ -86,7 +86,10 @@ class _Push:
         return {entry.path: entry for entry in tree if hasattr(entry, "blob_id")}
 
     def run(self, ours: re.Pattern[str]) -> str:
-        """One commit if that can hold it. Else the card and the manifest go first and come last."""
+        """Push in one commit if that can hold it.
+
+        Else the card and manifest go first and come last.
+        """
         from huggingface_hub import CommitOperationAdd
 
         there, files, last = self._ask(self._listing), self._manifest.files, [CARD, MANIFEST]
@@ -117,7 +120,7 @@ class _Push:
         return record_of(content) == record and entry.blob_id == _blob_id(content)
 
     def _upload(self, names: Sequence[str]) -> list[Any]:
-        """Checks and sends the files, a few at a time, and gives the operations that add them."""
+        """Check and send the files, a few at a time, and return the operations that add them."""
         from huggingface_hub import CommitOperationAdd
 
         files, operations = self._manifest.files, []

@@ -149,7 +149,7 @@ def _write(rows_job: RowsJob, schema: Any, task: tuple[Part, Delivery]) -> Recei
 
 
 def schema_of(root: Store, folder: str, part: Part) -> Any:
-    """From the footer of a file that is written. All of an export have the same."""
+    """Return an export's schema, from the footer of one written file. All have the same."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -182,7 +182,10 @@ class RawFolder(ExportFolder):
     def _work(
         self, pool: Pool, parts: list[Part], missing: list[Part], stack: ExitStack
     ) -> tuple[Callable[[Any], Receipt], list[Any]]:
-        """Every part's rows are surveyed, so that the schema is the same whichever are missing."""
+        """Return the task that writes a part, and its arguments.
+
+        Every part's rows are surveyed, so that the schema is the same whichever are missing.
+        """
         from tokassets.exports.shapes import Survey
 
         job = self._job

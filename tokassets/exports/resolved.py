@@ -54,7 +54,7 @@ class ResolvedExport(Record):
     sources: dict[str, SourceCredit]
 
     def data_fingerprint(self, origin: str) -> str:
-        """Of the data files, given the folder of the index that they are written from."""
+        """Return the fingerprint of the data files, given the folder of their index."""
         provenance = ("tokenizer", "mixture", "packing", "sources")
         decides = {key: value for key, value in self.plain().items() if key not in provenance}
         return fingerprint("export data", origin=origin, settings=decides)

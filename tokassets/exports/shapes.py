@@ -66,7 +66,10 @@ class Shape:
         self.kinds |= other.kinds
 
     def type(self, path: str, changes: dict[str, list[str]]) -> Any:
-        """Adds `path` to `changes` where a value would not come back exactly as it went in."""
+        """Return the Arrow type.
+
+        Adds `path` to `changes` where a value would not come back exactly as it went in.
+        """
         kinds = self.kinds - {"nan"}
         if not self.kinds:
             return pa.null()
@@ -118,7 +121,7 @@ def _widest(path: str, types: set[Any]) -> Any:
 
 @dataclass
 class Survey:
-    """Of some rows. Fields are in the order in which they were first seen."""
+    """The shapes of some rows' fields, in the order in which those were first seen."""
 
     rows: int = 0
     shapes: dict[str, Shape] = field(default_factory=dict)
@@ -148,7 +151,9 @@ class Survey:
             self._shape(name).merge(shape)
 
     def schema(self, fields: list[str] | None) -> tuple[Any, list[str]]:
-        """The schema, and a warning for each way in which rows differ when they are read back."""
+        """Return the schema, and a warning for each way in which rows differ when they are read
+        back.
+        """
         if unknown := [name for name in fields or () if name not in self.shapes]:
             raise DataError(f"No row has the field {unknown[0]!r}. Mend `fields` in the export.")
         changes: dict[str, list[str]] = {"json": [], "widened": [], "nan": []}
@@ -171,7 +176,7 @@ class Survey:
 
 
 def table_of(rows: list[dict[str, Any]], schema: Any) -> Any:
-    """`schema` is from a survey that saw these rows."""
+    """Return the rows as a table. `schema` is from a survey that saw them."""
     columns = []
     for column in schema:
         try:
@@ -186,7 +191,9 @@ def table_of(rows: list[dict[str, Any]], schema: Any) -> Any:
 
 
 def _storage(type: Any) -> Any:
-    """`type` with text in place of JSON, which `pa.array` cannot make inside a list or a struct."""
+    """Return `type` with text in place of JSON, which `pa.array` cannot make inside a list or a
+    struct.
+    """
     if pa.types.is_list(type):
         return pa.list_(_storage(type.value_type))
     if pa.types.is_struct(type):

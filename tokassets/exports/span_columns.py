@@ -13,7 +13,7 @@ IS_PADDING = "is_padding"
 
 
 def _document_lengths(rows: Rows) -> Column:
-    """Of each row's documents, or of their parts that are in it. They add up to the row.
+    """Return the lengths of each row's documents, or of their parts in it. They add up to the row.
 
     A block's begin marker counts to the document after it; padding or a separator, to that before.
     """
@@ -26,7 +26,7 @@ def _document_lengths(rows: Rows) -> Column:
 
 
 def _is_padding(rows: Rows) -> Column:
-    """For each token. The ids cannot tell, since a document may end in the pad token."""
+    """Say which tokens are padding. The ids cannot tell: a document may end in the pad token."""
     lengths = rows.spans["length"]
     is_padding = np.repeat(rows.spans["shard"] == PADDING, lengths)
     return Column(is_padding, starts_of(lengths)[rows.bounds])

@@ -182,7 +182,7 @@ class ExportStage(
         return self._warnings(manifest.settings) + resolved.warnings(manifest)
 
     def usage(self, manifest: ExportManifest) -> list[str]:
-        """The lines that point the trainer at this build."""
+        """Return the lines that point the trainer at this build."""
         root, folder = self.place(manifest.folder)
         lines = manifest.format.usage(manifest, root.location(folder))
         return [*map(self.project.redact, lines)]
@@ -257,7 +257,7 @@ class ExportStage(
         )
 
     def _choose_folder(self, inputs: ExportInputs) -> tuple[str, ExportManifest | None]:
-        """The folder to use, and its manifest if it has this very data already.
+        """Return the folder to use, and its manifest if it has this very data already.
 
         That is the one named by the data, unless its provenance is another project's.
         """
@@ -335,7 +335,7 @@ class ExportStage(
         return self._pushed(manifest) | {"commit": commit}
 
     def _pushed(self, manifest: ExportManifest) -> dict[str, str | None]:
-        """The facts of a build that was pushed as it is now."""
+        """Return the facts of a build that was pushed as it is now."""
         files = fingerprint("files", files=manifest.files)
         return {"pushed_to": self.project.redact(str(self.settings.push_to)), "pushed_files": files}
 
@@ -363,7 +363,7 @@ class ExportStage(
 
 
 def _trained_shares(store: Store, mixture: MixtureManifest) -> dict[str, float]:
-    """Of each source in the training split, if the mixture counts trained tokens."""
+    """Return each source's share of the trained tokens, if that is the mixture's unit."""
     if mixture.settings.unit != "trained_tokens":
         return {}
     memo = f"seen/trained/{mixture.fingerprint}.json"

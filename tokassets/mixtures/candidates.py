@@ -44,7 +44,7 @@ class ShardSlice:
 def shard_tasks(
     shards: Sequence[ShardEntry], annotations: AnnotationLinks, chunk: int
 ) -> list[list[ShardSlice]]:
-    """In order, and each of at most `chunk` documents."""
+    """Cut the shards into tasks, in order, each of at most `chunk` documents."""
     parts = []
     seen: dict[str, int] = {}
     for place, entry in enumerate(shards):
@@ -80,7 +80,7 @@ class Candidates:
 
     @cached_property
     def rows(self) -> Integers:
-        """Their rows in the shard's piece."""
+        """The documents' rows in the shard's piece."""
         return self.index["row"].astype(np.int64)
 
     @property
@@ -171,7 +171,7 @@ class FramedSlice:
         )
 
     def documents(self) -> Records:
-        """With no bucket and no key yet."""
+        """Return the documents' records, with no bucket and no key yet."""
         part, shard, index = self._part, self._shard, self._index
         step = len(index) + _SHARD_COST
         before = sum(

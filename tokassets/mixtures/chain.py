@@ -197,7 +197,10 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         ]
 
     def framing(self, frozen: Frozen) -> Framing:
-        """Refuses a marker that the tokenizer lacks, if any document would take it."""
+        """Return how documents are framed.
+
+        Refuse a marker that the tokenizer lacks, if any document would take it.
+        """
         begin = end = None
         if self.takes_markers:
             with self.naming():

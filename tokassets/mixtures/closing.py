@@ -12,7 +12,8 @@ _MAX_TABLE_BITS = 2**31
 
 
 def choose(sizes: Integers, target: int) -> NDArray[np.bool_]:
-    """Which documents to take so that their sizes sum to `target`, or come closest from below.
+    """Return which documents to take so that their sizes sum to `target`, or come closest from
+    below.
 
     It is the longest prefix that fits, changed as little and as near its end as will do.
     """
@@ -43,7 +44,9 @@ def choose(sizes: Integers, target: int) -> NDArray[np.bool_]:
 
 
 def _varied(sizes: Integers) -> Integers:
-    """Ascending places: one of each size first, then a second of each, as far as there is room."""
+    """Return ascending indexes: one of each size first, then a second of each, while there is
+    room.
+    """
     order = np.argsort(sizes, kind="stable")
     rank = np.empty(len(sizes), dtype=np.int64)
     rank[order] = np.arange(len(sizes)) - np.searchsorted(sizes[order], sizes[order])
@@ -51,7 +54,7 @@ def _varied(sizes: Integers) -> Integers:
 
 
 def _subset_sum(sizes: list[int], wanted: int) -> list[int]:
-    """The places of the earliest sizes with the greatest sum up to `wanted`."""
+    """Return the places of the earliest sizes with the greatest sum up to `wanted`."""
     reachable, limit = [1], (1 << (wanted + 1)) - 1  # bit n of each: n is a sum of those before
     for size in sizes:
         if reachable[-1] >> wanted:

@@ -18,7 +18,7 @@ _POINTS = 2048  # numbers that stand for all
 
 @dataclass(frozen=True)
 class Distribution:
-    """In tokens, without markers. Each item of a list counts."""
+    """How a field's values are spread, in tokens without markers. Each item of a list counts."""
 
     tokens: int
     values: dict[str, int]  # the largest first
@@ -97,7 +97,7 @@ class FieldTally:
 
 
 def summary_of(distribution: Distribution, most: int = SHOWN_VALUES) -> str:
-    """On one line."""
+    """Describe a distribution on one line."""
     if points := distribution.percentiles:
         shares = (n for n in (1, 5, 10, 25, 50, 75, 90, 100) if points[n] is not None)
         return ", ".join(f"top {share}% ≥ {points[share]:.4g}" for share in shares)

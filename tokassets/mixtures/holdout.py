@@ -26,7 +26,9 @@ class HeldSplit:
 
 
 def hold_out(job: MixJob, sifted: list[Screened]) -> dict[str, HeldSplit]:
-    """Each bucket's distinct texts with the lowest hashes, whatever the seed and the size."""
+    """Return each bucket's distinct texts with the lowest hashes, whatever the seed and the
+    size.
+    """
     mixture, leaves, files = job.mixture, job.router.leaves, [result.file for result in sifted]
     splits = {}
     if isinstance(mixture.holdout, EachBucket):

@@ -72,7 +72,7 @@ class DocumentsFile(Sizes):
 
 @dataclass(frozen=True)
 class BucketResult(Sizes):
-    """Its other figures are in the mixture's unit."""
+    """What one bucket gave. Its figures, but for the counts, are in the mixture's unit."""
 
     target: int
     miss: int
@@ -125,12 +125,12 @@ class MixtureManifest(IndexManifest):
         return self.details.annotations
 
     def is_weighted(self, split: str) -> bool:
-        """Whether it has the buckets' shares, which for a `by` differ before the holdout."""
+        """Say whether it has the buckets' shares, which for a `by` differ before the holdout."""
         is_own = split == VALIDATION and split not in self.details.borrowed
         return split == "train" or (is_own and not self.settings.declared)
 
     def stage_read(self, name: str, tokens: Mapping[str, int] | None = None) -> StageRead:
-        """Once so many tokens of each bucket are read; by default all."""
+        """Return what is read once so many tokens of each bucket are; by default all of them."""
         sums: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
         for label, result in self.details.splits["train"].buckets.items():
             read = result.tokens if tokens is None else tokens[label]
@@ -165,7 +165,7 @@ class DocumentStream(Stream):
         self.stored = ListedArray(store, manifest, [file.name for file in files], DOCUMENT)
 
     def documents(self, start: int, stop: int) -> Records:
-        """In the stored order."""
+        """Return some of a split's documents, in the order in which they are stored."""
         return self.stored.read(slice(start, stop))
 
     @cached_property
@@ -197,7 +197,9 @@ class DocumentStream(Stream):
         return Rows.of_documents(self._ordered.take(rows))
 
     def boundary(self, token: int) -> tuple[int, int]:
-        """Of the stored order."""
+        """Return the first row that starts at or after `token` in the stored order, and its
+        start.
+        """
         place = int(np.searchsorted(self._first_tokens, token, side="right")) - 1
         row, before = int(self._first_rows[place]), int(self._first_tokens[place])
         while before < token:
@@ -211,7 +213,7 @@ class DocumentStream(Stream):
 def positions(
     sizes: Integers, before: int | Integers, total: int | Integers
 ) -> NDArray[np.float64]:
-    """Where the middle of each document lies in its bucket, from 0 to 1.
+    """Return where the middle of each document lies in its bucket, from 0 to 1.
 
     Sorted by this, every prefix holds a bucket of weight w among k to within L(1 + (k-2)w)/2,
     L being the longest document.
@@ -220,12 +222,12 @@ def positions(
 
 
 def sizes_in(unit: Unit, documents: Records) -> Integers:
-    """What each document counts for in a mixture's unit."""
+    """Return what each document counts for in a mixture's unit."""
     if unit == "documents":
         return np.ones(len(documents), dtype=np.int64)
     return documents["length" if unit == "tokens" else "trained"].astype(np.int64)
 
 
 def sums_by(groups: NDArray[Any], values: NDArray[Any], count: int) -> Integers:
-    """Exact while a sum is below 2**53."""
+    """Sum the values of each group. That is exact while a sum is below 2**53."""
     return np.bincount(groups.astype(np.int64), values, count).astype(np.int64)

@@ -123,7 +123,10 @@ def describe_split(
     orders: list[Records],
     targets: dict[str, int],
 ) -> mixtures.MixtureSplit:
-    """`orders` and `targets` are of every bucket, or of one that stands for all in the split."""
+    """Return a split's record.
+
+    `orders` and `targets` are of every bucket, or of one that stands for all in the split.
+    """
     unit, is_one = job.mixture.unit, len(targets) < job.buckets
     totals = {key: np.sum([f.by_bucket[key] for f in files], axis=0) for key in files[0].by_bucket}
     own = {key: sizes.sum(keepdims=True) if is_one else sizes for key, sizes in totals.items()}

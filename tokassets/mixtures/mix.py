@@ -76,7 +76,7 @@ def measure(
 
 
 def _cut_to_scale(job: MixJob, pool: Pool, supply: Supply) -> list[Reserve]:
-    """Leaves in `supply` the first documents of each bucket's order, by size / simulate."""
+    """Leave in `supply` the first documents of each bucket's order, by size / simulate."""
     job, mixture = replace(job, scratch=f"{job.scratch}/simulated"), job.mixture
     cuts = [-(-size * (mixture.size or 0) // (mixture.simulate or 1)) for size in supply.sizes]
     orders = select(job, pool, supply.tiers, supply.reserves, cuts, supply.ledger, "simulate")
@@ -147,7 +147,10 @@ def _held(job: MixJob, file: str, documents: Records) -> Records:
 def _resolved(
     inputs: MixtureInputs, demand: Demand, asked: Targets, orders: list[Records]
 ) -> mixtures.ResolvedMixture:
-    """Where the buckets as built differ from those declared, it has both."""
+    """Return the settings to record.
+
+    Where the buckets as built differ from those declared, both.
+    """
     settings = inputs.settings
     declared = {bucket["name"]: bucket for bucket in settings["buckets"]}
     built = [
@@ -171,7 +174,10 @@ def _add_borrowed(
     inputs: MixtureInputs,
     shards: list[ShardEntry],
 ) -> list[int]:
-    """Writes those splits, and adds to `shards` what they need. Returns the places of those."""
+    """Write the borrowed splits, and add to `shards` what they need.
+
+    Return the indexes of those.
+    """
     borrowed, settings = inputs.borrowed, manifest.settings
     known = {(e.source, e.path, e.fingerprint, e.first_row): n for n, e in enumerate(shards)}
     places = []

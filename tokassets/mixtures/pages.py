@@ -62,7 +62,10 @@ def draw_lengths(manifest: MixtureManifest, axes: Any) -> None:
 
 
 def draw_shares(manifest: MixtureManifest, axes: Any) -> None:
-    """Many buckets are drawn against their weights, and only the furthest are named."""
+    """Draw each bucket's share.
+
+    Many buckets are drawn against their weights, and only the furthest are named.
+    """
     train, buckets = manifest.details.splits["train"], manifest.settings.buckets
     points = np.array([point for point in train.curve if sum(point)], dtype=float)
     along = 100 * points.sum(axis=1) / train.counted_in(manifest.settings.unit)
@@ -93,7 +96,7 @@ def _largest(chain: list[StageRead]) -> list[str]:
 
 
 def _mark_stages(chain: list[StageRead], axes: Any) -> list[int]:
-    """Returns the tokens at which each begins, and then at which the last ends."""
+    """Mark the stages. Return the token at which each begins, and then where the last ends."""
     from matplotlib.ticker import EngFormatter
 
     edges = [0, *accumulate(sum(stage.tokens.values()) for stage in chain)]
@@ -140,6 +143,6 @@ def draw_stage_passes(chain: list[StageRead], axes: Any) -> None:
 
 
 def shortened(name: str, most: int = 16) -> str:
-    """Fit for a plot, where `$` would start a formula."""
+    """Return a name that is fit for a plot, where `$` would start a formula."""
     name = spelled(name).replace("$", "\N{FULLWIDTH DOLLAR SIGN}")
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"

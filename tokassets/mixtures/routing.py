@@ -51,7 +51,7 @@ class Router:
 
     @cached_property
     def _takers(self) -> dict[str, list[tuple[int, str, Bucket]]]:
-        """By source, the declared buckets that may take its documents."""
+        """The declared buckets that may take each source's documents."""
         takers = defaultdict(list)
         for place, (name, bucket) in enumerate(self.mixture.strata.items()):
             for source in bucket.sources:
@@ -91,7 +91,9 @@ class Router:
     def labels(
         self, candidates: Candidates, declared: Integers
     ) -> Iterator[tuple[str, Integers, list[str], Integers]]:
-        """For each bucket with a `by`: its name, its documents, the labels, and each one's."""
+        """Yield, for each bucket with a `by`: its name, its documents, the labels, and each
+        one's.
+        """
         for place, name, bucket in self._takers[candidates.source]:
             if bucket.by and len(own := np.flatnonzero(declared == place)):
                 columns = [_coded(candidates, name, by, own) for by in bucket.by]
@@ -105,7 +107,9 @@ class Router:
                 yield name, own, [*map(bucket_label, zip(*parts, strict=True))], which
 
     def route(self, candidates: Candidates, routed: Routed) -> tuple[Integers, Integers]:
-        """The place of each document's declared bucket, and that of its leaf; or `NOWHERE`."""
+        """Return the place of each document's declared bucket, and that of its leaf; or
+        `NOWHERE`.
+        """
         declared = self.declared(candidates, routed)
         own_leaves = [self._places.get(name, NOWHERE) for name in self.mixture.strata]
         found = np.array([*own_leaves, NOWHERE])[declared]
@@ -120,7 +124,7 @@ class Router:
 def _coded(
     candidates: Candidates, bucket: str, by: str, own: Integers
 ) -> tuple[Integers, list[str]]:
-    """The labels that those documents have in one field, and which each has."""
+    """Return the labels that those documents have in one field, and which each has."""
     blocks = candidates.blocks(by)
     codes = []
     labels: list[str] = []
@@ -159,7 +163,7 @@ def require_few(bucket: str, count: int) -> None:
 
 
 def survey(router: Router, chunk: Iterable[Candidates]) -> dict[str, set[str]]:
-    """By declared bucket, the labels of the documents that it takes."""
+    """Return, by declared bucket, the labels of the documents that it takes."""
     found = defaultdict(set)
     for candidates in chunk:
         for name, _, labels, _ in router.labels(candidates, router.declared(candidates, Routed())):

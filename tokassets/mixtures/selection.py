@@ -106,7 +106,7 @@ def select(
     ledger: Ledger,
     rest: str = "not_selected",
 ) -> list[Records]:
-    """By bucket, the segments that it takes. The ledger gets the repeats, and the `rest`."""
+    """Return the segments that each bucket takes. The ledger gets the repeats, and the `rest`."""
     grid = _Grid.of(job, tiers, reserves, targets)
     passes = [*map(Reserve.passes_for, reserves, targets)]
     offers = _offers(tiers, passes)
@@ -219,7 +219,7 @@ def _closed(
     ledger: Ledger,
     rest: str,
 ) -> list[Records]:
-    """Each order cut at its target."""
+    """Return each order cut at its target."""
     gaps = []
     for bucket, (order, target) in enumerate(zip(orders, targets, strict=True)):
         sizes, rows = starts_of(order["size"]), starts_of(order["rows"])
@@ -241,7 +241,7 @@ def _closed(
 def _close_all(
     job: MixJob, grid: _Grid, gaps: list[tuple[int, Records, int]]
 ) -> list[tuple[int, Records, Amount]]:
-    """For each bucket, what it takes of the segments near its cut, and what is left over."""
+    """Return what each bucket takes of the segments near its cut, and what is left over."""
     closed = []
     for bucket, segments, wanted in gaps:
         near = read_records(job.store, slices_of(job, segments), DOCUMENT)
@@ -261,7 +261,10 @@ def _close_all(
 
 
 def _taken(sizes: Integers, rounds: Integers, target: int) -> Flags:
-    """An earlier round is touched only if the last cannot close the gap."""
+    """Say which documents close a gap.
+
+    An earlier round is touched only if the last cannot close the gap.
+    """
     # Counted from the cut's own document, so that the result does not depend on the segments.
     at = int(np.searchsorted(np.cumsum(sizes), target, side="right"))
     taken, best_miss = np.arange(len(sizes)) < at, target + 1

@@ -63,14 +63,17 @@ def _weights_form(value: Any) -> str:
 
 
 def bucket_label(values: tuple[str, ...]) -> str:
-    """Names the values of `by`, and never two sets of them alike."""
+    """Return a name for some values of `by`. No two sets of values get the same."""
     if len(values) == 1:
         return values[0]
     return "/".join(value.replace("%", "%25").replace("/", "%2F") for value in values)
 
 
 def _flattened(value: Any, above: tuple[str, ...] = ()) -> Any:
-    """Nested mappings, one for each field, stand for keys such as `maths/high`."""
+    """Return weights with flat keys.
+
+    Nested mappings, one for each field, stand for keys such as `maths/high`.
+    """
     if not (
         isinstance(value, dict) and (above or all(isinstance(v, dict) for v in value.values()))
     ):
@@ -154,7 +157,10 @@ class Bucket(Settings):
 
     @property
     def most_passes(self) -> int:
-        """`passes` says how often, so it is bound only by a `max_passes` that is written."""
+        """How often it may be read.
+
+        With `passes`, only a `max_passes` that is written bounds that.
+        """
         return MAX_PASSES if self.passes and not self.given("max_passes") else self.max_passes
 
     @model_validator(mode="after")
@@ -204,7 +210,7 @@ class FieldRule:
 
     @cached_property
     def name(self) -> str:
-        """As the ledger has it: `drop:url`, or `best.keep:score`."""
+        """The rule's line in the ledger: `drop:url`, or `best.keep:score`."""
         return in_bucket(self.bucket, f"{self.verb}:{self.field}")
 
     @cached_property
@@ -218,7 +224,7 @@ class FieldRule:
 
     @property
     def is_trace(self) -> bool:
-        """Its file lists documents, as `trace --json` does, and no field's values."""
+        """Whether its file lists documents, as `trace --json` does, and not a field's values."""
         return self.field == TRACED and self.file is not None
 
     @property
@@ -227,7 +233,10 @@ class FieldRule:
 
 
 def _rules(bucket: str | None, owner: "Bucket | Mixture") -> Iterator[FieldRule]:
-    """`drop` comes first, so that it can take out what `keep` could not judge."""
+    """Yield the rules of a mixture or a bucket.
+
+    `drop` comes first, so that it can take out what `keep` could not judge.
+    """
     for verb, conditions in (("drop", owner.drop), ("keep", owner.keep)):
         yield from (
             FieldRule(bucket, verb, field, conditions[field]) for field in sorted(conditions)
@@ -366,7 +375,7 @@ class Mixture(Settings):
         return [*dict.fromkeys(name for bucket in self.strata.values() for name in bucket.sources)]
 
     def rules(self) -> list[FieldRule]:
-        """Its own, then those of each bucket."""
+        """Return the mixture's rules, and then those of each bucket."""
         owners: list[tuple[str | None, Bucket | Mixture]] = [(None, self), *self.strata.items()]
         return [rule for name, owner in owners for rule in _rules(name, owner)]
 

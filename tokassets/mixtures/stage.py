@@ -49,7 +49,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
 
     @cached_property
     def filters(self) -> list[Filter]:
-        """Its own filters, and those that it inherits from stages of this recipe."""
+        """The mixture's filters, and those that it inherits from stages of this recipe."""
         earlier = takewhile(lambda mixture: mixture.continued, (self, *self.lenders))
         handed_on = [
             item for m in earlier for item in handed_on_by(cast(Self, m.continued).settings)
@@ -149,7 +149,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         self.framing(frozen)
 
     def named_files(self) -> dict[str, NamedFile]:
-        """Its lists by their rules, and its weights as `BUCKET.weights`, as they are now."""
+        """Read the mixture's lists, by their rules, and its weights, as `BUCKET.weights`."""
         paths = {rule.name: rule.file.file for rule in self.settings.rules() if rule.file}
         for name, bucket in self.settings.strata.items():
             if isinstance(bucket.weights, WeightsFile):

@@ -39,12 +39,12 @@ class Reserve:
         return self.size * passes - sum(self.spent[:passes])
 
     def until(self, amount: Fraction) -> Fraction:
-        """What is left before the whole chain has read that amount, pass after pass."""
+        """Return what is left before the whole chain has read that amount, pass after pass."""
         whole, rest = divmod(amount, self.size or 1)
         return self.within(whole) + max(Fraction(0), rest - sum(self.spent[whole : whole + 1]))
 
     def passes_for(self, need: int) -> int:
-        """The fewest that give so much."""
+        """Return the fewest passes that give so much."""
         fewest = max(1, -(-need // max(1, self.size)))
         while self.size and self.within(fewest) < need:
             fewest += 1
@@ -69,7 +69,7 @@ class Demand:
         self._counts_passes = self.buckets[0].passes is not None
 
     def _weights(self, supplies: Sequence[int]) -> list[Fraction]:
-        """Where the buckets have `passes`, these are amounts."""
+        """Return the buckets' weights. Where they have `passes`, those are amounts."""
         weights = []
         for _, group in groupby(range(len(supplies)), lambda place: self.leaves[place].declared):
             places = list(group)
@@ -86,7 +86,9 @@ class Demand:
         return _normalised(self._weights(supplies))
 
     def apportion(self, shares: Sequence[Fraction], size: int) -> list[int]:
-        """Multiples of `align`, by largest remainder, that sum to `size` rounded up to one."""
+        """Return multiples of `align`, by largest remainder, that sum to `size` rounded up to
+        one.
+        """
         units = -(-size // self.mixture.align)
         exact = [share * units for share in shares]
         counts = [math.floor(amount) for amount in exact]
@@ -96,21 +98,21 @@ class Demand:
         return [count * self.mixture.align for count in counts]
 
     def holdout(self, supplies: Sequence[int]) -> list[int]:
-        """Of a holdout with the same weights as training."""
+        """Return the targets of a holdout that has the same weights as training."""
         shares, size = self.shares(supplies), self.mixture.holdout
         if self.mixture.when_short == "share":
             shares = _normalised([s * bool(n) for s, n in zip(shares, supplies, strict=True)])
         return self.apportion(shares, size if isinstance(size, int) else 0)
 
     def rooms(self, reserves: Sequence[Reserve]) -> list[int]:
-        """The most that each bucket may give, in multiples of `align`."""
+        """Return the most that each bucket may give, in multiples of `align`."""
         return [
             reserve.within(bucket.most_passes) // self.mixture.align
             for reserve, bucket in zip(reserves, self.buckets, strict=True)
         ]
 
     def largest(self, shares: Sequence[Fraction], reserves: Sequence[Reserve]) -> int:
-        """The largest size at which the weights hold."""
+        """Return the largest size at which the weights hold."""
         is_shared = self.mixture.when_short == "share"
         pairs = [(n, s) for n, s in zip(self.rooms(reserves), shares, strict=True) if s]
         pairs = [(room, share) for room, share in pairs if room or not is_shared]
@@ -119,7 +121,7 @@ class Demand:
         return self.mixture.align * min(sizes, default=0)
 
     def asked(self, supplies: Sequence[int], reserves: Sequence[Reserve]) -> Targets:
-        """The training targets, whether or not the reserves can meet them."""
+        """Return the training targets, whether or not the reserves can meet them."""
         mixture, weights = self.mixture, self._weights(supplies)
         shares = _normalised(weights)
         if self._counts_passes:
@@ -132,7 +134,10 @@ class Demand:
         return self._shared(asked, reserves) if mixture.when_short == "share" else asked
 
     def _shared(self, asked: Targets, reserves: Sequence[Reserve]) -> Targets:
-        """Each bucket that is short gives all that it may, and the others make up the size."""
+        """Return targets that can be met.
+
+        Each bucket that is short gives all that it may, and the others make up the size.
+        """
         align, rooms = self.mixture.align, self.rooms(reserves)
         units = sum(asked.amounts) // align
         live = [place for place, share in enumerate(asked.shares) if share]
@@ -163,7 +168,9 @@ class Demand:
     def training(
         self, supplies: Sequence[int], reserves: Sequence[Reserve], hint: str = ""
     ) -> Targets:
-        """Or a refusal with the numbers and the remedies. `hint` may explain an empty bucket.
+        """Return the training targets, or refuse with the remedies.
+
+        `hint` may explain an empty bucket.
 
         `supplies` decide the shares, and `reserves` what can be given.
         """
@@ -243,7 +250,7 @@ def _left(reserve: Reserve, bucket: Bucket) -> str:
 
 
 def _part(bucket: Bucket, leaf: Leaf, supply: int) -> Fraction:
-    """Its weight among the buckets of the same `by`."""
+    """Return a leaf's weight among the buckets of the same `by`."""
     if leaf.weight is not None:
         return leaf.weight
     if bucket.alpha == 1 or not supply:

@@ -37,7 +37,7 @@ class TextList(ABC):
     @property
     @abstractmethod
     def content(self) -> Any:
-        """Its part of the mixture's fingerprint."""
+        """The list's part of the mixture's fingerprint."""
 
     @abstractmethod
     def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:

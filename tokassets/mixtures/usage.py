@@ -54,12 +54,12 @@ class UsageManifest(Manifest):
 
 
 def place_keys(shards: list[ShardEntry]) -> RowKeys:
-    """They name each span's source, file and row."""
+    """Return keys that name each span's source, file and row."""
     return RowKeys("place", [(entry.source, entry) for entry in shards])
 
 
 def _owners(documents: Records, places: NDArray[np.uint64], uses: Records) -> Integers:
-    """The document that each use counts against, or -1. `documents` are sorted by hash.
+    """Return the document that each use counts against, or -1. `documents` are sorted by hash.
 
     That is the very row, if it is still there. The uses of rows that are gone are dealt to the
     copies that are left, first to those with none of their own.
@@ -111,7 +111,7 @@ class Coverage:
         self.most = np.maximum.reduceat(self._counts, firsts[:-1])
 
     def _stretches(self, chosen: Integers) -> tuple[Records, Integers]:
-        """Those that touch are joined. With the document of each."""
+        """Join the uses that touch. Return the stretches, and the document of each."""
         owners = self._owners[chosen]
         is_first = (np.diff(chosen, prepend=-2) > 1) | (np.diff(owners, prepend=-1) > 0)
         is_last = np.append(is_first[1:], True)[: len(chosen)]
@@ -123,7 +123,10 @@ class Coverage:
         return parts, owners
 
     def offers(self, is_cut: bool, passes: int, ledger: Ledger) -> Iterator[tuple[int, Records]]:
-        """By round, what comes on offer in so many passes. The ledger gets what the first lacks."""
+        """Yield, by round, what comes on offer in so many passes.
+
+        The ledger gets what the first lacks.
+        """
         documents, most = self._documents, self.most
         can_cut = (documents["has_mask"] == 0) & ~self._is_recoded & is_cut
         uneven = np.flatnonzero(self._counts < most[self._owners])

@@ -18,7 +18,7 @@ from tokassets.sources.lists import NamedFile
 def leaves_of(
     mixture: Mixture, surveys: Iterable[Mapping[str, set[str]]], files: Mapping[str, NamedFile]
 ) -> tuple[list[Leaf], list[str]]:
-    """In the order of the declared buckets and then by name; and warnings."""
+    """Return the leaves, in the order of the declared buckets and then by name; and warnings."""
     labels: dict[str, set[str]] = defaultdict(set)
     for name, own in (item for found in surveys for item in found.items()):
         labels[name] |= own
@@ -43,7 +43,7 @@ def leaves_of(
 
 
 def _plain(label: str) -> tuple[str | float, ...]:
-    """The same for labels that spell one number or truth in different ways."""
+    """Return a key that is the same for labels that spell one number or truth in different ways."""
     words = (p.lower() if p.lower() in (*TRUTHS, "null") else p for p in label.split("/"))
     return tuple(word if (number := number_of(word)) is None else number for word in words)
 
@@ -51,7 +51,7 @@ def _plain(label: str) -> tuple[str | float, ...]:
 def _weights_by_label(
     bucket: str, given: Mapping[str, Decimal], labels: list[str]
 ) -> tuple[dict[str, Fraction], list[str]]:
-    """And the keys, with a weight, that no label has."""
+    """Return each label's weight, and the keys with a weight that no label has."""
     counts = Counter(map(_plain, given))
     spellings = {_plain(key): key for key in given if counts[_plain(key)] == 1}
     keys = {label: label if label in given else spellings.get(_plain(label)) for label in labels}

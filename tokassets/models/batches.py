@@ -15,7 +15,7 @@ from tokassets.reading.stream import IGNORED_LABEL
 
 
 def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Rows of `open_dataset` or of an export as tensors: `input_ids`, `position_ids`, `labels`.
+    """Make tensors of rows of `open_dataset` or an export: `input_ids`, `position_ids`, `labels`.
 
     Positions restart at each document of a block. Padding, on the right, is one more document,
     and untrained. Pairs give all their chosen sides and then all their rejected ones.
@@ -44,7 +44,7 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _side(row: Mapping[str, Any], side: str) -> dict[str, Any]:
-    """One side of a pair in any layout, with its prompt."""
+    """Return one side of a pair in any layout, with its prompt."""
     if f"{side}_labels" in row:
         return {"input_ids": row[f"{side}_input_ids"], "labels": row[f"{side}_labels"]}
     if f"{side}_ids" not in row:
@@ -57,7 +57,8 @@ def _side(row: Mapping[str, Any], side: str) -> dict[str, Any]:
 
 
 def trainer_data(dataset: Dataset) -> dict[str, Any]:
-    """`train_dataset`, `eval_dataset` and `callbacks` for TRL's SFTTrainer or a plain Trainer.
+    """Return `train_dataset`, `eval_dataset` and `callbacks` for TRL's SFTTrainer or a plain
+    Trainer.
 
     Each epoch is packed anew, on any number of processes and after a resume. `eval_dataset` has
     the validation splits of the same build.
@@ -74,12 +75,14 @@ def trainer_data(dataset: Dataset) -> dict[str, Any]:
 
 
 def evaluation_sets(splits: Mapping[str, Any]) -> Any:
-    """For these, Trainer reports `eval_NAME_loss`; for `validation` alone, `eval_loss`."""
+    """Return the sets for which Trainer reports `eval_NAME_loss`; for `validation` alone,
+    `eval_loss`.
+    """
     return splits["validation"] if [*splits] == ["validation"] else dict(splits) or None
 
 
 def _view(dataset: Dataset) -> Any:
-    """A `datasets.Dataset`, as TRL demands, that holds only row numbers.
+    """Return a `datasets.Dataset`, as TRL demands, that holds only row numbers.
 
     Their column is called `input_ids` so that Trainer does not remove it as unused.
     """
@@ -98,5 +101,8 @@ class _RowReader:
         return {name: [row[name].tolist() for row in rows] for name in (rows[0] if rows else ())}
 
     def __deepcopy__(self, memo: Any) -> Self:
-        """`datasets` copies its transform at every step, and a copy would stay in its epoch."""
+        """Return itself.
+
+        `datasets` copies a transform at every step, and a copy would stay in its epoch.
+        """
         return self

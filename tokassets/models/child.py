@@ -52,12 +52,15 @@ def advance(amount: int, total: int, unit: WorkUnit) -> None:
 
 
 def rank_and_count() -> tuple[int, int]:
-    """In a child, which of how many it is."""
+    """Return which child this process is, and how many there are."""
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1) -> R:
-    """The first process's result of a picklable task. Any process's TokassetsError is raised."""
+    """Run a picklable task in children, and return the first one's result.
+
+    Raise any TokassetsError.
+    """
     require_extra("models", what)
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile("ab", prefix="tokassets-"))
@@ -87,7 +90,7 @@ def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1)
 
 
 def _follow(log: IO[bytes], calls: list[Future[R]], what: str, say: Say) -> str:
-    """Pass on news and progress until all end or one fails. Returns the last other output."""
+    """Pass on news and progress until all end or one fails. Return the last other output."""
     tail: deque[str] = deque(maxlen=80)
     bar, rest, has_ended = None, b"", False
     while not has_ended:
@@ -108,7 +111,10 @@ def _follow(log: IO[bytes], calls: list[Future[R]], what: str, say: Say) -> str:
 
 
 def _serve_rendezvous() -> int:
-    """torch's own server listens on every interface, but it reuses one that is on its port."""
+    """Start the store at which the children meet, and return its port.
+
+    torch's own server listens on every interface, but it reuses one that is on its port.
+    """
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     listener = socket.create_server((_LOOPBACK, 0))
@@ -119,7 +125,7 @@ def _serve_rendezvous() -> int:
 
 
 def _run(task: bytes, rank: int, count: int, port: int | None) -> Any:
-    """In a child: the task, in the environment that torchrun would give it."""
+    """Run the task in a child, in the environment that torchrun would give it."""
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     modes = [name for name in os.environ if name.startswith(_LAUNCHER_MODES)]
     for name in (*place, *modes):  # the build may run under a launcher

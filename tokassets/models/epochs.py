@@ -7,7 +7,10 @@ from transformers import TrainerCallback
 
 
 class EpochSetter(TrainerCallback):  # type: ignore[misc]
-    """With several processes, Trainer never calls a data set's `set_epoch` itself."""
+    """A callback that sets the data set's epoch.
+
+    With several processes, Trainer never calls a data set's `set_epoch` itself.
+    """
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self._set_epoch = set_epoch

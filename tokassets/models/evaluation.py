@@ -85,7 +85,7 @@ def _cell(figures: Figures, name: str) -> str:
 
 
 def plot(table: dict[str, Figures]) -> bytes:
-    """A PNG with a panel for each figure that compares across tokenizers."""
+    """Return a PNG with a panel for each figure that compares across tokenizers."""
     from matplotlib.figure import Figure
 
     names = [name for name in _PLOTTED if name in next(iter(table.values()))]
@@ -216,7 +216,7 @@ def _parse(content: bytes) -> Scores:
 def _score_shards(
     store: Store, name: str, model: Path, max_length: int, shards: list[tuple[str, Items]]
 ) -> None:
-    """In a child: score this process's share of the shards, and keep each as it is done."""
+    """Score this child's share of the shards, and keep each as it is done."""
     from tokassets.models.scorer import Scorer, device_of
 
     rank, processes = rank_and_count()
@@ -280,7 +280,9 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
             raise SettingError(f"{problem}; mend the name, or remove it", "fields", unknown[0])
 
     def _split(self, setting: str) -> tuple[MixtureStage, str] | None:
-        """The mixture and the split that a setting names, if it is not a file or a source."""
+        """Return the mixture and the split that a setting names, if it is not a file or a
+        source.
+        """
         given = getattr(self.settings, setting) or ""
         name, _, split = given.partition("/")
         mixture = self.project.entries(MixtureStage).get(name)
@@ -339,7 +341,7 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         return draft, make
 
     def _corpus(self, context: Context, name: str) -> tuple[Corpus, list[Piece]]:
-        """A source of the recipe as it was pinned, or else a file as it is now."""
+        """Return a source of the recipe as it was pinned, or else a file as it is now."""
         if stage := self.project.entries(SourceStage).get(name):
             pinned = context.manifest(stage).details
             return stage.corpus(pinned.origin), pinned.pieces_of("whole")

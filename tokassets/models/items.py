@@ -23,7 +23,7 @@ class Question:
 
 @dataclass(frozen=True)
 class QuestionScore:
-    """For each choice, its negative log-likelihood and its length."""
+    """The negative log-likelihood and the length of each choice of one question."""
 
     answer: int
     nats: list[float]
@@ -53,7 +53,7 @@ class Items:
         return sum(len(text.encode()) for text in (*asked, *self.texts))
 
     def shard(self, place: int, count: int) -> "Items":
-        """One of `count` consecutive parts."""
+        """Return one of `count` consecutive parts."""
 
         def part(length: int) -> slice:
             return slice(length * place // count, length * (place + 1) // count)
@@ -80,7 +80,7 @@ def merge(shards: list[Scores]) -> Scores:
 
 
 def summarize(scores: Scores) -> Figures:
-    """A standard error is None where there is only one item."""
+    """Return the figures of some scores. A standard error is None where there is only one item."""
     return (_accuracies(scores.questions) if scores.questions else {}) | (
         _likelihoods(scores.texts) if scores.texts else {}
     )
@@ -123,7 +123,7 @@ def _stderr(sample: list[float]) -> float | None:
 
 
 def items_identity(corpus: Corpus, pieces: Sequence[Piece]) -> str:
-    """Covers all that decides what is read from them."""
+    """Return a hash of all that decides what is read from the pieces."""
     return digest(corpus.reading(), corrected_identities(corpus, pieces))
 
 
@@ -143,7 +143,7 @@ def read_texts(corpus: Corpus, pieces: Sequence[Piece]) -> list[str]:
 
 
 def split_texts(stream: Stream) -> list[str]:
-    """The documents of a mixture's split, decoded without their markers."""
+    """Return the documents of a mixture's split, decoded without their markers."""
     if stream.table.framing.has_pairs:
         raise DataError(f"The split {stream.split!r} has preference pairs. Score one of text.")
     texts = [text for text in _decoded(stream) if text]

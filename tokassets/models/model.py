@@ -49,7 +49,9 @@ _READ = {".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken
 
 @contextmanager
 def workspace(store: Store) -> Iterator[Path]:
-    """An empty local folder; in a local store if possible, from where files are only renamed."""
+    """Yield an empty local folder; in a local store if possible, from where files are only
+    renamed.
+    """
     if store.is_local:
         with scratch_folder(store) as folder:
             path = Path(store.location(folder))
@@ -61,7 +63,9 @@ def workspace(store: Store) -> Iterator[Path]:
 
 
 def fetch(store: Store, folder: str, work: Path) -> Path:
-    """An object's files, checked: where they are in a local store, else copied into `work`."""
+    """Return an object's files, checked: where they are in a local store, else copied into
+    `work`.
+    """
     local = Path(store.location(folder)) if store.is_local else work / folder
     for name, record in manifests.Manifest.load(store, folder).files.items():
         try:
@@ -100,12 +104,12 @@ def sole_use(store: Store, folder: str) -> Iterator[None]:
 
 
 def folder_of(fingerprint: str) -> str:
-    """Where the unfinished work on an object is kept."""
+    """Return where the unfinished work on an object is kept."""
     return f"checkpoints/{fingerprint}"
 
 
 def whole_steps(store: Store, folder: str) -> set[int]:
-    """The steps whose checkpoints were published."""
+    """Return the steps whose checkpoints were published."""
     return _steps(store, folder, _MARKER)
 
 
@@ -116,7 +120,10 @@ def _steps(store: Store, folder: str, file: str = "") -> set[int]:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """`local` is where Trainer writes: `folder` itself in a local store, else a copy of it."""
+    """The checkpoints of one training.
+
+    `local` is where Trainer writes: `folder` itself in a local store, else a copy of it.
+    """
 
     store: Store
     folder: str
@@ -137,7 +144,10 @@ class Checkpoints:
                 self.store.remove_folder(f"{self.folder}/checkpoint-{other}")
 
     def restore(self) -> Path | None:
-        """The latest whole checkpoint as a local folder. Later, half-written ones are deleted."""
+        """Return the latest whole checkpoint as a local folder.
+
+        Later, half-written ones are deleted.
+        """
         for step in sorted(_steps(self.store, self.folder), reverse=True):
             name = f"checkpoint-{step}"
             folder = f"{self.folder}/{name}"
@@ -164,7 +174,7 @@ class ModelOrigin(manifests.Record):
 
 
 class ModelReport(manifests.Record):
-    """Its other fields are whatever loading, remapping or training reported."""
+    """What is known of a model, with whatever loading, remapping or training reported."""
 
     loss: list[tuple[int, float | None]] | None = None  # by step; JSON has no NaN
     validation_loss: list[tuple[int, float | None]] | None = None
@@ -210,7 +220,10 @@ class Pinned:
 
 
 def pin_model(path: str, revision: str, recipe_folder: Path, memory: Store | None) -> Pinned:
-    """`memory` remembers hashes, so that unchanged weights are not read again."""
+    """Identify a model's files.
+
+    `memory` remembers hashes, so that unchanged weights are not read again.
+    """
     location = locate(path, recipe_folder)
     if "://" in location or Path(location).is_file():
         raise RecipeError(
@@ -256,7 +269,7 @@ def train_model(
     data: TrainingData,
     damaged: Collection[str],
 ) -> ModelManifest:
-    """Likewise, starting from the last checkpoint of an earlier attempt."""
+    """Train a model, starting from the last checkpoint of an earlier attempt."""
     folder = folder_of(manifest.fingerprint)
     with sole_use(store, folder), workspace(store) as work:
         built = ModelManifest.find(store, manifest.folder)  # by a build that this one waited for
@@ -290,7 +303,7 @@ def _publish(
 
 
 def _call(function: str, *arguments: Any) -> Details:
-    """In the child, the only place where the function's module, and so torch, is imported."""
+    """Call a function in the child. Only there is its module, and so torch, imported."""
     return dict(resolve_name(f"tokassets.models.{function}")(*arguments))
 
 
@@ -302,7 +315,7 @@ class ModelStage(ChildStage[ModelManifest]):
 
     @cached_property
     def _from(self) -> dict[str, AnyStage]:
-        """Its inputs by their parts in it, which are also their names in its manifest."""
+        """The model's inputs, by their parts in it, which are also their names in its manifest."""
         model, remap, train = self.settings, self.settings.remap, self.settings.train
         parts: dict[str, AnyStage] = {}
         if model.parent:
@@ -366,7 +379,9 @@ class ModelStage(ChildStage[ModelManifest]):
         return ModelManifest(fingerprint=name, settings=ModelOrigin(**decides | said))
 
     def _stop_tokens(self, context: Context) -> list[str]:
-        """The text of those that it, or a model that it comes from, was trained to end with."""
+        """Return the text of the tokens that this model, or an ancestor, was trained to end
+        with.
+        """
         models, model = self.project.entries(ModelStage), self.settings
         inherited = models[model.parent]._stop_tokens(context) if model.parent else []
         if model.train is None:

@@ -21,13 +21,16 @@ def load_tokenizer(folder: Path | str) -> Any:
 
 
 def context_length(model: Any) -> int | None:
-    """The most positions that the model reads, if it has such a limit."""
+    """Return the most positions that the model reads, if it has such a limit."""
     length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return length
 
 
 def require_row(model: Any, tokenizer: Any, id_: int) -> None:
-    """Some published tokenizers have ids beyond the embeddings, which is harmless until used."""
+    """Refuse an id that has no embedding.
+
+    Some published tokenizers have ids beyond the embeddings, which is harmless until used.
+    """
     if id_ >= (rows := len(model.get_input_embeddings().weight)):
         raise DataError(
             f"The data has {tokenizer.convert_ids_to_tokens(id_)!r}, which is id {id_:,}, and the "
@@ -37,7 +40,7 @@ def require_row(model: Any, tokenizer: Any, id_: int) -> None:
 
 
 def cuts_alike(first: Any, second: Any) -> bool:
-    """Whether two tokenizers give the same ids for a text that often tells them apart."""
+    """Say whether two tokenizers give the same ids for a text that often tells them apart."""
     ids = [tokenizer.encode(_PROBE, add_special_tokens=False) for tokenizer in (first, second)]
     return bool(ids[0] == ids[1])
 

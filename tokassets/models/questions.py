@@ -43,7 +43,7 @@ class QuestionReader:
         return _required(found, f"{corpus.name!r}", "its path and its filters")
 
     def of_split(self, stream: Stream, sources: PinnedSources) -> list[Question]:
-        """In the split's order. Each piece is read once."""
+        """Return a split's questions, in its order. Each piece is read once."""
         documents = stream.rows(0, len(stream)).spans
         require_whole(stream.table, documents)
         originals, piece_of = originals_of(stream.table, sources)
@@ -73,7 +73,7 @@ def _required(found: list[Question | None], where: str, check: str) -> list[Ques
 
 
 def question_of(record: Any, fields: QuestionFields) -> Question:
-    """Raises ValueError, with what is wrong."""
+    """Return a row's question. Raise ValueError, with what is wrong, if it has none."""
 
     def value_of(name: str) -> Any:
         if (value := look_up(record, name)) is MISSING:
@@ -111,7 +111,10 @@ def question_of(record: Any, fields: QuestionFields) -> Question:
 
 
 def _labelled(answer: Any, labels: Any, choices: list[str]) -> int | None:
-    """Nothing else is tried: ARC's key "2" is its second choice, even if another choice reads 2."""
+    """Return the choice whose label is the answer.
+
+    Nothing else is tried: ARC's key "2" is its second choice, even if another choice reads 2.
+    """
     fits = isinstance(labels, list) and len(labels) == len(choices) and labels.count(answer) == 1
     return labels.index(answer) if fits else None
 

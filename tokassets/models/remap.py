@@ -70,25 +70,25 @@ class Vocabulary:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Vocabulary":
-        """The vocabulary of a transformers tokenizer."""
+        """Return the vocabulary of a transformers tokenizer."""
         roles = {role: getattr(tokenizer, f"{role}_token_id") for role in ROLES}
         known = {role: id_ for role, id_ in roles.items() if id_ is not None}
         return cls(tokenizer.backend_tokenizer.to_str(), known)
 
     def find(self, spelling: str, content: bytes) -> int | None:
-        """The token with these bytes; of several, the one spelled alike."""
+        """Return the token with these bytes; of several, the one spelled alike."""
         alike = self.ids.get(spelling)
         if alike is not None and self.bytes[alike] == content:
             return alike
         return self._by_bytes.get(content)
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of `text` with no space put before it; none if a part is unknown."""
+        """Return the tokens of `text` with no space put before it; none if a part is unknown."""
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [] if self._unknown in ids else ids
 
     def split(self, content: bytes) -> list[int]:
-        """The known pieces of bytes that need not be text, such as half a character."""
+        """Return the known pieces of bytes that need not be text, such as half a character."""
         if self._byte_level:
             letters = "".join(_LETTER_OF_BYTE[byte] for byte in content)
             ids = [token.id for token in self._tokenizer.model.tokenize(letters)]
@@ -103,11 +103,11 @@ class Vocabulary:
         return [id_ for id_ in ids if id_ != self._unknown]
 
     def missing_bytes(self) -> list[int]:
-        """The bytes of UTF-8 that have no token: text with one may be dropped or unknown."""
+        """Return the bytes of UTF-8 that have no token: text with one may be dropped or unknown."""
         return [byte for byte in _UTF8_BYTES if bytes([byte]) not in self._by_bytes]
 
     def digit_groups(self, number: str) -> list[str]:
-        """How the tokenizer cuts a number."""
+        """Return how the tokenizer cuts a number."""
         groups = (self.bytes[id_].decode(errors="replace").strip() for id_ in self.encode(number))
         return [group for group in groups if group]
 
@@ -127,7 +127,10 @@ class Vocabulary:
 
 
 def _add_no_space(step: dict[str, Any]) -> None:
-    """Otherwise the ending `ing` would be read as the word `▁ing`."""
+    """Keep a step from adding a space.
+
+    Otherwise the ending `ing` would be read as the word `▁ing`.
+    """
     if step["type"] == "Prepend":
         step["prepend"] = ""
     elif step["type"] == "Metaspace":
@@ -145,7 +148,7 @@ class RowOrigin:
 
 
 def find_origins(old: Vocabulary, new: Vocabulary, mapping: dict[str, str]) -> list[RowOrigin]:
-    """The origin of every row of `new`, by the first rule that applies."""
+    """Return the origin of every row of `new`, by the first rule that applies."""
     special = {
         new.roles[role]: old.roles[role]
         for role in reversed(ROLES)
@@ -200,7 +203,7 @@ def rebuild(
     shrink: float = 1.0,
     donor: Matrix | None = None,
 ) -> tuple[Matrix, RidgeFit | None]:
-    """The matrix for the new vocabulary. Copied rows stay exact.
+    """Return the matrix for the new vocabulary. Copied rows stay exact.
 
     `tokens` are the old ids that stand for a token; the padding beyond them was never trained, and
     stays out of the mean. `donor` has a row for each new id, and predicts the rows not copied.
@@ -218,7 +221,10 @@ def rebuild(
 
 
 def _predict(inputs: Matrix, targets: Matrix, wanted: Matrix) -> tuple[Matrix, RidgeFit]:
-    """Ridge regression on centred rows; generalised cross-validation picks the penalty."""
+    """Predict by ridge regression on centred rows.
+
+    Generalised cross-validation picks the penalty.
+    """
     count = len(inputs)
     if count < 3:
         raise RecipeError(
@@ -299,7 +305,7 @@ def remap(
 
 
 def _parameters(model: Any) -> dict[str, torch.Tensor]:
-    """The distinct parameters that have a row for each token."""
+    """Return the distinct parameters that have a row for each token."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     found = {"embeddings": embeddings.weight}
     if head.weight.data_ptr() != embeddings.weight.data_ptr():
@@ -326,7 +332,10 @@ def _donor_matrices(donor: Path, new: Vocabulary, settings: Remap) -> dict[str, 
 
 
 def _set_special_ids(model: Any, new: Vocabulary, origins: list[RowOrigin]) -> None:
-    """Both configurations would otherwise keep ids of the old vocabulary."""
+    """Give the model the new special ids.
+
+    Both configurations would otherwise keep ids of the old vocabulary.
+    """
     config, generation = model.config.get_text_config(), model.generation_config
     bos, eos, pad = (new.roles.get(role) for role in ("bos", "eos", "pad"))
     moved = {o.ids[0]: id_ for id_, o in enumerate(origins) if o.rule == "same_token"}

@@ -39,7 +39,10 @@ class Scorer:
         self._opening: list[int] = framed["input_ids"][: len([*added])]
 
     def question(self, question: Question) -> QuestionScore:
-        """The prompt is opened as the tokenizer opens any, and the choices share one context."""
+        """Score a question.
+
+        The prompt is opened as the tokenizer opens any, and the choices share one context.
+        """
         wholes = [self._encode(f"{question.prompt} {c}", self._opening) for c in question.choices]
         # A token that joins the prompt's end to a choice belongs to the choice.
         prompt = self._encode(question.prompt.rstrip(), self._opening)
@@ -59,7 +62,9 @@ class Scorer:
         )
 
     def text(self, text: str) -> TextScore:
-        """Its own tokens after one first token, whatever the tokenizer would put around them."""
+        """Score a text's tokens after one first token, whatever the tokenizer would put around
+        them.
+        """
         ids = self._encode(text, [self._first])
         plain = self._tokenizer.encode(text, add_special_tokens=False)
         return TextScore(
@@ -70,14 +75,14 @@ class Scorer:
         )
 
     def _encode(self, text: str, opening: list[int]) -> list[int]:
-        """`opening` comes first, and once: a rendered chat may spell it already."""
+        """Encode a text. `opening` comes first, and once: a rendered chat may spell it already."""
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
         require_row(self._model, self._tokenizer, max([*opening, *ids], default=0))
         return ids if ids[: len(opening)] == opening else opening + ids
 
     @torch.inference_mode()
     def _nats(self, sequences: list[tuple[list[int], int]]) -> list[float]:
-        """The negative log-likelihood of the last `count` ids of each sequence."""
+        """Return the negative log-likelihood of the last `count` ids of each sequence."""
         device = self._model.device
         width = max(len(ids) for ids, _ in sequences) - 1
         # A causal model never looks at padding on the right.
@@ -96,13 +101,13 @@ class Scorer:
 
 
 def device_of(rank: int) -> str:
-    """The GPUs in turn, if there are any."""
+    """Return the GPUs in turn, if there are any."""
     gpus = torch.cuda.device_count()
     return f"cuda:{rank % gpus}" if gpus else "cpu"
 
 
 def rolling_windows(ids: list[int], window: int) -> Iterator[tuple[list[int], int]]:
-    """Sequences, each with how many of its last ids to score: every id but the first, once.
+    """Yield sequences, each with how many of its last ids to score: every id but the first, once.
 
     The last is filled up with context, so the model always reads `window` ids where it can.
     """

@@ -13,7 +13,7 @@ _CONFIG = "generation_config.json"
 
 
 def stop_tokens(frozen: Frozen, has_chats: bool) -> list[str]:
-    """The text of the tokenizer's EOS and, for chats, of each token that ends a reply."""
+    """Return the text of the tokenizer's EOS and, for chats, of each token that ends a reply."""
     eos = frozen.specials.get("eos")
     tokens = [] if eos is None else [vocabulary(frozen).id_to_token(eos)]
     if has_chats and frozen.has_chat_template:
@@ -24,7 +24,7 @@ def stop_tokens(frozen: Frozen, has_chats: bool) -> list[str]:
 
 
 def ids_in(store: Store, tokenizer: str | None, tokens: list[str]) -> list[int]:
-    """The ids of those of `tokens` that the tokenizer in that folder has."""
+    """Return the ids of those of `tokens` that the tokenizer in that folder has."""
     if not (tokenizer and tokens):
         return []
     known = vocabulary(Frozen.of(store, TokenizerManifest.load(store, tokenizer)))

@@ -38,7 +38,7 @@ _DEFAULTS = {
 
 @torch.no_grad()
 def isolates_documents(model: Any) -> bool:
-    """Whether the model honours restarted positions. Recurrent and some older models do not."""
+    """Say whether the model honours restarted positions. Recurrent and some older models do not."""
     rows = np.array([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]])
     batch = collate([{"input_ids": ids, "seq_lengths": np.array([3, 3])} for ids in rows])
     del batch["labels"]

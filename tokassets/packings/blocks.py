@@ -20,7 +20,7 @@ Kept = TypeVar("Kept", bound=DiskArray, covariant=True)
 
 @dataclass(frozen=True)
 class DiskBlocks(Generic[Kept]):
-    """Like `Rows`."""
+    """Rows of spans, as in `Rows`, that stay on disk."""
 
     spans: Kept
     bounds: Kept
@@ -42,7 +42,7 @@ class DiskBlocks(Generic[Kept]):
         return Rows(self.spans.runs(starts, counts), starts_of(counts))
 
     def taken(self, places: Iterable[Integers]) -> Iterator[Rows]:
-        """Likewise, a chunk of spans at a time."""
+        """Yield the rows at those indexes, a chunk of spans at a time."""
         for chunk in places:
             for own in _by_spans(starts_of(self._extents(chunk)[1])):
                 yield self.take(chunk[own])
@@ -53,7 +53,7 @@ class DiskBlocks(Generic[Kept]):
 
 
 def _by_spans(bounds: Integers) -> Iterator[slice]:
-    """Runs of these rows that have about a chunk of spans each."""
+    """Yield runs of these rows that have about a chunk of spans each."""
     firsts = np.flatnonzero(np.diff(bounds[:-1] // disk_arrays.CHUNK, prepend=-1)).tolist()
     return (slice(*edges) for edges in pairwise([*firsts, len(bounds) - 1]))
 
@@ -72,7 +72,10 @@ def spilled(parts: Iterable[Rows]) -> DiskBlocks[Spill]:
 def filled(
     spans: DiskArray, bin_of: DiskArray, pad_multiple: int, pad_id: int
 ) -> DiskBlocks[Spill]:
-    """A block for each bin, in the order of their numbers. Each span is followed by its padding."""
+    """Return a block for each bin, in the order of their numbers.
+
+    Each span is followed by its padding.
+    """
     bins, by_bin = sorted_by(zip(bin_of, spans, strict=True), SPAN)
     blocks = DiskBlocks(by_bin, Spill(np.int64, chain(_firsts(bins), [np.array([len(bins)])])))
     if pad_multiple == 1:
@@ -81,7 +84,7 @@ def filled(
 
 
 def _firsts(ascending: DiskArray) -> Iterator[Integers]:
-    """In chunks, the places of the values that differ from the one before."""
+    """Yield, in chunks, the indexes of the values that differ from the one before."""
     for chunk in chunks(len(ascending)):
         before = ascending.at(chunk.start - 1) if chunk.start else -1
         steps = np.diff(ascending.read(chunk).astype(np.int64), prepend=before)
@@ -89,7 +92,7 @@ def _firsts(ascending: DiskArray) -> Iterator[Integers]:
 
 
 def in_order_of_appearance(bin_of: DiskArray) -> Spill:
-    """The same bins, each numbered as its first sample is."""
+    """Return the same bins, each numbered as its first sample is."""
     bins, samples = sorted_by(_numbered(bin_of))
     firsts = Spill(np.int64, map(samples.take, _firsts(bins)))
     return Spill(np.int64, map(firsts.take, bin_of))
@@ -100,7 +103,7 @@ def _numbered(keys: DiskArray) -> Iterator[tuple[NDArray[Any], Integers]]:
 
 
 def unpacked(blocks: DiskBlocks[DiskArray], pad_multiple: int) -> tuple[Spill, Spill, Spill]:
-    """The spans that are no padding, the seats that each takes, and its block."""
+    """Return the spans that are no padding, the seats that each takes, and its block."""
     spans, seats, bin_of, first = Spill(SPAN), Spill(np.int64), Spill(np.int64), 0
     for rows in blocks:
         is_document = rows.spans["shard"] != PADDING
@@ -112,7 +115,7 @@ def unpacked(blocks: DiskBlocks[DiskArray], pad_multiple: int) -> tuple[Spill, S
 
 
 def shuffled_within_buckets(blocks: DiskBlocks[DiskArray], seed: int) -> Spill:
-    """An order in which every place keeps its bucket, and so every prefix its ratios."""
+    """Return an order in which every place keeps its bucket, and so every prefix its ratios."""
     buckets = Spill(np.int64, (rows.spans["bucket"][rows.bounds[:-1]] for rows in blocks))
     shuffled = sorted_by((random_keys(seed, n), own) for own, n in _numbered(buckets))[1]
     order = disk_arrays.permutation_on_disk(seed, len(blocks))

@@ -36,7 +36,10 @@ class Markers:
 def concatenate(
     chunks: Iterable[Records], seq_len: int, markers: Markers, ledger: Ledger
 ) -> Iterator[Rows]:
-    """Every token is in a block, but for one tail that is shorter than a block."""
+    """Join documents into blocks.
+
+    Every token is in a block, but for one tail that is shorter than a block.
+    """
     # The unfinished block, and which of its spans begin a document.
     spans, is_first = np.empty(0, row_spans.SPAN), np.empty(0, np.bool_)
     for documents in _lighter(chunks, seq_len):
@@ -59,14 +62,14 @@ def concatenate(
 
 
 def _lighter(chunks: Iterable[Records], seq_len: int) -> Iterator[Records]:
-    """Parted where long documents would give many more spans than a chunk has records."""
+    """Yield the chunks, parted where long documents would give many more spans than records."""
     for documents in chunks:
         heavy = np.cumsum(documents["length"], dtype=np.int64) // (seq_len * disk_arrays.CHUNK)
         yield from np.split(documents, np.flatnonzero(np.diff(heavy)) + 1)
 
 
 def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: Ledger) -> Rows:
-    """The start of each document that fills a block."""
+    """Return the start of each document that fills a block."""
     is_marked = np.zeros(len(documents), dtype=np.bool_)
     if begin is not None:
         is_marked = documents["first"] != begin
@@ -85,7 +88,10 @@ def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: L
 
 
 def _spans(documents: Records, owners: Integers, starts: Integers, lengths: Integers) -> Records:
-    """A start below 0 stands for the marker whose id is its complement."""
+    """Return spans of some documents.
+
+    A start below 0 stands for the marker whose id is its complement.
+    """
     spans = row_spans.as_spans(documents).take(owners)
     is_marker = starts < 0
     marks = np.zeros(int(is_marker.sum()), dtype=row_spans.SPAN)
@@ -98,7 +104,7 @@ def _spans(documents: Records, owners: Integers, starts: Integers, lengths: Inte
 
 
 def _cut(lengths: NDArray[Any], seq_len: int, used: int) -> _Cuts:
-    """`used` tokens are in the first block already."""
+    """Cut documents at the ends of blocks. `used` tokens are in the first block already."""
     firsts = starts_of(lengths)
     ends = np.arange(seq_len - used, firsts[-1], seq_len)
     edges = np.sort(np.concatenate([firsts, ends]), kind="stable")
@@ -108,7 +114,9 @@ def _cut(lengths: NDArray[Any], seq_len: int, used: int) -> _Cuts:
 
 
 def _cut_with_markers(documents: Records, seq_len: int, markers: Markers, used: int) -> _Cuts:
-    """Whether a marker is added depends on where the last block ended, so this goes in order."""
+    """Say whether a marker is added depends on where the last block ended, so this goes in
+    order.
+    """
     begin_block = markers.begin_block
     separator = markers.separator
     occurrences = markers.occurrences
@@ -143,7 +151,8 @@ def _cut_with_markers(documents: Records, seq_len: int, markers: Markers, used: 
 
 
 def interleave(counts: Sequence[int], shares: Sequence[Fraction]) -> tuple[Spill, float]:
-    """The bucket of each block, and the furthest that any prefix is from `shares`, in blocks.
+    """Return the bucket of each block, and the furthest that any prefix is from `shares`, in
+    blocks.
 
     Where the blocks at hand cannot follow `shares` to within one block, as when the unit is not
     tokens, the order follows their own proportions instead.
@@ -178,7 +187,7 @@ def deviation(order: Spill, shares: Sequence[Fraction]) -> float:
 def _earliest_deadline(
     counts: Sequence[int], shares: list[Fraction], margin: Fraction
 ) -> Iterator[int]:
-    """Tijdeman's rule, in integers: of the buckets that are `margin` behind, the most urgent."""
+    """Yield buckets by Tijdeman's rule, in integers: the most urgent of those `margin` behind."""
     live = [bucket for bucket, count in enumerate(counts) if count]
     periods = {bucket: 1 / shares[bucket] for bucket in live}
     scale = math.lcm(*(period.denominator for period in periods.values()), 1) * margin.denominator
@@ -205,7 +214,7 @@ def fit(
     has_trained: _SpanTest,
     ledger: Ledger,
 ) -> Iterator[Records]:
-    """Spans of at most `seq_len`. Unless told otherwise it splits, but never what has a mask."""
+    """Yield spans of at most `seq_len`. By default it splits a document, unless that has a mask."""
     for documents in _lighter(chunks, seq_len):
         yield _fitted(documents, seq_len, overlong, has_trained, ledger)
 
@@ -244,12 +253,12 @@ def _fitted(
 
 
 def seats(spans: Records, pad_multiple: int) -> Integers:
-    """The room that each span takes, in multiples."""
+    """Return the room that each span takes, in multiples."""
     return -(-spans["length"].astype(np.int64) // pad_multiple)
 
 
 def pad(blocks: Rows, pad_multiple: int, pad_id: int) -> Rows:
-    """Each span is followed by its padding."""
+    """Return the blocks with each span followed by its padding."""
     spans = blocks.spans
     padding = seats(spans, pad_multiple) * pad_multiple - spans["length"]
     is_padded = padding > 0

@@ -42,7 +42,10 @@ _Packed = tuple[blocks.DiskBlocks[Spill], dict[str, Any]]  # with facts for its 
 def packing_fingerprint(
     mixture: Manifest, settings: packings.ResolvedPacking, solver: str | None
 ) -> str:
-    """`solver` is the LP solver's version, for a plan that needed it."""
+    """Return a packing's fingerprint.
+
+    `solver` is the LP solver's version, for a plan that needed it.
+    """
     decides = {"mixture": mixture.fingerprint, "settings": settings.plain(), "solver": solver}
     return fingerprint("packing", **decides)
 
@@ -50,7 +53,10 @@ def packing_fingerprint(
 def build_packing(
     store: Store, pool: Pool, mixture: MixtureManifest, settings: packings.ResolvedPacking
 ) -> packings.PackingManifest:
-    """One task plans it, since a file of spans is written and hashed from its start to its end."""
+    """Build a packing.
+
+    One task plans it, since a file of spans is written and hashed from its start to its end.
+    """
     plan = partial(_plan, store, mixture, settings)
     if settings.begin_block is None or settings.method == "single":
         return pool.map(plan, [None])[0]
@@ -197,7 +203,10 @@ def _has_trained(bodies: Bodies, spans: Records) -> NDArray[np.bool_]:
 
 
 def _shares(mixture: MixtureManifest, stream: DocumentStream) -> dict[tuple[int, str], Fraction]:
-    """By the place and name of each bucket. A split that was not weighted has its own."""
+    """Return each bucket's share, by its index and name.
+
+    A split with no weights has its own shares.
+    """
     if mixture.is_weighted(stream.split):
         return {(n, b.name): Fraction(b.share) for n, b in enumerate(mixture.settings.buckets)}
     names, tokens = stream.table.bucket_names, Counter[int]()

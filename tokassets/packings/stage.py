@@ -139,7 +139,7 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
         self._resolved(frozen)
 
     def max_id(self, context: Context) -> int:
-        """No block has a larger one: the largest of its sources' shards and its markers."""
+        """Return a bound on the blocks' ids: the largest of its sources' shards and its markers."""
         mixture, packing = context.manifest(self.mixture).settings, context.manifest(self).settings
         markers = (mixture.begin, mixture.end, packing.begin_block, packing.separator, packing.pad)
         shards = (context.manifest(self.mixture.shards_of(s)) for s in self.mixture.sources)

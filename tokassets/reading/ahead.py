@@ -29,7 +29,9 @@ class _Gathered:
 
 
 class ReadAhead:
-    """While batches follow at a constant step, each gather takes twice as many as the last.
+    """A cache of rows that are gathered early.
+
+    While batches follow at a constant step, each gather takes twice as many as the last.
 
     That covers a plain loop, each worker of a DataLoader, and each rank of a sampler.
     """
@@ -70,7 +72,7 @@ def _row_of(columns: Columns, place: int) -> DatasetRow:
 
 
 def cached(store: Store) -> Store:
-    """The store, for one process to read shards from."""
+    """Return the store, for one process to read shards from."""
     if store.is_local:
         return store
     free = shutil.disk_usage(tempfile.gettempdir()).free

@@ -20,7 +20,8 @@ _NO_TEXT = dict.fromkeys(("character_start", "character_stop", "is_verbatim"))
 def character_edges(
     frozen: Frozen, ids: list[int], first: int, last: int
 ) -> tuple[str, dict[int, tuple[int, int]]]:
-    """The text of `ids`, and for each `n` from `first` to `last`, how much of it `ids[:n]` gives.
+    """Return the text of `ids`, and for each `n` from `first` to `last`, how much of it `ids[:n]`
+    gives.
 
     That is two counts: the characters that are complete, and those that are begun.
     """
@@ -51,7 +52,7 @@ def character_edges(
 def trace_row(
     table: ShardTable, spans: Records, positions: Sequence[int] | None
 ) -> list[dict[str, Any]]:
-    """Each span of a row, or the span at each of `positions`. A document is decoded once."""
+    """Return each span of a row, or the span at each of `positions`. A document is decoded once."""
     starts = starts_of(spans["length"]).tolist()
     ranges = [(place, starts[place], starts[place + 1]) for place in range(len(spans))]
     if positions is not None:
@@ -78,7 +79,7 @@ def trace_row(
 def _characters(
     table: ShardTable, span: Records, digest: str | None, ranges: list[tuple[int, int]]
 ) -> list[tuple[dict[str, Any], str | None]]:
-    """For ranges of a span's tokens, where their characters are, and those characters."""
+    """Return where the characters of some ranges of a span's tokens are, and those characters."""
     if span["shard"][0] >= PADDING:
         return [(_NO_TEXT, None)] * len(ranges)
     body = span.copy()

@@ -54,7 +54,7 @@ class Dataset:
         return self._stream().table.tokenizer
 
     def set_epoch(self, epoch: int) -> None:
-        """Epochs count from 0. The length stays the same."""
+        """Choose the epoch, counted from 0. The length stays the same."""
         if not 0 <= operator.index(epoch) < 2**63:
             raise ValueError(f"epoch is {epoch}; epochs count from 0")
         self._epoch.value = epoch
@@ -93,11 +93,11 @@ class Dataset:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[DatasetRow]:
-        """How a DataLoader asks for a batch."""
+        """Return a batch of rows. A DataLoader asks for them in this way."""
         return self._reader().batch([*map(self._place, indexes)], self._shards())
 
     def trace(self, row: ArrayLike, position: ArrayLike | None = None) -> list[dict[str, Any]]:
-        """The spans of a row in the present epoch, as `tokassets trace --json` gives them.
+        """Return the spans of a row in the present epoch, as `tokassets trace --json` gives them.
 
         With `position` there is one span for each position, in their order, with its `token` and
         `token_text`; `row` is then one row, or one for each. `character_start:character_stop` is
@@ -123,7 +123,7 @@ class Dataset:
         return [next(traced[index]) for index, _ in pairs]
 
     def with_split(self, split: str) -> "Dataset":
-        """Another of its `splits`, of the same build."""
+        """Return another of the `splits` of the same build."""
         return Dataset(self._index, split)
 
     def __getstate__(self) -> dict[str, Any]:

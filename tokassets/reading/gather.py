@@ -34,7 +34,7 @@ class Bodies(Protocol):
     read_cost: int  # of one more read, as bytes read
 
     def opened(self, shard: int, *, masks: bool) -> AbstractContextManager[Filler]:
-        """Places count from the start of the shard's ids, or of its masks."""
+        """Open a shard's ids, or its masks. Positions count from the start of those."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,9 @@ class CheckedBodies:
 
 
 def body_slices(spans: Records) -> tuple[Integers, Integers, Integers]:
-    """For each span: begin markers in it (0 or 1), where its body starts in the shard, how long."""
+    """Return each span's begin markers (0 or 1), where its body starts in the shard, and how
+    long.
+    """
     start = spans["start"].astype(np.int64) - spans["begins"]
     first = np.maximum(start, 0)
     count = np.minimum(start + spans["length"], spans["body"]) - first
@@ -90,7 +92,7 @@ def body_slices(spans: Records) -> tuple[Integers, Integers, Integers]:
 
 
 def gather_ids(spans: Records, framing: Framing, bodies: Bodies) -> NDArray[Any]:
-    """The spans' tokens, end to end."""
+    """Return the spans' tokens, end to end."""
     places = starts_of(spans["length"])
     ids = np.empty(places[-1], dtype=framing.dtype)
     leading, sources, counts = body_slices(spans)
@@ -107,7 +109,7 @@ def gather_ids(spans: Records, framing: Framing, bodies: Bodies) -> NDArray[Any]
 
 
 def gather_mask(spans: Records, bodies: Bodies) -> NDArray[np.uint8]:
-    """1 for each trained token: all text, a document's own mask, and no padding."""
+    """Return 1 for each trained token: all text, a document's own mask, and no padding."""
     places = starts_of(spans["length"])
     mask = np.repeat((spans["shard"] != PADDING).astype(np.uint8), spans["length"])
     leading, sources, counts = body_slices(spans)

@@ -18,11 +18,11 @@ class FromFiles:
 
     @property
     def pieces(self) -> dict[str, str]:
-        """By path, the identity of each piece that it was made from."""
+        """The identity of each piece that the shard was made from, by its path."""
         return self.files or {self.path: self.identity}
 
     def origin(self, row: int) -> tuple[str, int]:
-        """The file that a span's `row` is in, and its number there."""
+        """Return the file that a span's `row` is in, and its number there."""
         return (list(self.files)[row], 0) if self.files else (self.path, row)
 
 
@@ -36,7 +36,7 @@ class RowKeys:
         self._is_bundle = np.array([bool(shard.files) for _, shard in shards], dtype=np.bool_)
 
     def of(self, spans: Records, shards: NDArray[np.uint32] | int) -> NDArray[np.uint64]:
-        """`shards` has each span's place among those that were given."""
+        """Return each span's key. `shards` has its index among the shards that were given."""
         rows, firsts = spans["row"], self._firsts[shards]
         if not self._is_bundle.any():
             return random_keys(self._seeds[firsts], rows)

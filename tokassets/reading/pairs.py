@@ -36,7 +36,7 @@ def layout_of(names: Sequence[str]) -> str | None:
 
 
 def laid_out(layout: str, pairs: Lists, mask: NDArray[np.uint8], ignored: int) -> dict[str, Lists]:
-    """`ignored` is the label of a token that is not trained."""
+    """Return the columns of some pairs. `ignored` is the label of a token that is not trained."""
     ids, bounds = pairs
     starts, lengths = bounds[:-1], np.diff(bounds)
     chosen, rejected = (np.add.reduceat(mask == n, starts, dtype=int) for n in (CHOSEN, REJECTED))
@@ -58,7 +58,7 @@ def laid_out(layout: str, pairs: Lists, mask: NDArray[np.uint8], ignored: int) -
 
 
 def rejoined(layout: str, columns: dict[str, Lists]) -> Lists:
-    """The ids of the pairs that `laid_out` made these columns of."""
+    """Return the ids of the pairs that `laid_out` made these columns of."""
     parts = [columns[name] for name in _IDS[layout]]
     counts = np.stack([np.diff(bounds) for _, bounds in parts], axis=1)
     starts = starts_of(counts.reshape(-1))

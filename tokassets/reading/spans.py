@@ -45,14 +45,14 @@ WINDOW_ROWS = 1 << 15
 
 
 def ranges(starts: NDArray[Any], counts: NDArray[Any]) -> Integers:
-    """`range(start, start + count)` for each pair, end to end."""
+    """Return `range(start, start + count)` for each pair, end to end."""
     places = np.repeat(starts.astype(np.int64) - starts_of(counts)[:-1], counts)
     places += np.arange(len(places))
     return places
 
 
 def sums_before(groups: NDArray[Any], values: NDArray[Any], totals: Integers) -> Integers:
-    """For each value, its group's total and earlier values. Adds the values to `totals`."""
+    """Return, for each value, its group's total plus earlier values. Add the values to `totals`."""
     order = np.argsort(groups, kind="stable")
     starts = starts_of(values[order])
     at_edges = starts[starts_of(np.bincount(groups, minlength=len(totals)))]
@@ -63,7 +63,7 @@ def sums_before(groups: NDArray[Any], values: NDArray[Any], totals: Integers) ->
 
 
 def joined(parts: list[Records], dtype: np.dtype[np.void]) -> Records:
-    """Concatenates as bytes, which NumPy does many times faster than by field."""
+    """Concatenate as bytes, which NumPy does many times faster than by field."""
     raw = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
     return np.concatenate(raw or [np.empty(0, np.uint8)]).view(dtype)
 
@@ -79,7 +79,7 @@ def amount_of(documents: Records, field: str = "body") -> Amount:
 
 @dataclass(frozen=True)
 class Rows:
-    """Row `i` is `spans[bounds[i]:bounds[i + 1]]`."""
+    """Some rows, as their spans. Row `i` is `spans[bounds[i]:bounds[i + 1]]`."""
 
     spans: Records
     bounds: Integers
@@ -99,7 +99,7 @@ class Rows:
         return len(self.bounds) - 1
 
     def lengths(self) -> Integers:
-        """In tokens, of each row."""
+        """Return the length of each row, in tokens."""
         return np.diff(starts_of(self.spans["length"])[self.bounds])
 
     def take(self, places: NDArray[Any]) -> "Rows":
@@ -111,11 +111,11 @@ class Rows:
         return Rows(self.spans[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     def clipped(self, start: int, stop: int) -> Records:
-        """The spans of the tokens `start:stop` of all the rows end to end."""
+        """Return the spans of the tokens `start:stop` of all the rows end to end."""
         return self._within(starts_of(self.spans["length"]), start, stop)
 
     def cut(self, starts: Integers, stops: Integers) -> Records:
-        """The spans of the tokens `starts[i]:stops[i]` of each row `i`."""
+        """Return the spans of the tokens `starts[i]:stops[i]` of each row `i`."""
         places, counts = starts_of(self.spans["length"]), np.diff(self.bounds)
         before = places[self.bounds[:-1]]
         return self._within(places, *(np.repeat(before + at, counts) for at in (starts, stops)))
@@ -127,14 +127,14 @@ class Rows:
         return spans.compress(last > first)
 
     def sequence_lengths(self) -> tuple[Integers, Integers]:
-        """The length of each document with its padding, and the rows' bounds among them."""
+        """Return the length of each document with its padding, and the rows' bounds among them."""
         is_document = self.spans["shard"] != PADDING
         edges = starts_of(self.spans["length"])[np.append(is_document, True)]
         return np.diff(edges), starts_of(is_document)[self.bounds]
 
 
 def windows(parts: Iterable[Rows], tokens: int) -> Iterator[Rows]:
-    """The same rows in runs of about `tokens` tokens, which bound a writer's memory.
+    """Yield the same rows in runs of about `tokens` tokens, which bound a writer's memory.
 
     A format may write a batch for each, so their edges never depend on how the rows are parted.
     """

@@ -32,7 +32,7 @@ _PREVIEWS = {"version": "2"}  # raise it when they would be drawn otherwise
 class IndexStage(TokenizerUser[Index, Resolved]):
     @abstractmethod
     def charts(self, manifest: Index) -> dict[str, Chart]:
-        """By their names in the metadata."""
+        """Return the charts, by their names in the metadata."""
 
     def units(self, manifest: Index) -> Iterator[StoredUnit]:
         stream = manifest.stream(self.store)
@@ -45,7 +45,10 @@ class IndexStage(TokenizerUser[Index, Resolved]):
         return super().metadata(context, manifest) | self._previews(context, manifest)
 
     def _previews(self, context: Context, manifest: Index) -> Metadata:
-        """Made once and kept. A worker decodes, since no token passes through the driver."""
+        """Return the samples and plots, which are made once.
+
+        A worker decodes, and not the driver.
+        """
         name = f"previews/{manifest.fingerprint}.json"
         markdown = self.store.recall(name, dict[str, str]) or {}
         if not _PREVIEWS.items() <= markdown.items():
@@ -63,7 +66,9 @@ class IndexStage(TokenizerUser[Index, Resolved]):
 
 
 def _sample(index: IndexAddress) -> str:
-    """The start of the first row; and, of several buckets, the start of each one's first span."""
+    """Return the start of the first row; and, of several buckets, the start of each one's first
+    span.
+    """
     stream = index.stream()
     names = stream.table.bucket_names
     if len(names) == 1:

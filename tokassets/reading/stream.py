@@ -102,7 +102,7 @@ class ShardTable:
         return gather.CheckedBodies(self.store, lambda place: self.shards[place])
 
     def hashed(self, documents: Records) -> Records:
-        """Records of this mixture, each with the hash of its text."""
+        """Return records of this mixture, each with the hash of its text."""
         lacking = np.flatnonzero(lack_hashes(documents))
         lacking = lacking[documents["shard"][lacking].argsort()]
         places, firsts = np.unique(documents["shard"][lacking], return_index=True)
@@ -117,7 +117,7 @@ class ShardTable:
 
 @dataclass(frozen=True)
 class Column:
-    """Row `i` is `values[bounds[i]:bounds[i + 1]]`."""
+    """One column of some rows. Row `i` is `values[bounds[i]:bounds[i + 1]]`."""
 
     values: NDArray[Any]
     bounds: Integers
@@ -127,7 +127,7 @@ Columns = dict[str, Column]
 
 
 def ids_in(columns: Columns) -> Column:
-    """Each row's ids; a pair's are its two sides, each with the prompt."""
+    """Return each row's ids; a pair's are its two sides, each with the prompt."""
     if layout := pairs.layout_of([*columns]):
         return Column(
             *pairs.rejoined(layout, {n: (c.values, c.bounds) for n, c in columns.items()})
@@ -160,19 +160,21 @@ class Stream(ABC):
 
     @abstractmethod
     def take(self, rows: Integers) -> Rows:
-        """Any rows, in any order."""
+        """Return any rows, in any order."""
 
     @abstractmethod
     def boundary(self, token: int) -> tuple[int, int]:
-        """The first row that starts at or after the stream's `token`, and where it starts."""
+        """Return the first row that starts at or after the stream's `token`, and where it
+        starts.
+        """
 
     def in_chunks(self, start: int, stop: int) -> Iterator[Rows]:
-        """The rows `start:stop`, few enough at a time to hold."""
+        """Yield the rows `start:stop`, few enough at a time to hold."""
         step = min(WINDOW_ROWS, 1 + _CHUNK_TOKENS * len(self) // max(1, self.tokens))
         return (self.rows(row, min(row + step, stop)) for row in range(start, stop, step))
 
     def slices(self, count: int) -> list[tuple[int, int]]:
-        """The `count + 1` boundaries of slices of about equal tokens."""
+        """Return the `count + 1` boundaries of slices of about equal tokens."""
         return [self.boundary(self.tokens * place // count) for place in range(count + 1)]
 
     @property
@@ -188,14 +190,17 @@ class Stream(ABC):
         return [name for name, is_present in present.items() if is_present]
 
     def columns(self, rows: Rows, bodies: gather.Bodies, names: list[str]) -> Columns:
-        """What trainers read."""
+        """Return the columns that trainers read."""
         [(_, columns)] = self._gathered([rows], bodies, names)
         return columns
 
     def with_columns(
         self, windows: Iterable[Rows], bodies: gather.Bodies, names: list[str], threads: int = 1
     ) -> Iterator[tuple[Rows, Columns]]:
-        """Each window with its columns. Those of short documents are gathered several at once."""
+        """Yield each window with its columns.
+
+        Those of short documents are gathered several at once.
+        """
         gathered = partial(self._gathered, bodies=bodies, names=names)
         for _, columns in in_threads(gathered, _batches(windows), threads):
             yield from columns
@@ -203,7 +208,7 @@ class Stream(ABC):
     def _gathered(
         self, windows: list[Rows], bodies: gather.Bodies, names: list[str]
     ) -> Iterator[tuple[Rows, Columns]]:
-        """It reads at once, and lays each window out when that is asked for."""
+        """Read the windows at once, and lay each out when it is asked for."""
         spans = joined([window.spans for window in windows], SPAN)
         ids, mask = gather.gather_ids(spans, self.table.framing, bodies), np.empty(0, np.uint8)
         if "labels" in names or pairs.layout_of(names):
@@ -252,11 +257,11 @@ def _laid_out(rows: Rows, tokens: Column, mask: NDArray[np.uint8], names: list[s
 
 @dataclass(kw_only=True)
 class RowsManifest(Manifest, ABC):
-    """Of an object that has rows: an index or an export."""
+    """The manifest of an object that has rows: an index or an export."""
 
     @abstractmethod
     def stream(self, store: Store, split: str = "train", epoch: int = 0) -> Stream:
-        """Epochs count from 0, and change only `train`."""
+        """Return a split's rows in one epoch. Epochs count from 0, and change only `train`."""
 
 
 @dataclass(kw_only=True)
@@ -327,7 +332,7 @@ def trace_spans(table: ShardTable, spans: Records) -> list[TracedSpan]:
 
 
 def runs_of(table: ShardTable, span: Records) -> list[dict[str, Any]]:
-    """One span as runs of tokens of one `kind`, each with its `ids` and `text`."""
+    """Return one span as runs of tokens of one `kind`, each with its `ids` and `text`."""
     ids = gather.gather_ids(span, table.framing, table.bodies)
     kinds = np.full(len(ids), "padding" if span["shard"][0] == PADDING else "marker", dtype=object)
     [leading], _, [count] = gather.body_slices(span)

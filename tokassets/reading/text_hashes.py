@@ -29,7 +29,7 @@ def lack_hashes(records: Records) -> NDArray[np.bool_]:
 
 
 def digests_of(frozen: Frozen, ids: NDArray[Any], edges: NDArray[np.int64]) -> bytes:
-    """Of the text of each `ids[edges[n] : edges[n + 1]]`, end to end."""
+    """Return the hashes of the text of each `ids[edges[n] : edges[n + 1]]`, end to end."""
     return b"".join(map(xxhash.xxh3_128_digest, text_decoder(frozen).decode(ids, edges)))
 
 

@@ -23,7 +23,7 @@ class BuildResult:
     assets: dict[str, dict[str, Any]]  # by key, as in the JSON of `tokassets build`
 
     def path(self, key: str) -> str:
-        """The folder or URL that this build gave the asset, whatever is built later."""
+        """Return the folder or URL that this build gave the asset, whatever is built later."""
         if key not in self.assets:
             raise RecipeError(f"In this build, {no_such('asset', key, self.assets)}")
         return str(self.assets[key]["path"])
@@ -50,7 +50,9 @@ def build(recipe: Given, keys: str | Iterable[str] | None = None) -> BuildResult
 
 
 def path(recipe: Given, key: str) -> str:
-    """The folder or URL of the asset's last complete build with the recipe's present settings."""
+    """Return the folder or URL of the asset's last complete build with the recipe's present
+    settings.
+    """
     return Graph(recipe).path(key)
 
 

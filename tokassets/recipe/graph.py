@@ -63,7 +63,7 @@ _MOST_PROBLEMS = 10
 
 
 class Schedule(Settings):
-    """When to build whatever is missing or stale."""
+    """The settings that say when to build whatever is missing or stale."""
 
     cron: Text = Field(
         description="Builds run at the times of these five cron fields, such as `0 2 * * *`."
@@ -161,7 +161,7 @@ class Recipe(Settings):
 
 
 class Graph(Project):
-    """Making one reads the recipe and nothing else."""
+    """A recipe's stages, in order. Making one reads the recipe and nothing else."""
 
     def __init__(
         self,
@@ -204,7 +204,7 @@ class Graph(Project):
         )
 
     def _sort(self) -> list[tuple[Where, str]]:
-        """Fills `stages`, or gives the circle that prevents it."""
+        """Fill `stages` in order, or return the circle that prevents that."""
         stages: dict[str, AnyStage] = {}
         for declared in (stage for kind in KINDS for stage in self.declared[kind].values()):
             for stage in (*(s for s in declared.inputs if not s.section), declared):
@@ -249,16 +249,22 @@ class Graph(Project):
         return {key: stage.digest for key, stage in self.stages.items()}
 
     def path(self, key: str) -> str:
-        """The folder or URL of its last complete build. It looks at the store, and at no source."""
+        """Return the folder or URL of its last complete build.
+
+        It looks at the store, and at no source.
+        """
         return find_build(self, key).location
 
     def with_upstream(self, keys: Iterable[str]) -> list[str]:
-        """Upstream first."""
+        """Return the keys with all that they are built from, upstream first."""
         wanted = {name for stage in map(self.stage, keys) for name in (stage.key, *stage.upstream)}
         return [key for key in self.stages if key in wanted]
 
     def open_pool(self, workers: int | None = None) -> Pool:
-        """As `compute` says, unless `workers` is given. It starts nothing until it has a task."""
+        """Open the pool that `compute` names, unless `workers` is given.
+
+        It starts with its first task.
+        """
         compute = self.recipe.compute
         if workers and workers > MAX_WORKERS:
             raise RecipeError(f"--workers is at most {MAX_WORKERS}; {_FEWER_WORKERS}.")
@@ -287,7 +293,7 @@ def open_dataset(
     split: str = "train",
     fingerprint: str | None = None,
 ) -> Dataset:
-    """A mixture or a packing, read straight from the store.
+    """Open a mixture or a packing, to be read straight from the store.
 
     It opens the last complete build with the recipe's present settings, or the build named by
     `KEY@NAME` or `fingerprint`, and stays on it whatever is built later.

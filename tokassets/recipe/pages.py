@@ -46,14 +46,14 @@ def ledger_metadata(ledger: Ledger) -> Metadata:
 
 
 def code(text: Any) -> str:
-    """A span of Markdown that nothing in `text` can end."""
+    """Return a span of Markdown that nothing in `text` can end."""
     text = spelled(without_credentials(str(text)))
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def fenced(text: str) -> str:
-    """A code block that nothing in `text` can end, so that corpus text stays text."""
+    """Return a code block that nothing in `text` can end, so that corpus text stays text."""
     text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}text\n{text}\n{fence}"
@@ -64,7 +64,7 @@ def markdown_image(label: str, png: bytes) -> str:
 
 
 def plotted(chart: Chart) -> str:
-    """As Markdown."""
+    """Return a chart as a Markdown image."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6.4, 2.8), dpi=90)

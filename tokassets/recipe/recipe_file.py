@@ -41,7 +41,7 @@ _HINTS = {  # by what stands on or before a line that is not YAML
 
 
 def find_recipe(given: str | os.PathLike[str] | None = None) -> Path:
-    """`given`, else `$TOKASSETS_RECIPE`, else `./tokassets.yaml`."""
+    """Return `given`, else `$TOKASSETS_RECIPE`, else `./tokassets.yaml`."""
     given = given or os.environ.get(RECIPE_VARIABLE) or "."
     file = Path(os.path.abspath(os.path.expanduser(given)))
     if file.is_dir():
@@ -55,7 +55,10 @@ def find_recipe(given: str | os.PathLike[str] | None = None) -> Path:
 
 
 def _as_text(content: Mapping[str, Any]) -> str:
-    """JSON is YAML, so a recipe from Python passes through the same rules as one from a file."""
+    """Return a recipe from Python as JSON.
+
+    JSON is YAML, so a recipe from Python passes through the same rules as one from a file.
+    """
     try:
         return json.dumps(dict(content), ensure_ascii=False, allow_nan=False, default=os.fspath)
     except (TypeError, ValueError) as error:
@@ -66,7 +69,10 @@ def _as_text(content: Mapping[str, Any]) -> str:
 
 
 class RecipeFile:
-    """`written` is the data as typed, and `expanded` has the environment's values in it."""
+    """A recipe's file.
+
+    `written` is the data as typed, and `expanded` has the environment's values in it.
+    """
 
     def __init__(self, given: Given) -> None:
         """A mapping is read as if it were a file of its own in the working folder."""
@@ -79,7 +85,7 @@ class RecipeFile:
         self.expanded = self._expand(self.written, ())
 
     def describe(self, where: Where, problem: str) -> str:
-        """`problem`, with the line and the name of the setting at `where`."""
+        """Return `problem`, with the line and the name of the setting at `where`."""
         known = next((where[:n] for n in range(len(where), 0, -1) if where[:n] in self._lines), ())
         name = ".".join(part for part in where if isinstance(part, str))
         return self._at(self._lines.get(known, 1), f"{name}: {problem}" if name else problem)
@@ -126,7 +132,10 @@ class RecipeFile:
         return RecipeError(self._at(node.start_mark.line + 1, problem))
 
     def _value(self, node: Any, where: Where) -> Any:
-        """Scalars stay text, since only its setting knows whether `1.10` is a number."""
+        """Return a node's value.
+
+        Scalars stay text, since only its setting knows whether `1.10` is a number.
+        """
         self._values += 1
         if self._values > MAX_VALUES:
             raise self._error(node, f"over {MAX_VALUES:,} values with aliases expanded; use fewer")
@@ -178,7 +187,10 @@ class RecipeFile:
 
 
 def explain(errors: list[ErrorDetails], root: type[Settings], data: Any) -> list[tuple[Where, str]]:
-    """One problem a setting. An unknown key explains whatever else is wrong with its group."""
+    """Return one problem for each setting.
+
+    An unknown key explains all else that its group lacks.
+    """
     problems: dict[Where, str] = {}
     misspelt: set[Where] = set()
     for error in sorted(errors, key=lambda e: (e["type"] != "extra_forbidden", _is_shape(e))):
@@ -201,12 +213,12 @@ def explain(errors: list[ErrorDetails], root: type[Settings], data: Any) -> list
 
 
 def _is_shape(error: ErrorDetails) -> bool:
-    """Whether `error` may only be the complaint of another member of a union."""
+    """Say whether `error` may only be the complaint of another member of a union."""
     return error["type"].endswith("_type")
 
 
 def _in_data(location: Where, data: Any) -> Where:
-    """Pydantic's location without the labels that it adds for unions and keys."""
+    """Return Pydantic's location without the labels that it adds for unions and keys."""
     where: list[str | int] = []
     for part in location:
         is_item = isinstance(data, list) and isinstance(part, int)

@@ -87,7 +87,7 @@ class Runner:
             self._abandon_ahead()
 
     def expect(self, keys: Iterable[str]) -> None:
-        """These will be built too, so their tasks may fill the cores that others leave idle."""
+        """Say that these will be built too, so that their tasks may fill idle cores."""
         is_first = not self._expected
         self._expected = set(keys)
         pool = self.context.pool
@@ -141,7 +141,7 @@ class Runner:
         return range(self.graph.partitions if stage.is_partitioned else 1)
 
     def build(self, key: str, partitions: Sequence[int] | None = None) -> Outcome[Any]:
-        """By default every partition. Damage that it meets upstream is mended, once."""
+        """Build some partitions of a stage, by default all. Damage upstream is mended, once."""
         if isinstance(settled := self._settled.pop(key, None), Exception):
             raise settled
         if settled:

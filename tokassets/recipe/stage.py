@@ -110,7 +110,7 @@ class _Sealing(ABCMeta):
 
 
 class Stage(Generic[M, Resolved], metaclass=_Sealing):
-    """It is made from the recipe alone, and never changes: its links are cached properties."""
+    """One asset of a recipe. It never changes, so its links are cached properties."""
 
     prefix: str  # of its key
     noun: ClassVar[str]  # as messages call its kind
@@ -394,7 +394,7 @@ class Context:
         return cast(M, self._manifests[stage.key])
 
     def record(self, stage: Stage[M, Any], ref: Ref, manifest: M) -> None:
-        """Later stages of this run use that build, whatever another run makes meanwhile."""
+        """Make later stages of this run use that build, whatever another run makes meanwhile."""
         self._refs[stage.key] = ref
         self._manifests[stage.key] = manifest
 

@@ -23,7 +23,10 @@ def are_many(pieces: Sequence[Piece]) -> bool:
 
 
 def bundled(pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """In order. Paths decide where bundles start, so a new file changes only those around it."""
+    """Yield the pieces in order, the small ones in bundles.
+
+    A new file changes only those near it.
+    """
     starts = 0
 
     def run_of(piece: Piece) -> tuple[object, ...]:

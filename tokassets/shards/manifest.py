@@ -100,7 +100,7 @@ class ShardsManifest(Manifest):
         return [*map(text_hashes_file, self.details.all_shards)]
 
     def finish(self, store: Store, corpus: Corpus) -> None:
-        """For one that has every piece: number the rows, and refuse a source that gave nothing."""
+        """Number the rows of a source that has every piece, and refuse one that gave nothing."""
         rejects: list[dict[str, Any]] = []
         for shards in (self.details.shards, self.details.whole_shards or []):
             _number_rows(shards, corpus)
@@ -128,7 +128,9 @@ class ShardsManifest(Manifest):
         self.warnings += warnings_of(self.details.notes)
 
     def lost_markers(self, source: str, begin: int | None, end: int | None) -> list[str]:
-        """A warning if imported documents had a begin marker that a mixture does not put back."""
+        """Return a warning if imported documents had a begin marker that a mixture does not put
+        back.
+        """
         begun, ended = (self.details.notes.get(name, 0) for name in (BEGUN, ENDED))
         is_moved = end is not None and not ended  # one marker still parts them
         if not begun or begin is not None or is_moved:
@@ -139,7 +141,9 @@ class ShardsManifest(Manifest):
         ]
 
     def doubts(self, corpus: Corpus) -> list[str]:
-        """Warnings of settings that fit some rows or none, whichever release made the shards."""
+        """Return warnings of settings that fit some rows or none, whichever release made the
+        shards.
+        """
         shards, warnings = self.details.shards, []
         if lacking := self.ledger.dropped.get("missing_field"):
             warnings.append(
@@ -192,7 +196,7 @@ def _named(corpus: Corpus) -> str:
 
 
 def _require_field(corpus: Corpus, shards: list[ShardSummary], where: str) -> None:
-    """Rows may lack the field, but not all of them."""
+    """Refuse a field that every row lacks."""
     ledger = ledger_of(shards)
     if ledger.written.rows or "missing_field" not in ledger.dropped:
         return

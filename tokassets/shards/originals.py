@@ -22,7 +22,7 @@ PinnedSources = Mapping[str, tuple[Corpus, Sequence[Piece]]]
 
 
 def pinned_sources(context: Context, mixture: AnyStage) -> PinnedSources:
-    """All that it is built from, since its validation may be another mixture's."""
+    """Return all the sources that a mixture is built from, with those of a borrowed validation."""
     sources = of_kind(SourceStage, mixture.upstream.values())
     listings = {source: context.manifest(source).details for source in sources}
     return {s.name: (s.corpus(listed.origin), listed.all_pieces) for s, listed in listings.items()}
@@ -37,7 +37,7 @@ class OriginalPiece:
     first_row: int  # in its file
 
     def reader(self, fields: Sequence[str] | None = None) -> PieceReader:
-        """Of whole rows. Given `fields`, it may leave the others out."""
+        """Return a reader of whole rows. Given `fields`, it may leave the others out."""
         reader = PieceReader(self.corpus, self.piece)
         reader.parser.exact_numbers = True
         if fields and SOURCE_FORMATS[self.piece.format].is_columnar:
@@ -47,7 +47,7 @@ class OriginalPiece:
         return reader
 
     def rows(self, reader: PieceReader, wanted: Collection[int]) -> Iterator[tuple[int, Any]]:
-        """The `wanted` rows, each with its number in the file and the fields of its folders.
+        """Yield the `wanted` rows, each with its number in the file and the fields of its folders.
 
         Only when it ends is the piece known to be the one that was tokenized.
         """
@@ -71,7 +71,9 @@ class OriginalPiece:
 
 
 def originals_of(table: ShardTable, sources: PinnedSources) -> tuple[list[OriginalPiece], Integers]:
-    """The pieces that the index uses, each once, and for each shard's place its piece's place."""
+    """Return the pieces that the index uses, each once, and for each shard's place its piece's
+    place.
+    """
     pinned = {
         (name, piece.path, piece.identity): piece
         for name, (_, listed) in sources.items()

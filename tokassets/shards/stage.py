@@ -199,7 +199,7 @@ class ShardsStage(
 
 
 def _tasks(pieces: NamedPieces, pool: Pool) -> list[tuple[NamedPieces, int]]:
-    """The largest pieces first, each group with the threads that it may use."""
+    """Group the pieces, the largest first, each group with the threads that it may use."""
     distinct = sorted(dict(pieces).items(), key=lambda item: -item[1].size)
     total = sum(piece.size for _, piece in distinct)
     costs = [piece.size + OPEN_COST_BYTES for _, piece in distinct]

@@ -113,14 +113,14 @@ def encode_batch(reader: PieceReader, encoder: Encoder, batch: Batch) -> Encoded
 
 
 def hashes_of(contents: Iterable[bytes]) -> NDArray[Any]:
-    """The high and the low half of each one's hash."""
+    """Return the high and the low half of each one's hash."""
     return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), ">u8").reshape(-1, 2)
 
 
 def entries_of(
     encoder: Encoder, batch: Batch, encoded: Encoded, is_hashed: bool = True
 ) -> NDArray[Any]:
-    """The index of those documents of a batch that gave tokens."""
+    """Return the index of those documents of a batch that gave tokens."""
     kept = np.flatnonzero(encoded.lengths)
     lengths = encoded.lengths[kept]
     starts = np.cumsum(lengths) - lengths

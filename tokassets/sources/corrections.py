@@ -76,7 +76,7 @@ CORRECTIONS: dict[str, Callable[[Corpus], Scope]] = {
 
 
 def corrected_identities(corpus: Corpus, pieces: Iterable[Piece]) -> list[str]:
-    """Each piece's identity, with its corrections and the fields that its folders name."""
+    """Return each piece's identity, with its corrections and the fields that its folders name."""
     scopes = {name: make(corpus) for name, make in sorted(CORRECTIONS.items())}
     identities = []
     for piece in pieces:

@@ -30,7 +30,7 @@ def decoded(text: str) -> Any:
 
 
 def look_up(record: Any, name: str) -> Any:
-    """The field `name`, where a dot leads into an object or a list; or `MISSING`."""
+    """Return the field `name`, where a dot leads into an object or a list; or `MISSING`."""
     if isinstance(record, dict) and name in record:
         return record[name]
     first, dot, rest = name.partition(".")
@@ -44,7 +44,7 @@ def look_up(record: Any, name: str) -> Any:
 
 
 def encodable(text: str, notes: Counter[str]) -> str:
-    """`text` with U+FFFD for each unpaired surrogate, which no tokenizer takes."""
+    """Return `text` with U+FFFD for each unpaired surrogate, which no tokenizer takes."""
     if text.isascii():
         return text
     try:
@@ -56,7 +56,10 @@ def encodable(text: str, notes: Counter[str]) -> str:
 
 
 def cleaned(value: Any, notes: Counter[str], *, drop_nulls: bool = False, depth: int = 0) -> Any:
-    """A JSON value with encodable strings. `drop_nulls` removes the keys that Parquet adds."""
+    """Return a JSON value with encodable strings.
+
+    `drop_nulls` removes the keys that Parquet adds.
+    """
     if isinstance(value, str):
         return encodable(value, notes)
     if isinstance(value, Decoded):

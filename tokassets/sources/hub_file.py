@@ -33,7 +33,7 @@ def _size(url: str) -> int:
 
 
 def _request(url: str, start: int, stop: int | None) -> Generator[bytes, None, None]:
-    """The bytes from `start`, as they arrive. An answer that ends early is an error."""
+    """Yield the bytes from `start`, as they arrive. An answer that ends early is an error."""
     import huggingface_hub as hub
 
     headers = hub.utils.build_hf_headers() | {  # type: ignore[attr-defined]
@@ -70,7 +70,7 @@ class _Download:
         self._arrived = bytearray()
 
     def read(self, count: int) -> bytes:
-        """Fewer bytes than `count` only at the end."""
+        """Read `count` bytes, or fewer only at the end."""
         if self.stop is not None:
             count = min(count, self.stop - self.position)
         if len(self._arrived) < count:
@@ -99,7 +99,10 @@ class _Download:
 
 
 class HubFile(io.RawIOBase):
-    """Reading on from a place takes a request for each `block_bytes`; with None, just one."""
+    """A file of one commit on the Hub.
+
+    Reading on from a place takes a request for each `block_bytes`; with None, just one.
+    """
 
     def __init__(self, location: str, block_bytes: int | None) -> None:
         from huggingface_hub import hf_hub_url
@@ -115,7 +118,7 @@ class HubFile(io.RawIOBase):
         self._url = hf_hub_url(repo, path, repo_type="dataset", revision=commit)
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """These ranges will be read by turns, so each is fetched once and kept in `$TMPDIR`.
+        """Announce ranges that will be read by turns, so that each is fetched once into `$TMPDIR`.
 
         Small ones that lie close share a request. None is fetched before it is needed.
         """

@@ -18,7 +18,10 @@ from tokassets.tokenizers.frozen import Frozen
 
 
 def scheme_of(name: str, source: Source, frozen: Frozen) -> IdScheme:
-    """Documents that stay as they are still have the usual markers, which are no part of a text."""
+    """Return a source's markers and tokenizer.
+
+    Documents that stay as they are still have the usual markers, which are no part of a text.
+    """
     begin, end = source.begin_document, source.end_document
     if begin is None and end is None:
         begin = end = AUTO

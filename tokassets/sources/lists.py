@@ -67,7 +67,7 @@ class NamedFile:
 
     @cached_property
     def text(self) -> bytes:
-        """As UTF-8."""
+        """The file's text, as UTF-8."""
         with self._explaining():
             chunks = decoding.decompressed(iter([self.content]), self.location, _STEP)
             text = _joined(decoding.as_utf8(chunks, None), self.location)
@@ -79,7 +79,7 @@ class NamedFile:
         return text
 
     def rows(self, columns: Sequence[str]) -> Iterator[tuple[int | None, Row]]:
-        """Of a table that has those columns: each row's line, and its cells with no padding."""
+        """Yield each row's line and its unpadded cells, from a table that has those columns."""
         with self._explaining():
             for line, row in table_rows(iter([self.text]), Cursor(), columns, FormatOptions()):
                 if isinstance(row, BadRow):
@@ -92,7 +92,9 @@ class NamedFile:
                 yield line, {name: row[name].strip() for name in columns}
 
     def values(self, name: str, match: Match) -> "ValueList":
-        """One a line, or those in the column of the field `name`."""
+        """Return the listed values: one on each line, or those in the column of the field
+        `name`.
+        """
         from tokassets.sources.values import ValueList
 
         values = [value for value in self._values(name) if value]

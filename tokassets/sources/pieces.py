@@ -90,7 +90,7 @@ def bundle_of(parts: Sequence[Piece]) -> Piece:
 
 
 def parts_of(piece: Piece) -> tuple[Piece, ...]:
-    """Empty unless it is a bundle."""
+    """Return the files of a bundle. Any other piece has none."""
     return piece.parts if isinstance(piece, Bundle) else ()
 
 
@@ -115,5 +115,8 @@ def digest(*parts: Any) -> str:
 
 
 def identity_of(piece: Piece, content: str) -> str:
-    """A piece's identity, given the hash of its bytes. Only a file's start may hold a BOM."""
+    """Return a piece's identity, given the hash of its bytes.
+
+    Only a file's start may hold a BOM.
+    """
     return digest(piece.format, piece.start == 0, piece.stop is None, content)

@@ -41,7 +41,7 @@ _FEW_FILES = 200  # are each looked at; of more, one stands for those that diffe
 def propose_sources(
     paths: list[str], folder: Path, choice: Choice, warnings: list[str]
 ) -> dict[str, Row]:
-    """The sources for paths as typed in the working folder, for a recipe in `folder`.
+    """Return the sources for paths as typed in the working folder, for a recipe in `folder`.
 
     `warnings` gets those of a folder that becomes lists of files, since no build will give them.
     """
@@ -60,7 +60,9 @@ def propose_sources(
 
 
 def list_source(name: str, settings: Row, folder: Path) -> tuple[Corpus, list[Piece], list[str]]:
-    """The source, the first piece of each file that is not empty, and the listing's warnings."""
+    """Return the source, the first piece of each file that is not empty, and the listing's
+    warnings.
+    """
     source = Source.model_validate(settings)
     listing = pin_source(name, source, folder, None, InlinePool(), identify=False)
     pieces = [piece for piece in listing.pieces if piece.index == 0 and piece.size]
@@ -70,7 +72,7 @@ def list_source(name: str, settings: Row, folder: Path) -> tuple[Corpus, list[Pi
 
 
 def stated_tokenizer(name: str, settings: Row, folder: Path) -> str | None:
-    """The one that a source of tokens names itself, as datatrove's files do."""
+    """Return the one that a source of tokens names itself, as datatrove's files do."""
     format = SOURCE_FORMATS.get(settings.get("format", ""))
     if not isinstance(format, TokenFormat):
         return None
@@ -132,7 +134,7 @@ def _propose(
 
 
 def _kinds(corpus: Corpus, pieces: list[Piece], choice: Choice) -> list[tuple[Row, list[Piece]]]:
-    """The files, grouped by the settings that read them."""
+    """Return the files, grouped by the settings that read them."""
     alike = defaultdict(list)
     for piece in pieces:
         alike[piece.path if len(pieces) <= _FEW_FILES else re.sub(r"\d+", "0", piece.path)].append(
@@ -148,7 +150,7 @@ def _kinds(corpus: Corpus, pieces: list[Piece], choice: Choice) -> list[tuple[Ro
 
 
 def _content(corpus: Corpus, piece: Piece, choice: Choice) -> Row:
-    """The settings that read one file; none if it has no rows."""
+    """Return the settings that read one file; none if it has no rows."""
     layout: Row = {}
     try:
         rows = _rows(corpus, piece, choice)

@@ -68,14 +68,16 @@ class Corpus:
         return kind_of(self.name, self.source, self.scheme)
 
     def locate(self, piece: Piece) -> str:
-        """The path or URL to open. It may hold credentials."""
+        """Return the path or URL to open. It may hold credentials."""
         if piece.entry is None:
             return f"hf://datasets/{self.origin.hub}@{self.origin.revision}/{piece.member}"
         entry = (self.source.path or [])[piece.entry]
         return location_of(entry, self.folder, piece.depth, piece.member)
 
     def partition(self, piece: Piece) -> dict[str, Any]:
-        """The `named` fields that folders give, as `lang=en/` does, in the recipe's own path."""
+        """Return the `named` fields that folders give, as `lang=en/` does, in the recipe's own
+        path.
+        """
         entry = "" if piece.entry is None else (self.source.path or [])[piece.entry]
         if "=" not in entry and "=" not in piece.member:
             return {}
@@ -93,7 +95,7 @@ class Corpus:
         return [*named, *self.source.keep, *self.source.drop, *self.fields]
 
     def reading(self) -> dict[str, Any]:
-        """All that decides which documents a piece yields."""
+        """Return all that decides which documents a piece yields."""
         reading = self.source.reading()
         if scheme := self.scheme:
             reading["tokenizer"] = [scheme.frozen.tokenizer_record.sha256, scheme.begin, scheme.end]
@@ -101,7 +103,7 @@ class Corpus:
 
     @cached_property
     def wanted(self) -> list[str]:
-        """Every field of a row that is read."""
+        """The fields of a row that are read."""
         return [*dict.fromkeys([*self.named, *self.kind.other_fields])]
 
 
@@ -258,7 +260,10 @@ class PieceReader:
         return None
 
     def _document(self, record: Any) -> Any:
-        """Raises `Dropped` where there is none, and `BadRow` where the row is malformed."""
+        """Return a row's document.
+
+        Raise `Dropped` if it has none, and `BadRow` if it is malformed.
+        """
         if self._templates:
             values = {
                 part: encodable(template.render(record, self._printed), self.notes)
@@ -274,7 +279,7 @@ class PieceReader:
         return self._kind.document(values, others, self.notes, self.format.is_columnar)
 
     def records(self) -> Iterator[Any]:
-        """Each row as parsed, or a `BadRow`."""
+        """Yield each row as parsed, or a `BadRow`."""
         if self._line_of:
             raise RuntimeError("A PieceReader reads once.")
         with self._explaining():
@@ -296,7 +301,7 @@ class PieceReader:
                 yield from parser
 
     def kept_records(self) -> Iterator[dict[str, Any]]:
-        """Whole rows, after `keep` and `drop`."""
+        """Yield whole rows, after `keep` and `drop`."""
         self.parser.whole_rows = self.parser.exact_numbers = True
         for row, record, verdict in self._judged():
             try:
@@ -308,7 +313,7 @@ class PieceReader:
                 self._refuse(row, bad, record)
 
     def where(self, row: int) -> str:
-        """The file and line of a row that has been read; without lines, its row from 0."""
+        """Return the file and line of a row that has been read; without lines, its row from 0."""
         if parts := parts_of(self.piece):
             file = without_credentials(self.corpus.locate(parts[row]))
             return f"{file}, line {self._line_of[row]}"
@@ -369,7 +374,10 @@ class PieceReader:
         return f"{file}, line {self._lines_before + line}"
 
     def _require_unchanged(self) -> None:
-        """A file that is being rewritten looks malformed; the change is the thing to report."""
+        """Refuse a piece that has changed.
+
+        A file that is being rewritten looks malformed; the change is the thing to report.
+        """
         with storage.explaining(self.parser.location):
             try:
                 changed = self.parser.has_changed()
@@ -388,7 +396,7 @@ class PieceReader:
 
 
 def _is_null(value: Any) -> bool:
-    """pandas writes NaN for a null."""
+    """Say whether a value is null. pandas writes NaN for one."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 

@@ -228,7 +228,7 @@ class Source(Settings):
     creator: Text | None = Field(None, description="Exports credit the source to this creator.")
 
     def reading(self) -> dict[str, Any]:
-        """The settings that decide which documents a piece yields."""
+        """Return the settings that decide which documents a piece yields."""
         masking = ["train_on"] * (self.train_on != "none")  # a prompt's row is read otherwise
         return self.identity(*_LOCATING, *DESCRIPTIVE, *masking, "deps")
 

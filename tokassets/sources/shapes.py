@@ -65,7 +65,7 @@ class Choice:
 
 
 def values_by_field(rows: list[Row]) -> dict[str, list[Any]]:
-    """What each field holds where it is not empty; `meta.body` is nested."""
+    """Return what each field holds where it is not empty; `meta.body` is nested."""
     values: dict[str, list[Any]] = defaultdict(list)
 
     def add(row: Row, prefix: str) -> None:
@@ -82,7 +82,10 @@ def values_by_field(rows: list[Row]) -> dict[str, list[Any]]:
 
 
 def settings_for(rows: list[Row], choice: Choice) -> Row:
-    """Those of a source that say what its documents are. Raises `Unrecognised`."""
+    """Return the settings that say what a source's documents are.
+
+    Raise `Unrecognised` if none fit.
+    """
     held = values_by_field(rows)
     if choice.chat and all(held.get(name) for name in choice.chat):
         first = held[choice.chat[0]]
@@ -118,7 +121,7 @@ def settings_for(rows: list[Row], choice: Choice) -> Row:
 
 
 def row_list(rows: list[Row]) -> str | None:
-    """The key of the one list of objects, where a file is one object that wraps its rows."""
+    """Return the key of the one list of objects, where a file is one object that wraps its rows."""
     lists = [
         name
         for name, [value, *_] in ((n, v) for n, v in values_by_field(rows).items() if v)
@@ -133,13 +136,13 @@ def _is_truth(value: Any) -> bool:
 
 
 def _is_text(values: list[Any]) -> bool:
-    """Whether most are text, or lists of paragraphs."""
+    """Say whether most are text, or lists of paragraphs."""
     items = [value[0] if isinstance(value, list) else value for value in values]
     return 2 * sum(isinstance(item, str | bytes) for item in items) > len(items)
 
 
 def _is_prose(values: list[Any]) -> bool:
-    """Some scripts put no spaces between their words."""
+    """Say whether some values are prose. Some scripts put no spaces between their words."""
     words = sum(len(_WORD.findall(value)) for value in values if isinstance(value, str))
     return words >= _PROSE_WORDS * len(values)
 
@@ -162,12 +165,15 @@ def _ids(name: str, held: dict[str, list[Any]]) -> Row:
 
 
 def _is_named(name: str) -> bool:
-    """Whether a template can name the field."""
+    """Say whether a template can name the field."""
     return all(part.isidentifier() for part in name.split("."))
 
 
 def _pair(spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:
-    """A `prompt` of text goes on as text, as in TRL, and a question gets the chat template."""
+    """Return the settings of pairs.
+
+    A `prompt` of text goes on as text, as in TRL, and a question gets the chat template.
+    """
     found = next((names for names in _SIDES if all(name in spelled for name in names)), None)
     if found is None:
         return {}
@@ -221,7 +227,10 @@ def _chat(chats: list[str], spelled: dict[str, str], held: dict[str, list[Any]])
 
 
 def _flat(texts: dict[str, str], held: dict[str, list[Any]]) -> Row:
-    """For rows with no turns. `texts` has the fields of text, by their names in lower case."""
+    """Return the settings for rows with no turns.
+
+    `texts` has the text fields, by lower-case name.
+    """
     if "text" in texts:
         return _text(texts["text"], held)
     if {"prompt", "completion"} <= texts.keys():
@@ -243,7 +252,10 @@ def _flat(texts: dict[str, str], held: dict[str, list[Any]]) -> Row:
 
 
 def _exchange(question: str, reply: str, texts: dict[str, str], held: dict[str, list[Any]]) -> Row:
-    """Alpaca's `input` follows its instruction after one newline, as its trainers put it."""
+    """Return the settings of a question and its reply.
+
+    Alpaca's `input` follows its instruction after one newline, as its trainers put it.
+    """
     # The first rows may all lack an optional field.
     optional = {"input": "input"} if question == "instruction" else {}
     optional |= {name.lower(): name for name, values in held.items() if not values} | texts
@@ -260,7 +272,10 @@ def _exchange(question: str, reply: str, texts: dict[str, str], held: dict[str, 
 
 
 def _if_whole(settings: Row, used: list[str], held: dict[str, list[Any]]) -> Row:
-    """A familiar name is not enough where another field looks like a part of the document."""
+    """Return the settings, if they read the whole document.
+
+    A familiar name is not enough where another field looks like a part of the document.
+    """
     for name, values in held.items():
         is_other = values and name not in used and "." not in name
         if is_other and (name.lower() in _CONTENT or _is_prose(values)):

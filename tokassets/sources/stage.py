@@ -121,7 +121,10 @@ class SourceStage(Stage[SourceManifest, Listing]):
 
     @cached_property
     def _read_as(self) -> Source:
-        """Its settings as they are used. This may open the first file of a source of tokens."""
+        """The source's settings as they are used.
+
+        This may open the first file of a source of tokens.
+        """
         settings = with_found_labels(self.name, self.settings, self.project.folder)
         rebuild = self.project.rebuild
         if self.name in rebuild.pieces:
@@ -160,7 +163,7 @@ class SourceStage(Stage[SourceManifest, Listing]):
         return freeze(self.made_by.request(), self.store)[0].folder
 
     def corpus(self, origin: Origin) -> Corpus:
-        """What a worker needs to read the pieces that were pinned with `origin`."""
+        """Return what a worker needs to read the pieces that were pinned with `origin`."""
         restore = self.project.redact.restore
         hub = Origin(
             hub=restore(origin.hub or ""),
@@ -171,7 +174,9 @@ class SourceStage(Stage[SourceManifest, Listing]):
         return Corpus(self.name, self._read_as, self.project.folder, hub, scheme=scheme)
 
     def credit(self, origin: Origin) -> dict[str, Any]:
-        """What is stated of the source: by the recipe, else by its card, else by its Croissant."""
+        """Return what is stated of the source: by the recipe, else by its card, else by its
+        Croissant.
+        """
         written = self.project.redact.deeply(typed(self.written))
         croissant = origin.croissant or {}
         return {name: getattr(origin, name) for name in ("hub", "revision", "config", "split")} | {
@@ -204,7 +209,10 @@ class SourceStage(Stage[SourceManifest, Listing]):
         return inventory
 
     def _keep_croissant(self, inventory: Inventory, failure: str) -> None:
-        """A request that failed does not say that there is none."""
+        """Keep the last Croissant after a failure.
+
+        A request that failed does not say that there is none.
+        """
         history = self.project.refs.history(self.key)
         last = next(filter(None, (self.find(ref.folder) for ref in history)), None)
         if last and last.details.origin.hub == self.project.redact(str(inventory.origin.hub)):
@@ -307,7 +315,10 @@ def _by_file(pieces: list[Piece], attribute: str) -> dict[str, list[Any]]:
 
 
 def _as_text(value: Any) -> str | list[str] | None:
-    """A Croissant property may be text, an object, or a list of either."""
+    """Return a Croissant property as text.
+
+    A Croissant property may be text, an object, or a list of either.
+    """
     if isinstance(value, list):
         texts = [_as_text(item) for item in value]
         names = [text for text in texts if text and isinstance(text, str)]

@@ -27,7 +27,7 @@ def is_http(location: str) -> bool:
 
 
 def filesystem_of(url: str) -> tuple[Any, str]:
-    """The fsspec file system of a source's URL, and the path on it."""
+    """Return the fsspec file system of a source's URL, and the path on it."""
     options: dict[str, Any] = {"use_listings_cache": False}
     if url.startswith("hf://"):
         # It needs its cache of listings, which only a commit's cannot outlive.
@@ -74,7 +74,7 @@ def open_stored(location: str, *, block_bytes: int = 4 << 20, seek: bool = True)
 
 
 def exists(location: str) -> bool:
-    """A broken link does, so that it fails by name."""
+    """Say whether a file exists. A broken link does, so that it fails by name."""
     if is_local(location):
         return os.path.lexists(location)
     filesystem, path = filesystem_of(location)
@@ -88,7 +88,7 @@ def exists(location: str) -> bool:
 
 
 def read_head(location: str) -> bytes | None:
-    """A file's first bytes, or None if its server cannot send a part of it."""
+    """Return a file's first bytes, or None if its server cannot send a part of it."""
     with explaining(location), open_stored(location, block_bytes=_TAIL_BYTES) as file:
         if is_http(location):
             try:
@@ -101,7 +101,7 @@ def read_head(location: str) -> bytes | None:
 
 
 def version_of(location: str, info: dict[str, Any]) -> str:
-    """What a server's description of a file says of its content; empty if nothing sure."""
+    """Return what a server's description of a file says of its content; empty if nothing sure."""
     tag = info.get("ETag") or info.get("etag") or info.get("md5Hash") or info.get("blob_id")
     if not tag or str(tag).startswith("W/"):
         return ""
@@ -112,7 +112,7 @@ def version_of(location: str, info: dict[str, Any]) -> str:
 
 
 def present_version(location: str) -> str:
-    """A value that changes when the file does."""
+    """Return a value that changes when the file does."""
     if is_local(location):
         status = os.stat(location)
         return digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns, str(status.st_ino))
@@ -121,7 +121,7 @@ def present_version(location: str) -> str:
 
 
 def stored_chunks(location: str, piece: Piece, cursor: Cursor) -> Iterator[bytes]:
-    """The whole file, or the whole lines that start in the piece's range of bytes."""
+    """Yield the whole file, or the whole lines that start in the piece's range of bytes."""
     step = cursor.chunk_bytes
     # The Hub counts requests, and its answers are read as they arrive.
     block = piece.size + piece.size // _OVERHANG + 1 if AT_COMMIT.match(location) else 4 * step
@@ -155,7 +155,7 @@ def stored_chunks(location: str, piece: Piece, cursor: Cursor) -> Iterator[bytes
 
 
 def lines_before(location: str, piece: Piece) -> int:
-    """How many lines start before the piece does."""
+    """Return how many lines start before the piece does."""
     if piece.start == 0:
         return 0
     count, left = 1, piece.start - 1

@@ -40,7 +40,7 @@ def _padded(texts: Any, before: bytes, after: bytes) -> Any:
 
 
 def _entry(value: Any) -> tuple[bytes, int, float]:
-    """Its text, kind and number. pandas writes NaN for a null."""
+    """Return a value's text, kind and number. pandas writes NaN for a null."""
     if isinstance(value, BadRow):
         return value.reason.encode(errors="replace"), UNREADABLE, math.nan
     if value is None or value is MISSING or value != value:
@@ -116,14 +116,14 @@ class FieldBlock:
         return unreadable
 
     def rows_with(self, chosen: Booleans) -> Booleans:
-        """Which rows have any of the chosen distinct values."""
+        """Say which rows have any of the chosen distinct values."""
         items = chosen[self.codes]
         if self.bounds is None:
             return items
         return np.diff(np.append(0, np.cumsum(items))[self.bounds]) > 0
 
     def greatest(self) -> NDArray[np.float64]:
-        """Each row's number, or the greatest of its list."""
+        """Return each row's number, or the greatest of its list."""
         items = self.numbers[self.codes]
         if self.bounds is None:
             return items
@@ -135,20 +135,20 @@ class FieldBlock:
         return self.codes[start:stop]
 
     def label(self, code: int) -> str:
-        """How a value is named. Empty text is null, as a table has no other way to say so."""
+        """Return the name of a value. Empty text is null, as a table has no other way to say so."""
         text: str = self.texts[code].as_py().decode()
         return text.lower() if text.lower() in TRUTHS else text or NULL_LABEL
 
 
 def reversed_hosts(texts: Any) -> Any:
-    """`moc.elpmaxe.www.` for `https://www.example.com/a`, so that a domain is a prefix."""
+    """Return `moc.elpmaxe.www.` for `https://www.example.com/a`, so that a domain is a prefix."""
     hosts = pc.replace_substring_regex(texts.cast(pa.large_string()), "(?s)" + _HOST, r"\1")
     return _padded(pc.utf8_reverse(pc.utf8_lower(hosts)).cast(pa.large_binary()), b"", b".")
 
 
 @dataclass(frozen=True)
 class ValueList:
-    """Sorted texts. Unless the match is exact, none starts with another."""
+    """A sorted list of texts. Unless the match is exact, none starts with another."""
 
     texts: Any
     match: Match = "exact"
@@ -186,7 +186,7 @@ class ValueList:
 
     @cached_property
     def _ends(self) -> Any:
-        """For each text, one above all that start with it. No UTF-8 has this byte."""
+        """For each listed text, a text above all that start with it. No UTF-8 has this byte."""
         return _padded(self.texts, b"", b"\xff")
 
     @cached_property
@@ -201,7 +201,7 @@ class ValueList:
         return [truth.encode() for truth in TRUTHS if _spellings(self.texts, truth.encode()).any()]
 
     def holds(self, block: FieldBlock) -> Booleans:
-        """Which of a block's distinct values it matches."""
+        """Say which of a block's distinct values match the list."""
         found = np.zeros(len(block.kinds), dtype=np.bool_)
         if len(self.texts) and len(found):
             texts = reversed_hosts(block.texts) if self.match == "domain" else block.texts
@@ -215,7 +215,7 @@ class ValueList:
         return (found & has_text) | (block.are_null() & self.has_null)
 
     def _equals(self, block: FieldBlock) -> Booleans:
-        """The same number or truth, however it is spelled."""
+        """Say which values are a listed number or truth, however that is spelled."""
         found: Booleans = block.kinds == NUMBER
         if found.any() and len(numbers := self._numbers):
             nearest = np.minimum(numbers.searchsorted(block.numbers), len(numbers) - 1)
@@ -232,7 +232,7 @@ def _places(places: NDArray[Any]) -> Any:
 
 
 def _spellings(texts: Any, word: bytes) -> Booleans:
-    """Which texts are `word` in any letter case."""
+    """Say which texts are `word` in any letter case."""
     found: Booleans = _as_array(pc.binary_length(texts), np.int64) == len(word)
     alike = texts.take(_places(np.flatnonzero(found))).to_pylist()
     found[found] = [text.lower() == word for text in alike]

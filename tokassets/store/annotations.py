@@ -45,7 +45,7 @@ class Annotation(ABC, Generic[Subject]):
 
     @property
     def label(self) -> str:
-        """Its name among the annotations of one shard."""
+        """The annotation's name among those of one shard."""
         return f"({self.name})"
 
     @abstractmethod

@@ -33,7 +33,7 @@ _CREDENTIALS = {  # by the package that a client's errors come from
 
 
 def open_filesystem(url: str, **options: Any) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path on it."""
+    """Return the fsspec file system of a URL, and the path on it."""
     import fsspec
 
     for extra, schemes in _EXTRAS.items():
@@ -51,7 +51,9 @@ def open_filesystem(url: str, **options: Any) -> tuple[Any, str]:
 
 @functools.cache
 def _filesystem(url: str, process: int) -> tuple[Any, str]:
-    """Keyed by process too, because an fsspec client does not survive a fork."""
+    """Open a file system once for each process, because an fsspec client does not survive a
+    fork.
+    """
     return open_filesystem(url, use_listings_cache=False)
 
 
@@ -70,14 +72,14 @@ def _unless_absent(error: OSError) -> None:
 
 
 def _is_object_store(filesystem: Any) -> bool:
-    """Only these have no folders, and show an upload all at once."""
+    """Say whether a file system has no folders, and shows an upload all at once."""
     protocols = filesystem.protocol
     names = {protocols} if isinstance(protocols, str) else set(protocols)
     return not names.isdisjoint({"s3", "gs", "gcs", "abfs"})
 
 
 def find_remote(filesystem: Any, path: str, depth: int | None = None) -> dict[str, dict[str, Any]]:
-    """Every file below `path`, down to `depth`, with its description.
+    """Return every file below `path`, down to `depth`, with its description.
 
     Not fsspec's general `find`, which leaves out any folder whose listing fails.
     """
@@ -97,7 +99,7 @@ def find_remote(filesystem: Any, path: str, depth: int | None = None) -> dict[st
 
 
 def _request(action: Callable[[], T], doing: str) -> T:
-    """With retries, and with a message for a client's refusals, which are no `OSError`."""
+    """Make a request with retries, and explain a client's refusals, which are no `OSError`."""
     try:
         return retrying(action, doing)
     except Exception as error:
@@ -134,7 +136,7 @@ class Store:
         return "://" not in self.url
 
     def location(self, name: str) -> str:
-        """The path or URL by which others reach `name`."""
+        """Return the path or URL by which others reach `name`."""
         return f"{self.url.rstrip('/')}/{name}".rstrip("/")
 
     def _remote(self, name: str) -> tuple[Any, str]:
@@ -142,7 +144,7 @@ class Store:
         return filesystem, f"{root.rstrip('/')}/{name}".rstrip("/")
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        """A file or a range of it; a negative `start` counts from the end."""
+        """Read a file or a range of it. A negative `start` counts from the end."""
         if not self.is_local:
             if start == stop:
                 return b""
@@ -153,7 +155,7 @@ class Store:
             return file.read(-1 if stop is None else stop - start)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        """Each file's `start:stop`, whole. A remote store's are read several at a time."""
+        """Read each file's `start:stop`, whole. A remote store's are read several at a time."""
 
         def read(wanted: tuple[str, int, int]) -> bytes:
             name, start, stop = wanted
@@ -167,7 +169,9 @@ class Store:
             return list(threads.map(read, ranges))
 
     def read_json(self, name: str, shape: type[T]) -> T | None:
-        """A JSON file's value, which must be of that shape; None if there is no such file."""
+        """Return a JSON file's value, which must be of that shape; None if there is no such
+        file.
+        """
         try:
             value: T = adapter_of(shape).validate_json(self.read(name), strict=True)
         except (FileNotFoundError, NotADirectoryError):
@@ -180,13 +184,16 @@ class Store:
         return value
 
     def recall(self, name: str, shape: type[T]) -> T | None:
-        """Likewise, for what can be made again: a damaged or forbidden file is as good as none."""
+        """Read JSON that can be made again. A damaged or forbidden file is as good as none."""
         with suppress(errors.DataError, PermissionError):
             return self.read_json(name, shape)
         return None
 
     def recall_bytes(self, name: str) -> bytes:
-        """Empty for a cache that is missing or forbidden. The caller checks its content."""
+        """Read a cache, which is empty if it is missing or forbidden.
+
+        The caller checks its content.
+        """
         with suppress(FileNotFoundError, PermissionError):
             return self.read(name)
         return b""
@@ -201,7 +208,7 @@ class Store:
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
-        """A local path with the file's content, for the length of the block."""
+        """Yield a local path with the file's content, for the length of the block."""
         if self.is_local:
             yield Path(self.location(name))
             return
@@ -220,7 +227,7 @@ class Store:
 
     @contextmanager
     def writing(self, name: str, *, durable: bool = False) -> Iterator[Path]:
-        """A local path to write, which becomes `name` if the block ends without an error.
+        """Yield a local path to write, which becomes `name` if the block ends without an error.
 
         `durable` waits for the disk. Files that are checksummed at every use can do without.
         """
@@ -271,7 +278,7 @@ class Store:
         return True
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """The size of every file below `folder`, by its name there. A failure is raised."""
+        """Return the size of every file below `folder`, by its name there. A failure is raised."""
         if not self.is_local:
             filesystem, path = self._remote(folder)
             found = _request(lambda: find_remote(filesystem, path), f"listing {folder}")
@@ -289,7 +296,7 @@ class Store:
         return dict(sorted(sizes.items()))
 
     def children(self, folder: str) -> list[str]:
-        """The names directly in `folder`. Locally that needs no access to what they hold."""
+        """Return the names directly in `folder`. Locally that needs no access to what they hold."""
         if not self.is_local:
             return sorted({name.partition("/")[0] for name in self.sizes(folder)})
         with suppress(FileNotFoundError):
@@ -297,7 +304,7 @@ class Store:
         return []
 
     def sizes_of(self, folder: str, names: Sequence[str]) -> dict[str, int]:
-        """The sizes of those of `names`, all below `folder`, that exist."""
+        """Return the sizes of those of `names`, all below `folder`, that exist."""
         if not self.is_local:
             return {f"{folder}/{name}": size for name, size in self.sizes(folder).items()}
         sizes = {}

@@ -27,7 +27,7 @@ _RENEW_SECONDS = 60
 
 
 def _machine() -> str:
-    """Names the space in which a process id means something."""
+    """Return a name for the space in which a process id means something."""
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
@@ -46,7 +46,7 @@ class Lease:
 
 
 def _runs(pid: int) -> bool:
-    """Asks with a signal, since /proc may hide the processes of other users."""
+    """Say whether a process runs. It asks with a signal, since /proc may hide other users'."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
@@ -59,7 +59,10 @@ def _runs(pid: int) -> bool:
 
 
 def leases(store: Store, role: Role, recipe: str | None = None) -> dict[str, bool]:
-    """By name, whether each is live. With `recipe`, only those that were taken for it."""
+    """Say of each lease whether it is live.
+
+    With `recipe`, only those that were taken for it count.
+    """
     found = {}
     for name in (f"leases/{name}" for name in store.sizes("leases") if name.startswith(role)):
         try:
@@ -74,7 +77,7 @@ def leases(store: Store, role: Role, recipe: str | None = None) -> dict[str, boo
 
 @contextmanager
 def holding(store: Store, role: Role, recipe: str | None = None) -> Iterator[None]:
-    """A build waits here for any collection to end."""
+    """Hold a lease for the length of the block. A build waits here for any collection to end."""
     name, released = f"leases/{role}-{uuid.uuid4().hex}.json", threading.Event()
 
     def renew() -> None:

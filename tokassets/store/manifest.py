@@ -65,14 +65,14 @@ class Ledger:
             self.drop(reason, amount)
 
     def imbalance(self) -> str | None:
-        """What does not add up, in words; None if the ledger balances."""
+        """Say what does not add up, or return None if the ledger balances."""
         came = sum(self.added.values(), self.read)
         went = sum(self.dropped.values(), self.written)
         return None if came == went else f"{came} came in, but {went} went out or were dropped"
 
 
 def fingerprint(kind: str, **decides: Any) -> str:
-    """The name of whatever `decides` determines."""
+    """Return the name of whatever `decides` determines."""
     content = orjson.dumps([_HASH_SCHEME, kind, decides], option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(content).hexdigest()[:32]
 
@@ -142,7 +142,9 @@ class Manifest:
 
     @classmethod
     def read(cls, store: Store, folder: str, *, checked: bool = True) -> Self | None:
-        """The manifest in `folder`, as the kind that it states; None if nothing was committed."""
+        """Return the manifest in `folder`, as the kind that it states; None if nothing was
+        committed.
+        """
         name = f"{folder}/{MANIFEST}".lstrip("/")
         where = store.location(name)
         if (content := store.read_json(name, dict[str, Any])) is None:
@@ -165,14 +167,14 @@ class Manifest:
 
     @classmethod
     def load(cls, store: Store, folder: str) -> Self:
-        """The manifest of an object that must exist."""
+        """Return the manifest of an object that must exist."""
         if (manifest := cls.read(store, folder)) is None:
             raise DataError(f"{store.location(folder)} is missing. Run `tokassets build`.")
         return manifest
 
     @classmethod
     def find(cls, store: Store, folder: str) -> Self | None:
-        """The manifest in `folder` if nothing of its object is missing."""
+        """Return the manifest in `folder` if nothing of its object is missing."""
         manifest = cls.read(store, folder)
         return manifest if manifest and manifest.is_whole(store, folder) else None
 
@@ -195,15 +197,15 @@ class Manifest:
     # What gc, verify and repair need to know of a kind.
 
     def lineage(self) -> list[str]:
-        """The folders of the objects that are kept for as long as this one is."""
+        """Return the folders of the objects that are kept for as long as this one is."""
         return self.needs
 
     def read_through(self) -> list[str]:
-        """Those of them whose files its rows are read from."""
+        """Return the folders of the objects whose files its rows are read from."""
         return []
 
     def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
-        """The shards that it points into."""
+        """Return the shards that it points into."""
         return []
 
     def annotation_files(self) -> list[str]:
@@ -220,16 +222,16 @@ class Manifest:
         return content
 
     def unlisted_files(self) -> dict[str, bool]:
-        """Its files that have no checksum, and whether each must be there."""
+        """Return its files that have no checksum, and whether each must be there."""
         return {}
 
     def content_tests(self) -> list[tuple[list[str], ContentTest]]:
-        """Groups of its files, each with what finds a fault that their checksums cannot."""
+        """Return groups of its files, each with what finds a fault that their checksums cannot."""
         return []
 
     @classmethod
     def unfinished_files(cls, store: Store, folder: str, names: list[str]) -> list[str]:
-        """Which of `names`, in a folder with no manifest, a stopped build left there."""
+        """Return which of `names`, in a folder with no manifest, a stopped build left there."""
         return []
 
 
@@ -244,7 +246,7 @@ def damaged_file(store: Store, name: str) -> DamagedError:
 
 
 def read_listed(store: Store, folder: str, name: str, record: FileRecord) -> bytes:
-    """A file of an object, checked against its record."""
+    """Return a file of an object, checked against its record."""
     with suppress(FileNotFoundError):
         if record_of(content := store.read(f"{folder}/{name}".lstrip("/"))) == record:
             return content
@@ -252,7 +254,7 @@ def read_listed(store: Store, folder: str, name: str, record: FileRecord) -> byt
 
 
 def map_listed(store: Store, manifest: Manifest, name: str) -> mmap.mmap | bytes:
-    """Likewise, but mapped, so that processes share it and only what is touched is resident."""
+    """Map a checked file of an object, so that processes share it and little is resident."""
     record = manifest.files[name]
     with suppress(FileNotFoundError), store.reading(f"{manifest.folder}/{name}") as path:
         if record_of(path) == record:

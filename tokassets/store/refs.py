@@ -61,7 +61,7 @@ class Registration:
 
 
 class Refs:
-    """Those of one project. Two recipes may read the same and mean different files."""
+    """The references of one project. Two recipes may read the same and mean different files."""
 
     def __init__(self, store: Store, recipe: Path, name: str | None) -> None:
         self._store = store
@@ -84,7 +84,7 @@ class Refs:
         return other if (first and first.site != site) or self._registration(other) else self.owner
 
     def register(self, settings: dict[str, str]) -> list[str]:
-        """Record the project, with the digest of each asset's settings. Returns warnings."""
+        """Record the project, with the digest of each asset's settings. Return warnings."""
         site = None if self._name or self._has_store_inside() else self._site(create=True)
         for stale in ("folder", "_lenders"):
             vars(self).pop(stale, None)
@@ -108,18 +108,20 @@ class Refs:
         self._store.write_json(f"{self.folder}/{key}/{settings}.json", ref, durable=True)
 
     def get(self, key: str, settings: str) -> Ref | None:
-        """This project's last build with these settings."""
+        """Return this project's last build with these settings."""
         with suppress(DataError):  # the next build writes it again
             return self._store.read_json(f"{self.folder}/{key}/{settings}.json", Ref)
         return None
 
     def borrow(self, key: str, settings: str) -> Ref | None:
-        """The last one that was recorded for this very path, as by an earlier container."""
+        """Return the last build that was recorded for this very path, as by an earlier
+        container.
+        """
         refs = (self._store.recall(f"{f}/{key}/{settings}.json", Ref) for f in self._lenders)
         return max(filter(None, refs), key=lambda ref: ref.time, default=None)
 
     def history(self, key: str) -> list[Ref]:
-        """The builds with any settings, the last first."""
+        """Return the builds with any settings, the last first."""
         folders = [f"{folder}/{key}" for folder in (self.folder, *self._lenders)]
         refs = (
             self._store.recall(f"{folder}/{name}", Ref)
@@ -129,7 +131,7 @@ class Refs:
         return sorted(filter(None, refs), key=lambda ref: -ref.time)
 
     def pins(self) -> dict[str, Pin]:
-        """This project's, by their files."""
+        """Return this project's pins, by their files."""
         found = {}
         for folder in (f"{owner}/{PINS}" for owner in (self.folder, *self._lenders)):
             for name in (f"{folder}/{name}" for name in self._store.sizes(folder)):
@@ -141,7 +143,7 @@ class Refs:
         self._store.write_json(f"{self.folder}/{PINS}/{pin.name}/{pin.key}.json", pin, durable=True)
 
     def is_used_by_others(self, key: str, object_folder: str) -> bool:
-        """Whether another project has that build of `key`, or may have."""
+        """Say whether another project has that build of `key`, or may have."""
         others = {f"refs/{name}" for name in self._store.children("refs")} - {self.folder}
         try:
             refs = [
@@ -174,14 +176,19 @@ class Refs:
         return os.path.exists(other) and other.parent.resolve() / other.name != self._recipe
 
     def _has_store_inside(self) -> bool:
-        """Then no other project can be at this place."""
+        """Say whether the store is inside the project.
+
+        Then no other project can be at this path.
+        """
         if self._root is None or not Path(self._root).is_relative_to(self._recipe.parent):
             return False
         between = {Path(self._root), *Path(self._root).parents} - set(self._recipe.parents)
         return not any(Path(mount.mountpoint) in between for mount in psutil.disk_partitions(True))
 
     def _site(self, *, create: bool) -> str:
-        """Tells this copy of the project's folder from others that have the same path."""
+        """Return what tells this copy of the project's folder from others that have the same
+        path.
+        """
         file = self._recipe.parent / SITE_FILE
         mark = socket.gethostname()  # serves for a read-only folder
         with suppress(OSError):
@@ -193,7 +200,7 @@ class Refs:
 
 
 def _place_of(recipe: Path, local_store: str | None) -> str:
-    """Relative to a local store, so that the two can move together."""
+    """Return the recipe's path, relative to a local store so that the two can move together."""
     return os.path.relpath(recipe, local_store) if local_store else str(recipe)
 
 

@@ -140,7 +140,7 @@ class ShardWriter:
 
 @contextmanager
 def writing_shard(store: Store, footer: Footer) -> Iterator[ShardWriter]:
-    """The shard appears, whole, only if the block ends without an error."""
+    """Yield a shard's writer. The shard appears, whole, only if the block ends without an error."""
     with (
         store.writing(shard_name(footer.fingerprint)) as partial,
         partial.open("wb") as file,
@@ -183,7 +183,7 @@ class Shard:
 
     @classmethod
     def open(cls, store: Store, link: ShardLink, copy: Path | None = None) -> Self:
-        """Refuses a sound shard too, if it is not the one that `link` was made from."""
+        """Open a shard. Refuse a sound one too, if it is not the one that `link` was made from."""
         shard = cls(store, link.fingerprint, copy)
         counts = (shard.footer.documents, shard.footer.tokens)
         if counts != (link.documents, link.tokens) or link.checksum not in (None, shard.checksum):
@@ -208,7 +208,7 @@ class Shard:
             raise self._damaged("missing") from None
 
     def read(self, start: int, stop: int) -> memoryview:
-        """Bytes of the body."""
+        """Return a range of the body's bytes."""
         first = start // BLOCK_BYTES
         begin = first * BLOCK_BYTES
         end = min(-(-stop // BLOCK_BYTES) * BLOCK_BYTES, self.footer.body_bytes)
@@ -234,7 +234,7 @@ class Shard:
         return np.frombuffer(data, dtype=ENTRY)
 
     def text_hash(self, row: int) -> str:
-        """Of the document that a row of the piece gave."""
+        """Return the hash of the document that a row of the piece gave."""
         count = self.footer.documents
         # Rows that gave no document have no entry, so the row's is no later than its number.
         nearest = (max(0, row - self.footer.rows + count), min(row, count - 1))

@@ -18,7 +18,7 @@ _COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 
 
 def added_tokens(backend: Any) -> dict[str, Any]:
-    """The tokens that are matched whole in a text, by their content."""
+    """Return the tokens that are matched whole in a text, by their content."""
     return {token.content: token for token in backend.get_added_tokens_decoder().values()}
 
 
@@ -42,7 +42,9 @@ def add_controls(backend: Any, settings: Tokenizer) -> None:
 
 
 def name_controls(backend: Any, tokens: dict[str, str], settings: Tokenizer) -> dict[str, str]:
-    """`tokens` with `bos`, `eos` and `pad` applied, which also replace those put around a text."""
+    """Return `tokens` with `bos`, `eos` and `pad` applied, which also replace those put around a
+    text.
+    """
     if not settings.given("bos", "eos", "pad"):
         return tokens
     tokens = dict(tokens)
@@ -64,7 +66,7 @@ def name_controls(backend: Any, tokens: dict[str, str], settings: Tokenizer) -> 
 
 
 def markers_of(backend: Any) -> tuple[list[int], list[int]]:
-    """The ids that the post-processor puts before a text, and after it."""
+    """Return the ids that the post-processor puts before a text, and after it."""
     from tokenizers import Encoding
 
     # Padding gives a sequence of one token without needing any text to be encodable.
@@ -91,7 +93,7 @@ def set_markers(backend: Any, before: list[int], after: list[int]) -> None:
 
 
 def template_warnings(backend: Any, templates: Iterable[str], is_own: bool) -> list[str]:
-    """Names the control tokens that chat templates spell and the vocabulary lacks.
+    """Name the control tokens that chat templates spell and the vocabulary lacks.
 
     Some publishers train their markup for tools as text, so that of an `is_own` template may be.
     """

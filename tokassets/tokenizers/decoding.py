@@ -50,7 +50,7 @@ class _Spellings(dict[int, bytes]):
 
     @cached_property
     def table(self) -> Any:
-        """Of every id, as an Arrow array. `pa.array` would load pandas."""
+        """The bytes of every id, as an Arrow array. `pa.array` would load pandas."""
         import pyarrow as pa
 
         spelled = [
@@ -62,7 +62,10 @@ class _Spellings(dict[int, bytes]):
 
 
 class TextDecoder:
-    """Thread-safe. Where a token's bytes do not depend on its neighbours, they are looked up."""
+    """A thread-safe decoder.
+
+    Where a token's bytes do not depend on its neighbours, it looks them up.
+    """
 
     def __init__(self, frozen: Frozen) -> None:
         self._tokenizer = tokenizer = vocabulary(frozen)
@@ -81,7 +84,9 @@ class TextDecoder:
             self._spellings = _Spellings(tokens, _sentencepiece, {})
 
     def decode(self, ids: NDArray[Any], edges: NDArray[np.int64]) -> list[Any]:
-        """The bytes of each `ids[edges[n] : edges[n + 1]]`. Ids may spell some that are not UTF-8.
+        """Return the bytes of each `ids[edges[n] : edges[n + 1]]`.
+
+        Ids may spell some that are not UTF-8.
 
         Every id must be in the vocabulary.
         """
@@ -99,7 +104,7 @@ class TextDecoder:
         return [text[bytes(text[:1]) == b" " :] for text in texts] if self._strips else texts
 
     def text(self, ids: NDArray[Any]) -> str:
-        """With U+FFFD for what is not UTF-8."""
+        """Return the text of some ids, with U+FFFD for what is not UTF-8."""
         if self._spellings is None:
             return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=False))
         content = b"".join(map(self._spellings.__getitem__, ids.tolist()))

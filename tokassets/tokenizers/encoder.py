@@ -40,7 +40,7 @@ class UnbrokenRunError(Exception):
 
 
 def encode_long(text: str, encode: Encode, part_characters: int = PART_CHARACTERS) -> Ids:
-    """The ids of `text`, part by part. Raises `UnbrokenRunError` without encoding the run.
+    """Return the ids of `text`, part by part. Raise `UnbrokenRunError` without encoding the run.
 
     A part ends after a word, where a token ends whether or not the text goes on. The next part is
     encoded with the text before it as context, and the context's ids are dropped. Both parts must
@@ -62,7 +62,9 @@ def encode_long(text: str, encode: Encode, part_characters: int = PART_CHARACTER
 
 
 def _next_cut(text: str, place: int, limit: int, encode: Encode) -> tuple[int, Ids]:
-    """The first cut from `place` on, or the text's end, and the ids of the context before it."""
+    """Return the first cut from `place` on, or the text's end, and the ids of the context before
+    it.
+    """
     while found := _WORD_END.search(text, place, limit):
         cut = found.start() + 1
         first = max(0, cut - _CONTEXT_CHARACTERS)
@@ -95,7 +97,7 @@ class Encoded:
     made_from: "list[tuple[WholeEncoder, Sequence[Any], Encoded]]" = field(default_factory=list)
 
     def rows(self) -> list[Ids]:
-        """The ids of each input."""
+        """Return the ids of each input."""
         edges = [0, *np.cumsum(self.lengths).tolist()]
         ids = self.ids.astype(np.uint32, copy=False)
         return [ids[start:stop] for start, stop in pairwise(edges)]
@@ -106,7 +108,7 @@ class EngineMismatch(Exception):
 
 
 class TextEncoder:
-    """Thread-safe. Ids and refusals do not depend on the engine or on the batching."""
+    """A thread-safe encoder of texts. Ids and refusals depend on neither engine nor batching."""
 
     def __init__(self, frozen: Frozen, engine: str) -> None:
         self.frozen, self.engine = frozen, engine
@@ -120,14 +122,14 @@ class TextEncoder:
         self._control_starts = [commonprefix(list(group)) for _, group in by_initial]  # noqa: RUF071
 
     def encode(self, texts: list[str]) -> Encoded:
-        """Bare ids, without markers. Counts the control tokens that the texts spell."""
+        """Return bare ids, without markers, and count the control tokens that the texts spell."""
         encoded = self.encode_uncounted(texts)
         if count := self.count_controls(texts):
             encoded.notes["control_tokens_in_text"] = count
         return encoded
 
     def encode_uncounted(self, texts: list[str]) -> Encoded:
-        """`encode` for text whose control tokens are meant, as a chat template's are."""
+        """Encode text whose control tokens are meant, as a chat template's are."""
         encoded = Encoded(np.empty(0, np.uint32), np.zeros(len(texts), np.int64))
         most = self._batch_characters
         sizes = encoded.characters = np.fromiter(map(len, texts), np.int64, len(texts))
@@ -208,17 +210,17 @@ class TextEncoder:
 
 @lru_cache(maxsize=2)
 def text_encoder(frozen: Frozen, engine: str) -> TextEncoder:
-    """This process's encoder for the tokenizer."""
+    """Return this process's encoder for the tokenizer."""
     return TextEncoder(frozen, engine)
 
 
 class Encoder(Protocol):
-    """Of one kind of document. It is a `WholeEncoder`, or says what its ids were `made_from`."""
+    """The encoder of one kind of document. It is a `WholeEncoder`, or has `made_from`."""
 
     def encode(self, documents: list[Any], /) -> Encoded: ...
 
     def content(self, item: Any, /) -> bytes:
-        """Equal for copies. Its hash serves dedup, exclude and holdout."""
+        """Return bytes that are equal for copies. Their hash serves dedup, exclude and holdout."""
 
     @property
     def plain(self) -> TextEncoder: ...
@@ -228,7 +230,7 @@ class WholeEncoder(Encoder, Protocol):
     """A document's ids are those of one text, which an audit encodes again."""
 
     def sizes(self, items: Sequence[Any], encoded: Encoded) -> NDArray[np.int64]:
-        """About how many characters each input has."""
+        """Return about how many characters each input has."""
 
     def text_of(self, item: Any) -> str: ...
 

@@ -145,20 +145,20 @@ class Frozen(TokenizerDetails):
         return "uint16" if self.max_id < 65536 else "int32"
 
     def read_tokenizer(self) -> str:
-        """The frozen JSON, checked against its checksum."""
+        """Return the frozen JSON, checked against its checksum."""
         return read_listed(self.store, self.folder, TOKENIZER_FILE, self.tokenizer_record).decode()
 
     def read_pretrained(self) -> str:
-        """The JSON that trainers load, which also says what is put around a text."""
+        """Return the JSON that trainers load, which also says what is put around a text."""
         record = self.pretrained_record
         return read_listed(self.store, self.folder, _PRETRAINED_FILE, record).decode()
 
     def read_chat(self) -> bytes:
-        """JSON with the chat `templates` by name, and their `variables`."""
+        """Return JSON with the chat `templates` by name, and their `variables`."""
         return read_listed(self.store, self.folder, CHAT_FILE, self.chat_record)
 
     def marker(self, value: int | str | None, setting: str) -> int | None:
-        """The id of `bos`, `eos`, `sep`, a token's text or an id. Errors name `setting`."""
+        """Return the id of `bos`, `eos`, `sep`, a token's text or an id. Errors name `setting`."""
         if value is None:
             return None
         if isinstance(value, int):
@@ -178,11 +178,11 @@ class Frozen(TokenizerDetails):
         return found
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, special tokens included."""
+        """Return the text of `ids`, special tokens included."""
         return str(vocabulary(self).decode([int(id_) for id_ in ids], skip_special_tokens=False))
 
     def decode_runs(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        """Consecutive runs of one sequence, as texts that join to the text of the whole.
+        """Decode consecutive runs of one sequence, as texts that join to the text of the whole.
 
         A character whose bytes straddle two runs goes to the later one.
         """
@@ -206,7 +206,10 @@ class Frozen(TokenizerDetails):
 
 @lru_cache(maxsize=2)
 def vocabulary(frozen: Frozen) -> Any:
-    """The `tokenizers.Tokenizer` that defines the right ids. It is shared: do not change it."""
+    """Return the `tokenizers.Tokenizer` that defines the right ids.
+
+    It is shared: do not change it.
+    """
     tokenizer = pipeline_of(frozen.read_tokenizer())
     tokenizer.encode_special_tokens = frozen.specials_as_text
     return tokenizer
@@ -220,13 +223,15 @@ def pipeline_of(definition: str) -> Any:
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Finds where a text spells one of `tokens`: the longest, if several start there."""
+    """Return a pattern for where a text spells one of `tokens`: the longest, if several start
+    there.
+    """
     patterns = [re.escape(token) for token in sorted(tokens, reverse=True)]  # prefixes last
     return re.compile("|".join(patterns) if patterns else r"\A(?!)")
 
 
 def steps_of(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """The steps of a normalizer, pre-tokenizer or decoder in a `tokenizer.json`, in order."""
+    """Yield the steps of a normalizer, pre-tokenizer or decoder in a `tokenizer.json`, in order."""
     if part and part["type"] == "Sequence":
         for inner in part.get("normalizers", part.get("pretokenizers", part.get("decoders", []))):
             yield from steps_of(inner)

@@ -39,7 +39,7 @@ class Masker:
         return self._token_bytes is not None
 
     def by_bytes(self, text: str, ids: Ids, spans: list[Extent]) -> Mask | None:
-        """The mask, or None unless the tokens spell the text byte for byte.
+        """Return the mask, or None unless the tokens spell the text byte for byte.
 
         Without normalization tokens can only lose bytes, so it is enough that the lengths add up.
         """
@@ -66,7 +66,7 @@ class Masker:
         return mask
 
     def by_offsets(self, text: str, spans: list[Extent]) -> tuple[Ids, Mask]:
-        """The reference's ids and their mask. Raises `EngineError`."""
+        """Return the reference's ids and their mask. It may raise `EngineError`."""
         [encoding] = guarded(lambda: self._tokenizer.encode_batch([text], add_special_tokens=False))
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         mask = np.zeros(len(starts), np.uint8)
@@ -76,7 +76,9 @@ class Masker:
 
 
 def _only_splits_bytes(content: dict[str, Any]) -> bool:
-    """Whether this is byte-level BPE, a character of the vocabulary to a byte, that adds none."""
+    """Say whether this is byte-level BPE, a character of the vocabulary to a byte, that adds
+    none.
+    """
     model, steps = content["model"], list(steps_of(content["pre_tokenizer"]))
     kinds = [step["type"] for step in steps]
     return (

@@ -51,14 +51,14 @@ class _Verdict:
 
 
 def request_for(settings: Tokenizer, folder: Path) -> FreezeRequest:
-    """Pins what the settings name now. `folder` is the recipe's."""
+    """Identify what the settings name now. `folder` is the recipe's."""
     local = _local_path(settings, folder)
     commit = None if local else resolve_revision(settings.path, settings.revision)
     return FreezeRequest(settings, local, commit, _read_template(settings, folder))
 
 
 def freeze(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, bool]:
-    """The frozen tokenizer's manifest, and whether it is new."""
+    """Return the frozen tokenizer's manifest, and whether it is new."""
     known = store.recall(_seen_name(request), _Seen)
     if known and (found := TokenizerManifest.find(store, known.folder)):
         return replace(found, warnings=known.warnings), False
@@ -72,7 +72,9 @@ def freeze(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, boo
 
 @contextmanager
 def _loading(request: FreezeRequest) -> Iterator[_Loading]:
-    """Unless the user's cache has the files, transformers starts on them at once.
+    """Yield the loading of a tokenizer.
+
+    Unless the user's cache has the files, transformers starts on them at once.
 
     It runs in a process of its own, so that no worker carries it.
     """
@@ -127,7 +129,9 @@ def _seen_name(request: FreezeRequest) -> str:
 
 
 def admit_engine(frozen: Frozen, settings: Tokenizer, pool: Pool) -> tuple[str, str]:
-    """The fastest engine that passes the probe for this tokenizer, and the reason in words."""
+    """Return the fastest engine that passes the probe for this tokenizer, and the reason in
+    words.
+    """
     if settings.engine == "reference":
         return REFERENCE, "the recipe asks for it"
     objections = []
@@ -194,7 +198,7 @@ def _read_template(settings: Tokenizer, folder: Path) -> str | None:
 
 
 def _request_key(request: FreezeRequest) -> str:
-    """Covers all that freezing reads."""
+    """Return a key that covers all that freezing reads."""
     settings, local = request.settings, request.local
     origin: Any = [settings.path, request.commit]
     if local is not None:
@@ -322,7 +326,9 @@ class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
         return str(admitted) if is_wanted else REFERENCE
 
     def hub_revision(self, context: Context) -> tuple[str | None, str | None]:
-        """The Hub id and the commit that it was frozen from; None if the Hub does not have it."""
+        """Return the Hub id and the commit that it was frozen from; None if the Hub does not have
+        it.
+        """
         facts = {} if self.settings.is_altered else context.ref(self).facts
         return facts.get("hub"), facts.get("revision")
 

@@ -31,7 +31,9 @@ def _root() -> Store | None:
 
 @cache
 def _installation() -> str:
-    """Covers this package's code, which may change under one version, and all that it runs on."""
+    """Return a hash of this package's code, which may change under one version, and all it runs
+    on.
+    """
     return fingerprint(
         "installation",
         code=sorted(record_of(file).sha256 for file in Path(__file__).parent.rglob("*.py")),
@@ -45,12 +47,14 @@ def _name(key: str) -> str:
 
 
 def _seal(key: str, content: bytes) -> bytes:
-    """It covers the name too, so that no entry can pass for another."""
+    """Return an entry's seal. It covers the name too, so that no entry can pass for another."""
     return hashlib.sha256(_name(key).encode() + content).hexdigest().encode()
 
 
 def cached(key: str, shape: type[T]) -> T | None:
-    """What this installation kept under `key`; None if that is missing, unreadable or altered."""
+    """Return what this installation kept under `key`; None if that is missing, unreadable or
+    altered.
+    """
     if root := _root():
         with suppress(OSError):
             seal, _, content = root.read(_name(key)).partition(b"\n")

@@ -47,7 +47,10 @@ _MOST_SHORTAGES = 8
 
 
 def estimate_build(graph: Graph, pool: Pool) -> Report:
-    """It freezes the tokenizers, and leaves nothing else in the store."""
+    """Estimate what a build would need and give.
+
+    It freezes the tokenizers, and leaves nothing else in the store.
+    """
     graph.validate_against_files()
     with tempfile.TemporaryDirectory(prefix="tokassets-") as folder:
         return _estimate(graph, pool, Store(folder))
@@ -224,13 +227,15 @@ def _mixture(forecast: MixtureForecast, inventories: dict[str, Inventory]) -> Re
 
 
 def _limit(inventory: Inventory, fraction: float) -> int | None:
-    """The `limit` that gives that much of the present supply; None if it takes everything."""
+    """Return the `limit` that gives that much of the present supply; None if it takes
+    everything.
+    """
     limit = _stored_bytes(inventory) * fraction * _HEADROOM
     return math.ceil(limit) if limit + 1 < inventory.available_bytes else None
 
 
 def _suffices(forecast: MixtureForecast, end: str) -> list[bool]:
-    """By bucket, whether a build would find that much enough, and a document for each split."""
+    """Say of each bucket whether a build would find enough, and a document for each split."""
     demand, needs = forecast.demand, forecast.asked(end).amounts
     mixture, buckets = demand.mixture, forecast.buckets
     shortest = [

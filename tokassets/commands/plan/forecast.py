@@ -83,7 +83,10 @@ class EncodedSample:
         return sizes + (framing.end is not None)
 
     def total(self, unit: Unit, framing: Framing) -> Spread:
-        """Of the whole source. The error is that of a ratio, with the parts as the sample."""
+        """Return the size of the whole source.
+
+        Its error is a ratio's, with the parts as the sample.
+        """
         by_part = sums_by(self._parts, self.sizes(unit, framing), len(self._covered))
         seen = int(by_part.sum())
         if self.is_whole:
@@ -111,7 +114,10 @@ class SourceForecast:
         return framing if self.kind.takes_markers else replace(framing, begin=None, end=None)
 
     def amount(self, unit: Unit, framing: Framing, passing: Flags | None = None) -> Spread:
-        """`passing` says which sampled documents a mixture's filters keep, if it has any."""
+        """Return the source's size after the filters.
+
+        `passing` says which sampled documents a mixture's filters keep, if it has any.
+        """
         framing, sample = self.framed(framing), self.sample
         seen = int(sample.sizes(unit, framing).sum(where=True if passing is None else passing))
         if sample.is_whole:
@@ -132,7 +138,7 @@ class SourceForecast:
 
 
 def _share_bounds(share: float, looks: int) -> tuple[float, float]:
-    """Wilson's interval, which is 0 to 1 with no looks."""
+    """Return Wilson's interval, which is 0 to 1 with no looks."""
     square = _SIGMAS**2
     middle = (looks * share + square / 2) / (looks + square)
     reach = _SIGMAS * math.sqrt(looks * share * (1 - share) + square / 4) / (looks + square)

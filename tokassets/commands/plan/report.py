@@ -16,7 +16,7 @@ def _ranged(low: int, high: int) -> str:
 
 
 def _notable(buckets: dict[str, Any]) -> dict[str, Any]:
-    """In their order: of many, those that are read most often."""
+    """Return the buckets to show, in their order: of many, those that are read most often."""
     hardest = sorted(buckets, key=lambda name: (buckets[name]["enough"], -buckets[name]["passes"]))
     return {name: bucket for name, bucket in buckets.items() if name in hardest[:_MOST_BUCKETS]}
 

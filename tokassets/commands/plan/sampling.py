@@ -33,7 +33,9 @@ class SourceSample:
 
 
 def sample_source(corpus: Corpus, pieces: list[Piece], budget_bytes: int) -> SourceSample:
-    """About `budget_bytes` of stored data: windows where a file can be entered, else starts."""
+    """Sample about `budget_bytes` of stored data: windows where a file can be entered, else
+    starts.
+    """
     total, sample = sum(piece.size for piece in pieces), SourceSample()
     if total <= budget_bytes:
         plan = [(piece, piece.size) for piece in pieces]
@@ -65,7 +67,10 @@ def _is_range(piece: Piece) -> bool:
 
 
 def _as_range(corpus: Corpus, piece: Piece, sample: SourceSample) -> Piece:
-    """A local file that was too small to cut may still be entered at any line."""
+    """Return a whole piece as a range of bytes, if it can be one.
+
+    A local file that was too small to cut may still be entered at any line.
+    """
     location = corpus.locate(piece)
     format = SOURCE_FORMATS[piece.format]
     if piece.stop is None and isinstance(format, LineFormat) and storage.is_local(location):
@@ -78,7 +83,10 @@ def _as_range(corpus: Corpus, piece: Piece, sample: SourceSample) -> Piece:
 
 
 def _windows(pieces: list[Piece], share: float, most: int) -> list[tuple[Piece, int]]:
-    """Even windows. A row is taken if it starts in one, so a long row is no likelier."""
+    """Return evenly spaced windows.
+
+    A row is taken if it starts in one, so no long row is likelier.
+    """
     total = sum(piece.size for piece in pieces)
     count = max(1, min(most, int(total * share / _WINDOW_BYTES)))
     width = math.ceil(total * share / count)
@@ -95,7 +103,7 @@ def _windows(pieces: list[Piece], share: float, most: int) -> list[tuple[Piece, 
 
 
 def _prefixes(pieces: list[Piece], share: float) -> list[tuple[Piece, int]]:
-    """The same fraction of pieces that are evenly spread in size."""
+    """Return the same fraction of pieces that are evenly spread in size."""
     if not pieces:
         return []
     budget = sum(piece.size for piece in pieces) * share

@@ -31,7 +31,7 @@ from tokassets.tokenizers.frozen import TokenizerManifest
 
 @dataclass(frozen=True)
 class BucketForecast:
-    """In the mixture's unit."""
+    """What one bucket is expected to supply, in the mixture's unit."""
 
     supply: Spread  # after the filters
     left: Spread  # for training, after the holdout
@@ -50,7 +50,9 @@ class MixtureForecast:
     distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict)
 
     def reserves(self, end: str) -> list[Reserve]:
-        """With every supply at one `end` of its range: low, likely or high."""
+        """Return each bucket's reserve, with every supply at one `end` of its range: low, likely or
+        high.
+        """
         mixture = self.demand.mixture
         part, whole = (mixture.size or 0, mixture.simulate) if mixture.simulate else (1, 1)
         return [Reserve(-(-getattr(b.left, end) * part // whole), b.spent) for b in self.buckets]
@@ -174,7 +176,7 @@ def _scaled(
 
 
 def _held(demand: Demand, supplies: list[int]) -> list[int]:
-    """About what each bucket gives to validation."""
+    """Return about what each bucket gives to validation."""
     if not isinstance(holdout := demand.mixture.holdout, EachBucket):
         return demand.holdout(supplies)
     totals: Counter[str] = Counter()

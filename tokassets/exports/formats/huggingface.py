@@ -67,7 +67,10 @@ class HuggingFace(ExportFormat):
         return files
 
     def located(self, root: Store, folder: str, manifest: ExportManifest) -> dict[str, bytes]:
-        """A URL would not load as a tokenizer; with no file, SAELens goes on."""
+        """Return the file that names the tokenizer.
+
+        A URL would not load as a tokenizer; with no file, SAELens goes on.
+        """
         if not (root.is_local and self.tokenizer_files()):
             return {}
         return {SAE_LENS: _sae_lens(manifest, root.location(f"{folder}/{TOKENIZER_FOLDER}"))}
@@ -86,14 +89,17 @@ class HuggingFace(ExportFormat):
         ]
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
-        """`load_dataset` reads a card only in a local folder."""
+        """Return the lines that load the export.
+
+        `load_dataset` reads a card only in a local folder.
+        """
         files = {label: f"{folder}/data/{label}-*.parquet" for label in manifest.by_label}
         arguments = f"'parquet', data_files={files!r}" if "://" in folder else repr(folder)
         return [f"splits = datasets.load_dataset({arguments})"]
 
 
 def _plain(text: object) -> str:
-    """`text` on one line, with nothing in it that Markdown or HTML would act on."""
+    """Return `text` on one line, with nothing in it that Markdown or HTML would act on."""
     line = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
     return re.sub(r"([\\`*_\[\]<>|&!#~$:@])", r"\\\1", line).replace("www.", r"www\.")
 

@@ -40,7 +40,10 @@ class Mds(ExportFormat):
 
     @property
     def _has_turns(self) -> bool:
-        """Chats in a packing are trained throughout: `refusal` lets no others pass."""
+        """Whether rows mark turns.
+
+        Chats in a packing are trained throughout, as `refusal` ensures.
+        """
         return self.export.mixture.has_chats and self.export.packing is None
 
     @property
@@ -169,7 +172,7 @@ def _json(content: dict[str, Any]) -> bytes:
 
 @lru_cache(1 << 14)
 def _head(count: int, id_bytes: int) -> bytes:
-    """All of an item that comes before its ids."""
+    """Return all of an item that comes before its ids."""
     code = (count >= 2**8) + (count >= 2**16)
     shape = (count << 8 | 4 | code).to_bytes(1 + 2**code, "little")
     return (len(shape) + count * id_bytes).to_bytes(4, "little") + shape

@@ -90,7 +90,7 @@ class Megatron(ExportFormat):
         ]
 
     def located(self, root: Store, folder: str, manifest: ExportManifest) -> dict[str, bytes]:
-        """For `--per-split-data-args-path`.
+        """Return the file for `--per-split-data-args-path`.
 
         Without weights Megatron reads a blend at most once, which training may outlast. With
         them it needs a number of samples, which `--full-validation` does not give. With

@@ -39,7 +39,7 @@ class MegatronSft(ExportFormat):
 
     @property
     def _pad(self) -> int | None:
-        """None if nothing is padded."""
+        """The id of the padding, or None if nothing is padded."""
         if self.export.packing is None or self._multiple == 1:
             return None
         return self.export.packing.pad if self.export.eos is None else self.export.eos
@@ -75,7 +75,7 @@ class MegatronSft(ExportFormat):
         return map(self._unpacked, parquet.read_lists(paths[0]))
 
     def _unpacked(self, packs: Columns) -> Columns:
-        """As the packing has them, but that the padding is EOS and no first token is trained."""
+        """Return the packing's columns, but with EOS as the padding and no first token trained."""
         if [*packs] != [*_COLUMNS]:
             raise ValueError("its columns are not those of an export")
         stored, mask, within = packs.values()

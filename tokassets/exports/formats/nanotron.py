@@ -56,7 +56,10 @@ class Nanotron(flat.FlatFormat):
         return () if self.export.tokenizer.hub else ("tokenizer.json", "tokenizer_config.json")
 
     def _tokenizer_name(self, folder: str) -> str:
-        """A URL would not load, so there it is the path from inside a copy of the export."""
+        """Return the tokenizer's name for the metadata.
+
+        A URL would not load, so there it is the path from inside a copy of the export.
+        """
         own = TOKENIZER_FOLDER if "://" in folder else f"{folder}/{TOKENIZER_FOLDER}"
         if "|" in (name := self.export.tokenizer.hub or own):
             raise RecipeError(

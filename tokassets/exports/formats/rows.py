@@ -37,7 +37,7 @@ class RowsExport(Export, Settings):
 
 
 class RawRows(ExportFormat):
-    """Its windows are Arrow tables, which `exports/raw_folder.py` makes."""
+    """The format `rows`. Its windows are Arrow tables, which `exports/raw_folder.py` makes."""
 
     name = "rows"
     settings_type = RowsExport
@@ -98,7 +98,9 @@ class RawRows(ExportFormat):
 
 
 def croissant_split(label: str, schema: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A split's FileSet, and a RecordSet of the columns that Croissant has plain types for."""
+    """Return a split's FileSet, and a RecordSet of the columns that Croissant has plain types
+    for.
+    """
     files, fields, others = f"{label}_files", [], []
     for column in schema:
         inner = getattr(column.type, "value_type", None)

@@ -94,7 +94,7 @@ class Filter(ABC):
 
     @property
     def reason(self) -> str:
-        """Its line in the ledger."""
+        """The filter's line in the ledger."""
         return self.setting
 
     @property

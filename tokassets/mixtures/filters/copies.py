@@ -22,7 +22,7 @@ _MET = "exclude met "  # begins the note of an entry that left something out
 
 @dataclass(frozen=True)
 class Excluded(GroupFilter):
-    """Its value lists sources, and splits such as `other/validation`."""
+    """The filter `exclude`. Its value lists sources, and splits such as `other/validation`."""
 
     setting = "exclude"
     compares_pool = False

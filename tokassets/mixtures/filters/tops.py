@@ -38,19 +38,19 @@ _Counts = dict[_Probe, tuple[Integers, Integers, Integers]]  # next digits, toke
 
 
 def _ordered(numbers: NDArray[np.float64]) -> Words:
-    """Integers in the order of the numbers."""
+    """Return integers that sort as the numbers do."""
     bits = (numbers + 0.0).view(np.uint64)  # the sum makes -0 into 0
     return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
 
 
 def least_value(rank: int) -> float:
-    """No document at or above `rank` has a smaller one."""
+    """Return the least value that a document at or above `rank` can have."""
     word = np.array([rank >> _WORD], dtype=np.uint64)
     return float(np.where(word >= _SIGN, word ^ _SIGN, ~word).view(np.float64)[0])
 
 
 def ranked(candidates: Candidates, field: str) -> Words:
-    """The high half of each one's rank, which is 0 where it has no number."""
+    """Return the high half of each one's rank, which is 0 where it has no number."""
     numbers = candidates.numbers(field)
     return np.where(np.isnan(numbers), np.uint64(0), _ordered(numbers))
 

@@ -18,7 +18,7 @@ _REMEDY = "give the output of `tokassets trace --json`"
 
 
 def _entries(file: NamedFile) -> Iterator[Any]:
-    """Several outputs may follow each other, as `>>` leaves them."""
+    """Yield the entries of a trace. Several outputs may follow each other, as `>>` leaves them."""
     text, at, space = file.text.decode(), 0, re.compile(r"[\s\ufeff]*")
     while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
@@ -30,7 +30,9 @@ def _entries(file: NamedFile) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class TracedDocuments:
-    """By the hash of its text, and so with every copy, where an entry has one; else by its row."""
+    """Documents that a trace lists: by the hash of the text, and so with every copy; else by
+    row.
+    """
 
     hashes: NDArray[np.uint64]  # the high halves and the low ones
     rows: dict[tuple[str, str], list[int]]  # by source and file

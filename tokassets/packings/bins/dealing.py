@@ -23,7 +23,7 @@ def histogram_on_disk(lengths: DiskArray) -> tuple[Integers, Integers]:
 
 
 def deal(lengths: DiskArray, longest: int, plan: PatternCounts, seed: int) -> Spill:
-    """The `bin_of` of `pack_lengths`, given its plan."""
+    """Return the `bin_of` of `pack_lengths`, given its plan."""
     firsts, repeats = packer.seat_runs(plan, seed)
     starts = starts_of(repeats)
     bins = _shuffled(count_bins(plan), derive_seed("bins", seed))
@@ -39,7 +39,7 @@ def deal(lengths: DiskArray, longest: int, plan: PatternCounts, seed: int) -> Sp
 def deal_again(
     lengths: DiskArray, bin_of: DiskArray, bins: int, capacity: int, seed: int, most: int | None
 ) -> Spill:
-    """What `repack` gives."""
+    """Return what `repack` would, from arrays on disk."""
     sizes, counts = histogram_on_disk(lengths)
     if packer.has_few_equals(counts):
         # Each round of trades looks at every bin. The samples are fewer than 100 for each length.
@@ -51,7 +51,7 @@ def deal_again(
 
 
 def _seated(lengths: DiskArray, longest: int, seed: int, seats: Iterable[Integers]) -> Spill:
-    """The seat of each sample, given the chunks of the seats by rank of length."""
+    """Return the seat of each sample, given the chunks of the seats by rank of length."""
     samples = _ordered(numbers_in, lengths.read, len(lengths), longest, seed)
     return sorted_by(zip(samples, seats, strict=True))[1]
 
@@ -61,7 +61,7 @@ def _shuffled(count: int, seed: int) -> Spill:
 
 
 def _ordered(items: _Sliced, values: _Sliced, count: int, largest: int, seed: int) -> Spill:
-    """`items[order_by(values, seed)]`."""
+    """Return `items[order_by(values, seed)]`."""
     if packer.fits_words(count, largest):
         return sorted_by(
             (packer.words_of(values(chunk), chunk.start, count, largest, seed), items(chunk))

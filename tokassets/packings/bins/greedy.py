@@ -38,7 +38,9 @@ class _BinGroup(NamedTuple):
 
 
 def best_fit_decreasing(problem: BinProblem) -> PatternCounts:
-    """The bins given by placing each sample, longest first, in the oldest of the tightest bins."""
+    """Return the bins given by placing each sample, longest first, in the oldest of the tightest
+    bins.
+    """
     shortest = int(problem.sizes[0])
     fitting = [_BinGroup(problem.capacity, 0, problem.samples, problem.seats, None)]
     waiting: list[tuple[int, _BinGroup]] = []  # too full for the present size, the roomiest first
@@ -75,7 +77,10 @@ def _pattern(contents: _Contents | None) -> Pattern:
 
 
 def mixed_fill(problem: BinProblem, seed: int) -> PatternCounts:
-    """A plan whose lengths, in sorted order, stand for the problem's. Integer arithmetic only."""
+    """Return a plan whose lengths, in sorted order, stand for the problem's.
+
+    Integer arithmetic only.
+    """
     if problem.capacity > _MAX_CAPACITY:
         problem = problem.rounded_up(-(-problem.capacity // _MAX_CAPACITY))
     stock = _Stock(problem, seed)
@@ -144,7 +149,10 @@ class _Stock:
         return 1 + more
 
     def _batches(self, seed: int) -> Iterator[list[int]]:
-        """Lengths in proportion to their counts when the batch was drawn; some run out later."""
+        """Yield lengths in proportion to their counts when the batch was drawn.
+
+        Some run out later.
+        """
         sizes = self._problem.sizes
         batch = max(64, len(sizes) // 8)
         for start in count(0, batch):
@@ -160,7 +168,7 @@ class _Stock:
         return size
 
     def _draw(self, limit: int) -> int:
-        """A length in stock of at most `limit`, or 0 if a few draws find none."""
+        """Return a length in stock of at most `limit`, or 0 if a few draws find none."""
         if limit >= self._shortest:
             for _ in range(_DRAW_TRIES):
                 size = next(self._draws)
@@ -209,7 +217,9 @@ class _Stock:
         return max(0, self._present.rfind(1, self._shortest, min(room, self._longest) + 1))
 
     def _closers(self, room: int, seats: int) -> tuple[int, ...]:
-        """One or two lengths that fill `room`, else that leave little; none if nothing fits."""
+        """Return one or two lengths that fill `room`, else that leave little; none if nothing
+        fits.
+        """
         single = room if self._present[room] else self._longest_within(room)
         if not single:
             return ()
@@ -234,7 +244,7 @@ class _Stock:
         return ()
 
     def _loose_fit(self, room: int, single: int) -> tuple[int, ...]:
-        """The fullest of `single` and of a few pairs, spread over the lengths that fit."""
+        """Return the fullest of `single` and of a few pairs, spread over the lengths that fit."""
         best: tuple[int, ...] = (single,)
         first = self._longest_within(room - self._shortest)
         step = max(1, (first - room // 2) // _LOOSE_TRIES)

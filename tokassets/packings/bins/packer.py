@@ -22,7 +22,9 @@ _OFFERS = 8192
 
 
 def order_by(values: Integers, seed: int) -> Integers:
-    """The indexes that sort non-negative `values`, with equal values in a seeded random order."""
+    """Return the indexes that sort non-negative `values`, with equal values in a seeded random
+    order.
+    """
     count, largest = len(values), int(values.max(initial=0))
     if not fits_words(count, largest):
         return np.lexsort((random_keys(seed, np.arange(count)), values))
@@ -42,7 +44,9 @@ def fits_words(count: int, largest: int) -> bool:
 def words_of(
     values: Integers, first: int, count: int, largest: int, seed: int
 ) -> NDArray[np.uint64]:
-    """A word is the value, random bits and the index. No two are equal, so any sort agrees.
+    """Return words that sort as the values do.
+
+    A word is the value, random bits and the index. No two are equal, so any sort agrees.
 
     `values` are those from the index `first` on, of `count` in all.
     """
@@ -55,7 +59,7 @@ def words_of(
 
 
 def shuffled(count: int, seed: int) -> Integers:
-    """The numbers below `count` in a seeded random order."""
+    """Return the numbers below `count` in a seeded random order."""
     return order_by(np.broadcast_to(np.int64(0), count), seed)
 
 
@@ -78,7 +82,7 @@ def pack_lengths(
     """Pack samples whole into bins of `capacity`, with at most `max_documents` in each.
 
     Never uses more bins than best-fit-decreasing. The same arguments give the same packing on any
-    machine, unless `solver` is set. Raises ValueError unless the lengths are a flat sequence of
+    machine, unless `solver` is set. Raise ValueError unless the lengths are a flat sequence of
     integers from 1 to `capacity`.
     """
     lengths = checked_lengths(lengths, capacity, max_documents)
@@ -89,7 +93,7 @@ def pack_lengths(
 
 
 def plan_bins(problem: BinProblem, seed: int) -> tuple[PatternCounts, int, str | None]:
-    """With the `lower_bound` and the `solver` of a `BinPacking`."""
+    """Return a plan, with the `lower_bound` and the `solver` of a `BinPacking`."""
     lower_bound, solver = problem.counting_bound(), None
     plan = mixed_fill(problem, derive_seed("mixed fill", seed))
     if count_bins(plan) > lower_bound:
@@ -103,7 +107,7 @@ def plan_bins(problem: BinProblem, seed: int) -> tuple[PatternCounts, int, str |
 
 
 def seat_runs(plan: PatternCounts, seed: int) -> tuple[Integers, Integers]:
-    """The plan's seats by length, as runs of bins: the first of each run, and how many."""
+    """Return the plan's seats by length, as runs of bins: the first of each run, and how many."""
     sizes = np.fromiter(chain.from_iterable(pattern for pattern, _ in plan), dtype=np.int64)
     repeats = np.array([repeats for _, repeats in plan], dtype=np.int64)
     pattern_of = np.repeat(np.arange(len(plan)), [len(pattern) for pattern, _ in plan])
@@ -127,10 +131,10 @@ def repack(
     seed: int,
     max_documents: int | None = None,
 ) -> Integers:
-    """A new bin for each sample: valid, in the same number of bins, none of them empty.
+    """Return a new bin for each sample: valid, in the same number of bins, none of them empty.
 
     Samples of equal length trade places. Where those are few, bins also trade groups of samples
-    whose sums are equal or within their slack. The result depends on the arguments alone. Raises
+    whose sums are equal or within their slack. The result depends on the arguments alone. Raise
     ValueError unless `bin_of` is itself a valid packing.
     """
     lengths = checked_lengths(lengths, capacity, max_documents)
@@ -151,7 +155,7 @@ def repack(
 
 
 def has_few_equals(counts: Integers) -> bool:
-    """Whether `repack` trades groups, given how often each length occurs."""
+    """Say whether `repack` trades groups, given how often each length occurs."""
     return int(counts.sum()) < _PLENTY * len(counts)
 
 
@@ -172,7 +176,10 @@ def _checked_bins(lengths: Integers, bin_of: Integers, capacity: int, seats: int
 
 
 def _trade(lengths: Integers, bin_of: Integers, capacity: int, seats: int, seed: int) -> None:
-    """Each bin offers random groups of its samples, and trades at most one, in place."""
+    """Trade samples between bins.
+
+    Each bin offers random groups of its samples, and trades at most one, in place.
+    """
     members = order_by(bin_of, derive_seed("members", seed))
     held = np.bincount(bin_of)
     firsts = np.cumsum(held) - held
@@ -211,7 +218,7 @@ def _trade(lengths: Integers, bin_of: Integers, capacity: int, seats: int, seed:
 
 
 def checked_integers(name: str, values: ArrayLike) -> Integers:
-    """`values` as a flat int64 array, or a ValueError that calls them `name`."""
+    """Return `values` as a flat int64 array, or a ValueError that calls them `name`."""
     array = np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must be one-dimensional, but has shape {array.shape}.")
@@ -223,7 +230,7 @@ def checked_integers(name: str, values: ArrayLike) -> Integers:
 
 
 def checked_lengths(lengths: ArrayLike, capacity: int, max_documents: int | None) -> Integers:
-    """`lengths` as int64, or a ValueError unless every one of them can be packed."""
+    """Return `lengths` as int64, or a ValueError unless every one of them can be packed."""
     _require_positive("capacity", capacity)
     if max_documents is not None:
         _require_positive("max_documents", max_documents)

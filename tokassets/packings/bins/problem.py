@@ -12,7 +12,10 @@ PatternCounts = list[tuple[Pattern, int]]  # each with the number of bins that f
 
 @dataclass(frozen=True)
 class BinProblem:
-    """`counts[i]` samples are `sizes[i]` long, ascending. A bin holds at most `seats` of them."""
+    """A problem of bin packing.
+
+    `counts[i]` samples are `sizes[i]` long, ascending. A bin holds at most `seats` of them.
+    """
 
     sizes: Integers
     counts: Integers
@@ -27,7 +30,9 @@ class BinProblem:
     def counted(
         cls, sizes: Integers, counts: Integers, capacity: int, max_documents: int | None
     ) -> "BinProblem":
-        """The histogram of at least one length, with limits cut down to what can be reached."""
+        """Return the histogram of at least one length, with limits cut down to what can be
+        reached.
+        """
         capacity = min(int(capacity), int(sizes @ counts))
         seats = min(capacity // int(sizes[0]), int(max_documents or capacity))
         return cls(sizes, counts, capacity, seats)
@@ -41,7 +46,7 @@ class BinProblem:
         return int(self.sizes @ self.counts)
 
     def counting_bound(self) -> int:
-        """The largest of Martello and Toth's L2 and the bounds from how many fit a bin."""
+        """Return the largest of Martello and Toth's L2 and the bounds from how many fit a bin."""
         sizes, counts, capacity = self.sizes, self.counts, self.capacity
         samples_below = np.concatenate(([0], np.cumsum(counts)))
         tokens_below = np.concatenate(([0], np.cumsum(counts * sizes)))
@@ -57,16 +62,20 @@ class BinProblem:
         return int(max(by_seats.max(), by_tokens.max(initial=0)))
 
     def with_counts(self, counts: Integers) -> "BinProblem":
-        """The same bins for other numbers of samples."""
+        """Return the same bins for other numbers of samples."""
         return BinProblem(self.sizes[counts > 0], counts[counts > 0], self.capacity, self.seats)
 
     def rounded_up(self, unit: int) -> "BinProblem":
-        """In multiples of `unit`, such that any plan for the result also fits this problem."""
+        """Return the problem in multiples of `unit`, such that any plan for it also fits this
+        one.
+        """
         # A length cut down to the capacity has a bin to itself, so it still fits.
         return self._resized(np.minimum(-(-self.sizes // unit), self.capacity // unit), unit)
 
     def rounded_down(self, unit: int) -> "BinProblem":
-        """In multiples of `unit`, such that any bound for the result also bounds this problem."""
+        """Return the problem in multiples of `unit`, such that any bound for it also bounds this
+        one.
+        """
         return self._resized(self.sizes // unit, unit)
 
     def _resized(self, sizes: Integers, unit: int) -> "BinProblem":
@@ -77,7 +86,7 @@ class BinProblem:
 
 
 def histogram(lengths: Integers) -> tuple[Integers, Integers]:
-    """The distinct lengths, ascending, and how often each occurs."""
+    """Return the distinct lengths, ascending, and how often each occurs."""
     if lengths.max() > len(lengths):
         return np.unique(lengths, return_counts=True)
     counts = np.bincount(lengths)

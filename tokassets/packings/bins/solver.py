@@ -25,13 +25,13 @@ _MAX_DIVES = 40
 
 
 def table_cells(problem: BinProblem) -> int:
-    """The most work that one call of `best_fillings` does."""
+    """Return the most work that one call of `best_fillings` does."""
     passes = problem.seats if problem.seats <= _MAX_COUNTED_SEATS else 1
     return passes * problem.capacity * len(problem.sizes)
 
 
 def best_fillings(problem: BinProblem, values: Integers, above: int) -> tuple[int, list[list[int]]]:
-    """A value that no bin exceeds, and valid bins worth more than `above`, the best first.
+    """Return a value that no bin exceeds, and valid bins worth more than `above`, the best first.
 
     A bin is a list of indexes into `problem.sizes`. At most one is built around each size.
     """
@@ -59,7 +59,7 @@ def best_fillings(problem: BinProblem, values: Integers, above: int) -> tuple[in
 
 
 def _by_room(sizes: Integers, values: Integers, capacity: int) -> tuple[Integers, list[int]]:
-    """For each room, the best value of any number of samples, and one of them (-1 for none)."""
+    """Return, for each room, the best value of any number of samples, and one of them (or -1)."""
     best = np.zeros(capacity + 1, dtype=np.int64)
     choice = [-1] * (capacity + 1)
     fitting = np.searchsorted(sizes, np.arange(capacity + 1), side="right").tolist()
@@ -73,7 +73,9 @@ def _by_room(sizes: Integers, values: Integers, capacity: int) -> tuple[Integers
 def _by_seat(
     sizes: Integers, values: Integers, capacity: int, seats: int
 ) -> tuple[Integers, list[list[int]]]:
-    """The same for at most `seats` samples, with the choices for `seats`, one fewer, and so on."""
+    """Return the best values of at most `seats` samples, and the choices for each count of
+    seats.
+    """
     rest = np.arange(capacity + 1)[:, None] - sizes
     gains = np.where(rest >= 0, values, 0)
     rest = np.maximum(rest, 0)
@@ -114,7 +116,7 @@ class Relaxation:
         return str(self._highs.version())
 
     def solve(self, counts: Integers) -> tuple[int, list[tuple[Pattern, float]]]:
-        """A certified bound for these counts, and patterns with their fractional repeats.
+        """Return a certified bound for these counts, and patterns with their fractional repeats.
 
         Once the budget is spent the bound may be weak, and there may be no patterns.
         """
@@ -162,7 +164,7 @@ class Relaxation:
 
 
 class Refinement(NamedTuple):
-    """`solver` is None where the plan is the one given."""
+    """A plan and a bound. `solver` is None where the plan is the one that was given."""
 
     plan: PatternCounts
     lower_bound: int
@@ -170,7 +172,7 @@ class Refinement(NamedTuple):
 
 
 def refine(problem: BinProblem, plan: PatternCounts, lower_bound: int) -> Refinement:
-    """A plan and a bound, neither worse than those given."""
+    """Return a plan and a bound, neither worse than those given."""
     unit = -(-problem.capacity // _MAX_CAPACITY)
     if len(problem.rounded_up(unit).sizes) > _MAX_SIZES:
         unit = -(-problem.capacity // _MAX_SIZES)
@@ -199,7 +201,9 @@ def _seeded(problem: BinProblem) -> Relaxation:
 
 
 def _dive(relaxation: Relaxation, problem: BinProblem) -> tuple[int, PatternCounts]:
-    """The relaxation's bound, and the best plan met while fixing its bins and solving again."""
+    """Return the relaxation's bound, and the best plan met while fixing its bins and solving
+    again.
+    """
     counts = problem.counts.copy()
     bound, shares = relaxation.solve(counts)
     best = best_fit_decreasing(problem)

@@ -66,7 +66,9 @@ def _with_replacements(scalar: Any) -> Any:
 
 
 def id_records_of(batch: Any, run_field: str | None) -> Iterator[RawRow]:
-    """As `records_of`, but with lists of whole numbers as arrays, at no cost for each id."""
+    """Yield rows as `records_of` does, but with lists of integers as arrays, at no cost for each
+    id.
+    """
     arrays = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         is_full = is_id_list(column.type) and not column.null_count
@@ -85,7 +87,9 @@ def id_records_of(batch: Any, run_field: str | None) -> Iterator[RawRow]:
 
 
 def _are_plain(arrays: dict[str, IdRows], field: str) -> bool:
-    """Whether no row is empty, and all that is beside the ids is a mask that shows no padding."""
+    """Say whether no row is empty, and all that is beside the ids is a mask that shows no
+    padding.
+    """
     rows = arrays[field]
     return bool(rows.lengths.all()) and all(
         name == ATTENTION and np.array_equal(other.edges, rows.edges) and other.ids.all()
@@ -95,14 +99,16 @@ def _are_plain(arrays: dict[str, IdRows], field: str) -> bool:
 
 
 def _flat(lists: Any) -> tuple[Any, Any]:
-    """Their values, and their edges there. The usual kinds need no import of `pyarrow.compute`."""
+    """Return the lists' values and edges. The usual kinds need no import of `pyarrow.compute`."""
     if pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type):
         return lists.values, to_numpy(lists.offsets)
     return lists.flatten(), np.append(0, np.cumsum(to_numpy(lists.value_lengths())))
 
 
 def decoder_of(kind: Any) -> Decoder | None:
-    """What `to_pylist` leaves undone for a value of this type, at any depth; None if nothing."""
+    """Return what `to_pylist` leaves undone for a value of this type, at any depth; None if
+    nothing.
+    """
     decode: Decoder
     if getattr(kind, "extension_name", None) == "arrow.json":
         decode = decoded
@@ -126,7 +132,10 @@ def decoder_of(kind: Any) -> Decoder | None:
 
 
 def _as_written(narrow: Any, number: float) -> float:
-    """0.7 as a float32 widens to 0.699999988, which a bound of 0.7 would leave out."""
+    """Return a narrow float as it was written.
+
+    0.7 as a float32 widens to 0.699999988, which a bound of 0.7 would leave out.
+    """
     return float(str(narrow(number)))
 
 

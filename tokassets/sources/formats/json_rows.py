@@ -62,7 +62,10 @@ class Json(JsonRows):
 def json_lines(
     chunks: Chunks, cursor: Cursor, *, exact_numbers: bool, run_field: str | None = None
 ) -> Iterator[RawRow]:
-    """With `run_field`, lines that all have a text there may come as one `PlainRun`."""
+    """Yield the row of each line.
+
+    With `run_field`, lines that all have a text there may come as one `PlainRun`.
+    """
     loads, number = orjson.loads, 0
     for run in line_runs(chunks):
         if isinstance(run, BadRow):
@@ -91,7 +94,10 @@ def json_lines(
 
 
 def _texts_of(lines: list[bytes], field: str) -> PlainRun | None:
-    """orjson refuses unpaired surrogates, so these can all be encoded."""
+    """Return the lines' texts, if all have one.
+
+    orjson refuses unpaired surrogates, so these can all be encoded.
+    """
     if max(map(len, lines), default=0) >= _LONG_LINE:
         return None
     try:
@@ -102,7 +108,7 @@ def _texts_of(lines: list[bytes], field: str) -> PlainRun | None:
 
 
 def _parse_carefully(line: bytes) -> Any:
-    """Also reads what Python writes and orjson refuses: NaN and unpaired surrogates."""
+    """Parse a line, with what Python writes and orjson refuses: NaN and unpaired surrogates."""
     try:
         text = line.decode()
         return BadRow(_TOO_MANY, line) if _has_too_many_values(text) else json.loads(text)
@@ -141,7 +147,9 @@ class _Scanner:
         self.has_texts = False  # the last array began with a string
 
     def _extend(self) -> None:
-        """At least double what is held, so that a long value is parsed only a few times."""
+        """Read at least as much again as is held, so that a long value is parsed only a few
+        times.
+        """
         parts = [self._text[self._position :]]
         if len(parts[0]) > decoding.MAX_ROW_BYTES:
             raise BadFile(decoding.TOO_LONG, self.line)
@@ -158,7 +166,7 @@ class _Scanner:
         self._position = position
 
     def sign(self) -> str:
-        """The next character that is not white space, or "" at the end."""
+        """Return the next character that is not white space, or "" at the end."""
         while True:
             if space := _SPACE.match(self._text, self._position):
                 self._move(space.end())
@@ -199,7 +207,7 @@ class _Scanner:
 
 
 def json_document(chunks: Chunks, cursor: Cursor, key: str | None) -> Iterator[RawRow]:
-    """The rows of each value in the file, or those under its `key`."""
+    """Yield the rows of each value in the file, or those under its `key`."""
     scanner = _Scanner(chunks)
     while scanner.sign():
         yield from _rows_under(scanner, key.split(".") if key else [])
@@ -243,7 +251,7 @@ def _member(scanner: _Scanner, keys: Sequence[str]) -> Iterator[RawRow]:
 
 
 def _items(scanner: _Scanner, closing: str) -> Iterator[None]:
-    """Stops before each item of the array or object that was just opened."""
+    """Stop before each item of the array or object that was just opened."""
     while not scanner.take(closing):
         yield
         if not scanner.take(",") and scanner.sign() != closing:

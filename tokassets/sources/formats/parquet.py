@@ -109,7 +109,10 @@ def _byte_ranges(group: Any) -> Iterator[tuple[Any, int, int]]:
 
 @lru_cache(2)
 def _hub_footer(location: str) -> Any:
-    """A commit never changes, so the pieces of a file share what is fetched for the first."""
+    """Return a Hub file's footer.
+
+    A commit never changes, so the pieces of a file share what is fetched for the first.
+    """
     import pyarrow.parquet as pq
 
     with HubFile(location, 1) as file:
@@ -123,7 +126,7 @@ def _footer(file: IO[bytes]) -> Any:
 
 
 def _chunks_of(groups: list[Any], columns: list[str] | None) -> Iterator[tuple[Any, int, int]]:
-    """Each column chunk that reading `columns` needs, with its start and stop."""
+    """Yield each column chunk that reading `columns` needs, with its start and stop."""
     prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
     for group in groups:
         for column, start, size in _byte_ranges(group):
@@ -132,7 +135,10 @@ def _chunks_of(groups: list[Any], columns: list[str] | None) -> Iterator[tuple[A
 
 
 def _batch_rows(group: Any, columns: list[str] | None, chunk_bytes: int) -> int:
-    """An id counts as 2 bytes, which gives the batches of a token file."""
+    """Return how many rows a batch has.
+
+    An id counts as 2 bytes, which gives the batches of a token file.
+    """
     chunks = [chunk for chunk, *_ in _chunks_of([group], columns)]
     size, most = group.total_byte_size, BATCH_ROWS
     if chunks and all(chunk.physical_type in ("INT32", "INT64") for chunk in chunks):
@@ -141,7 +147,7 @@ def _batch_rows(group: Any, columns: list[str] | None, chunk_bytes: int) -> int:
 
 
 def _is_unpadded(group: Any, schema: Any, ids: str) -> bool:
-    """Whether its statistics show that the attention mask has a 1 for each id."""
+    """Say whether its statistics show that the attention mask has a 1 for each id."""
     names = [ids, ATTENTION]
     if sum(field.name in names and is_id_list(field.type) for field in schema) != len(names):
         return False
@@ -152,7 +158,7 @@ def _is_unpadded(group: Any, schema: Any, ids: str) -> bool:
 
 
 def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:
-    """The rows and stored bytes of each row group."""
+    """Return the rows and stored bytes of each row group."""
     with parsing("Parquet"):
         metadata = _footer(file)
     groups = map(metadata.row_group, range(metadata.num_row_groups))

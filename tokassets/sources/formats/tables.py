@@ -137,20 +137,22 @@ def _lines(chunks: Chunks, cursor: Cursor) -> Iterator[str]:
 
 
 def _are_whole_rows(lines: list[str], width: int) -> bool:
-    """Whether a quoted cell spans lines, some of which would each be a row without the quotes."""
+    """Say whether a quoted cell spans lines, some of which would each be a row without the
+    quotes.
+    """
     if len(lines) < 2:
         return False
     return sum(line.count("\t") == width - 1 > 0 and line[0] != "\t" for line in lines) > 1
 
 
 def _declared(top: list[str], delimiters: str) -> tuple[int, str]:
-    """How many lines say `sep=`, and the separators that are left to choose from."""
+    """Return how many lines say `sep=`, and the separators that are left to choose from."""
     found = re.fullmatch(r'"?sep=(.)"?\s*', "".join(top[:1]), re.IGNORECASE)
     return (1, found[1]) if found else (0, delimiters)
 
 
 def _find_start(top: list[str], delimiters: str, width: int, quoting: Any) -> tuple[int, str]:
-    """For a table with no header: its first line, and the separator that fits most lines."""
+    """Return the first line of a table with no header, and the separator that fits most lines."""
     first, delimiters = _declared(top, delimiters)
 
     def fitting(delimiter: str) -> int:
@@ -167,7 +169,9 @@ def _plain(name: str) -> str:
 
 
 def _find_header(top: list[str], delimiters: str, wanted: Sequence[str]) -> tuple[int, str]:
-    """The header's line and separator: the first that names most wanted fields, or the widest."""
+    """Return the header's line and separator: the first that names most wanted fields, or the
+    widest.
+    """
     first, delimiters = _declared(top, delimiters)
     sought = {_plain(name) for name in wanted}
     named, widths = [], []
@@ -197,7 +201,9 @@ def _find_header(top: list[str], delimiters: str, wanted: Sequence[str]) -> tupl
 def _names(
     header: list[str], wanted: Sequence[str], optional: Collection[str], line: int
 ) -> list[str]:
-    """The columns' names, spelled as the recipe spells them where only case or spaces differ."""
+    """Return the columns' names, spelled as the recipe spells them where only case or spaces
+    differ.
+    """
     names = [cell.strip() for cell in header]
     while len(names) > 1 and not names[-1]:
         names.pop()

@@ -227,7 +227,10 @@ def _read(file: IO[bytes], dtype: np.dtype[Any], size: int) -> NDArray[Any]:
 
 
 def _require_width(file: IO[bytes], dtype: np.dtype[Any], size: int) -> None:
-    """Small ids, read at half their width, alternate with zeros."""
+    """Refuse a file that has wider ids than `dtype`.
+
+    Small ids, read at half their width, alternate with zeros.
+    """
     head = _read(file, dtype, min(size, 256 * dtype.itemsize))
     if not head[1::2].any() and np.count_nonzero(head[::2]) > max(4, len(head) // 4):
         raise BadFile(

@@ -49,7 +49,7 @@ class Search:
 
 
 def location_of(entry: str, folder: Path, depth: int, member: str) -> str:
-    """`member` below a source's path, less the last `depth` parts of that path."""
+    """Return `member` below a source's path, less the last `depth` parts of that path."""
     if depth:
         parts = entry.rstrip("/").split("/")[:-depth]
         entry = "/".join(parts) or ("/" if parts else ".")
@@ -58,7 +58,7 @@ def location_of(entry: str, folder: Path, depth: int, member: str) -> str:
 
 
 def matching(pattern: str, names: list[str]) -> list[str]:
-    """The names that a glob matches, itself or by a folder above them."""
+    """Return the names that a glob matches, itself or by a folder above them."""
     from fsspec.utils import glob_translate
 
     pattern = re.sub(r"(^|/)\*\*(?=[^/])", r"\1**/*", pattern)  # the Hub's `**.json`
@@ -74,7 +74,7 @@ def matching(pattern: str, names: list[str]) -> list[str]:
 
 
 def find_files(search: Search) -> list[SourceFile]:
-    """The source's files, each once, with paths that differ."""
+    """Return the source's files, each once, with paths that differ."""
     files: dict[str, SourceFile] = {}
     for number, entry in enumerate(search.source.path or []):
         expand = partial(_expand, search, number, entry)
@@ -87,7 +87,7 @@ def find_files(search: Search) -> list[SourceFile]:
 
 
 def _without_links(files: list[SourceFile], warnings: list[str]) -> list[SourceFile]:
-    """Of several names for one file, the first that is no link stays."""
+    """Keep one of several names for a file: the first that is no link."""
     names = Counter(file.inode for file in files if file.inode and file.whole.size)
     shared = [file for file in files if names[file.inode] > 1]  # type: ignore[index]
     first: dict[Any, SourceFile] = {}
@@ -140,7 +140,9 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
 
 
 def _by_prefix(source: Source, location: str) -> tuple[str, dict[str, Any]] | None:
-    """The file of tokens that a prefix or an index stands for, as in Megatron's `--data-path`."""
+    """Return the file of tokens that a prefix or an index stands for, as in Megatron's `--data-
+    path`.
+    """
     format = source.stated_format
     if not isinstance(format, TokenFormat) or location.endswith((format.suffix, "/")):
         return None
@@ -149,7 +151,7 @@ def _by_prefix(source: Source, location: str) -> tuple[str, dict[str, Any]] | No
 
 
 def _members(search: Search, location: str, root: str, pattern: str) -> Infos:
-    """The data files below `root`: those that match `pattern`, if there is one."""
+    """Return the data files below `root`: those that match `pattern`, if there is one."""
     is_shallow = pattern and "**" not in pattern
     infos = _list(root, pattern.count("/") + 1 if is_shallow else None, pattern, search.store_root)
     names = matching(pattern, sorted(infos)) if pattern else sorted(infos)
@@ -234,7 +236,7 @@ def _as_written(entry: str, depth: int, member: str) -> str:
 
 
 def _file_info(location: str) -> dict[str, Any] | None:
-    """None unless `location` is a file."""
+    """Return the description of a file, or None if `location` is not one."""
     if storage.is_local(location):
         if os.path.isdir(location) or not os.path.lexists(location):
             return None
@@ -283,7 +285,10 @@ def _list(root: str, depth: int | None, pattern: str, store_root: str | None) ->
 
 
 def _walk(folder: str, depth: int | None, hidden: bool, skip: set[str], top: bool) -> Iterator[str]:
-    """Follows links, but not into `skip`: the store and the folders above. Errors are raised."""
+    """Yield the files below a folder.
+
+    Links are followed, but not into `skip`. Errors are raised.
+    """
     real = os.path.realpath(folder)
     if real in skip and not top:
         return
@@ -299,7 +304,10 @@ def _walk(folder: str, depth: int | None, hidden: bool, skip: set[str], top: boo
 
 
 def _with_unique_paths(files: list[SourceFile]) -> list[SourceFile]:
-    """Clashing paths take as many of the folders that the recipe names as tell them apart."""
+    """Give the files paths that differ.
+
+    Clashing paths take as many of the folders that the recipe names as tell them apart.
+    """
     paths = [file.whole.path for file in files]
     while True:
         counts, before = Counter(paths), list(paths)

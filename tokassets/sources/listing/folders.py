@@ -48,7 +48,9 @@ def names_hidden(path: str) -> bool:
 
 
 def partition_fields(folders: list[str]) -> dict[str, Any]:
-    """What folders such as `lang=en` say of their rows, with plain whole numbers as numbers."""
+    """Return what folders such as `lang=en` say of their rows, with plain whole numbers as
+    numbers.
+    """
     fields: dict[str, Any] = {}
     for name, _, value in (folder.partition("=") for folder in folders if "=" in folder):
         is_null = value == "__HIVE_DEFAULT_PARTITION__"
@@ -58,7 +60,7 @@ def partition_fields(folders: list[str]) -> dict[str, Any]:
 
 
 def data_files(source: Source, names: list[str], pattern: str, warnings: list[str]) -> list[str]:
-    """`names` less what is not data. Any that could have been is reported in `warnings`."""
+    """Return `names` less what is not data. Any that could have been is reported in `warnings`."""
     stated = source.stated_format
     if isinstance(stated, TokenFormat):
         names = _token_files(stated, names, warnings)
@@ -94,7 +96,7 @@ def data_files(source: Source, names: list[str], pattern: str, warnings: list[st
 
 
 def _token_files(format: TokenFormat, names: list[str], warnings: list[str]) -> list[str]:
-    """Those that hold ids, and not their indexes and masks."""
+    """Return the files that hold ids, and not their indexes and masks."""
     files = [name for name in names if name.endswith(format.suffix)]
     beside = {other for name in files for other in format.companions(name)}
     rest = [name for name in names if name not in beside and not names_hidden(name)]
@@ -118,7 +120,7 @@ def _is_scratch(name: str, pattern: str, is_sparks: bool) -> bool:
 
 
 def _manifest_at(location: str) -> dict[str, Any]:
-    """Nothing, if it is not a JSON object."""
+    """Return the JSON object in a file, or an empty one if it holds anything else."""
     with suppress(ValueError, TypeError), storage.open_stored(location) as file:
         return {**orjson.loads(file.read())}
     return {}
@@ -127,7 +129,8 @@ def _manifest_at(location: str) -> dict[str, Any]:
 def without_own_objects(
     root: str, names: list[str], listed: Collection[str], warnings: list[str]
 ) -> list[str]:
-    """`names` less the exports, whole or unfinished, and the other objects that tokassets wrote.
+    """Return `names` less the exports, whole or unfinished, and the other objects that tokassets
+    wrote.
 
     If `root` is itself an export, those are the files beside its data.
     """
@@ -158,7 +161,7 @@ def without_own_objects(
 def without_dead_files(
     root: str, names: list[str], listed: Collection[str], files_in: Callable[[str], list[str]]
 ) -> list[str]:
-    """`names` less the logs of Delta tables and the files that those have replaced.
+    """Return `names` less the logs of Delta tables and the files that those have replaced.
 
     `listed` is all that is known to be below `root`, which may be a partition of a table.
     """
@@ -193,7 +196,7 @@ def refuse_other_tables(root: str, names: list[str]) -> None:
 
 
 def saved_split(name: str, source: Source, root: str, names: list[str]) -> list[str] | None:
-    """Of a `save_to_disk` folder, only the split's own files: not other splits, nor caches."""
+    """Return the files of one split of a `save_to_disk` folder, without its caches."""
     prefix = ""
     if "dataset_dict.json" in names:
         prefix = f"{source.split}/"
@@ -222,7 +225,10 @@ def no_split(name: str, source: Source, splits: list[str]) -> RecipeError:
 
 
 def warn_of_copies(names: list[str], warnings: list[str]) -> None:
-    """One data set is often kept in two formats, or both compressed and not."""
+    """Warn of files that seem to be copies.
+
+    One data set is often kept in two formats, or both compressed and not.
+    """
     by_stem = defaultdict(list)
     for name in names:
         if format_of(name):

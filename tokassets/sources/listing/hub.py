@@ -24,7 +24,7 @@ _NO_CROISSANT = (400, 401, 403, 404)  # statuses that asking again would not cha
 
 
 def hub_files(name: str, source: Source, warnings: list[str]) -> tuple[list[SourceFile], Origin]:
-    """The source's files and where they came from."""
+    """Return the source's files and where they came from."""
     api, asked = hub.HfApi(), source.hub or ""
     ask = partial(_ask, name, source)
     info: Any = ask(lambda: api.dataset_info(asked, revision=source.revision, timeout=TIMEOUT))
@@ -95,7 +95,10 @@ def _ask(name: str, source: Source, question: Callable[[], T]) -> T:
 
 
 def hub_croissant(repo: str) -> dict[str, Any] | None:
-    """The Hub's own description, of its latest commit. None only if the Hub says it has none."""
+    """Return the Hub's own description, of its latest commit.
+
+    None only if the Hub says it has none.
+    """
 
     def ask() -> dict[str, Any] | None:
         response = hub.get_session().get(

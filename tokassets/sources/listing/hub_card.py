@@ -67,7 +67,7 @@ class HubCard:
             ) from None
 
     def _choose_config(self, stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The config's name and what the card says of it."""
+        """Return the config's name and what the card says of it."""
         listed = stated.get("configs") or [{"config_name": "default"}]
         configs = {str(item.get("config_name")): item for item in listed if isinstance(item, dict)}
         defaults = [
@@ -86,7 +86,10 @@ class HubCard:
         return chosen, configs[chosen]
 
     def _refuse_script(self) -> None:
-        """The files beside one are often only lists of what it downloads."""
+        """Refuse a data set that has a loading script.
+
+        The files beside one are often only lists of what it downloads.
+        """
         repo = self._root.rpartition("@")[0]
         names = {f"{id.rpartition('/')[2]}.py" for id in (repo, str(self._source.hub))}
         if scripts := names.intersection(self._paths):
@@ -97,7 +100,7 @@ class HubCard:
             )
 
     def files(self, warnings: list[str]) -> list[str]:
-        """The split's data files. Refuses those that `datasets` would make other rows of."""
+        """Return the split's data files. Refuse those that `datasets` would make other rows of."""
         listed = self._in_one_format(self._split_files(), warnings)
         paths = data_files(self._source, listed, "", warnings)
         if paths:
@@ -105,7 +108,10 @@ class HubCard:
         return paths
 
     def _split_files(self) -> list[str]:
-        """The rules of `datasets` run on empty files of the same names, which costs no request."""
+        """Return the split's files.
+
+        The rules of `datasets` run on empty files of the same names, which costs no request.
+        """
         from datasets import data_files as rules
 
         config, split = self._settings, self._source.split
@@ -145,7 +151,10 @@ class HubCard:
             return sorted(set(files))
 
     def _in_one_format(self, paths: list[str], warnings: list[str]) -> list[str]:
-        """`datasets` reads only the commonest format, and the others are often copies."""
+        """Keep the files of one format.
+
+        `datasets` reads only the commonest format, and the others are often copies.
+        """
         from datasets.load import infer_module_for_data_files_list
 
         source = self._source
@@ -199,7 +208,7 @@ class HubCard:
             )
 
     def _is_followed(self, key: str, value: Any, path: str) -> bool:
-        """Whether the source reads its files so anyway."""
+        """Say whether the source reads its files so anyway."""
         source = self._source
         if key in ("sep", "delimiter"):
             header = (storage.read_head(f"{self._root}/{path}") or b"").partition(b"\n")[0]

@@ -41,7 +41,10 @@ _HASHED_BYTES_A_SECOND = 1.8e9
 def identified(
     pieces: list[Located], file_sizes: dict[str, int], store: Store | None, memo: str, pool: Pool
 ) -> list[Piece]:
-    """The pieces with identities. Local hashes are remembered in one store file, named `memo`."""
+    """Return the pieces with identities.
+
+    Local hashes are remembered in one store file, named `memo`.
+    """
     name = f"seen/{memo}.json"
     format_at = {location: SOURCE_FORMATS[piece.format] for location, piece in pieces}
     states = {
@@ -85,7 +88,9 @@ def identified(
 
 
 def _state(location: str, size: int, format: SourceFormat) -> str:
-    """Changes whenever the file does; empty while the file is too new for that to hold."""
+    """Return a value that changes with the file; empty while the file is too new for that to
+    hold.
+    """
     with storage.explaining(location):
         status, version = os.stat(location), format.version(location)
         others = [os.stat(other) for other in format.companions(location) if os.path.exists(other)]
@@ -180,7 +185,9 @@ def _require_formats(name: str, source: Source, present: list[SourceFormat]) -> 
 def _choose(
     files: list[SourceFile], source: Source, pool: Pool, scheme: IdScheme | None
 ) -> Iterator[Located]:
-    """Files in the order of their paths' hashes, and a file's pieces in order, up to the limit."""
+    """Yield files in the order of their paths' hashes, and a file's pieces in order, up to the
+    limit.
+    """
     room = source.limit.bytes if source.limit else float("inf")
     reached, total = [], 0
     for file in sorted(files, key=_order):
@@ -204,7 +211,7 @@ def _order(file: SourceFile) -> tuple[int, str]:
 
 
 def _local_croissant(files: list[SourceFile], warnings: list[str]) -> dict[str, Any] | None:
-    """The `croissant.json` in the folder that was listed, or beside the first file."""
+    """Return the `croissant.json` in the folder that was listed, or beside the first file."""
     if not files or not storage.is_local(files[0].location):
         return None
     first = files[0]
@@ -232,7 +239,7 @@ def piece_bytes(file_bytes: int) -> int:
 
 
 def may_be_cut(whole: Piece) -> bool:
-    """Decided without opening the file."""
+    """Say whether a file may be cut, without opening it."""
     return (
         whole.size > LEAST_PIECE_BYTES
         and SOURCE_FORMATS[whole.format].can_be_cut

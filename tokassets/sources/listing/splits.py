@@ -24,7 +24,7 @@ _SPLITS = {split: _between_marks(words) for split, words in _WORDS.items()}
 
 
 def _splits_of(names: list[str]) -> dict[str, tuple[str, str]]:
-    """For each file that names a split: the last that it names, and what its siblings share.
+    """Return, for each file that names a split, the last that it names and what its siblings share.
 
     Folders that hold all the files say nothing of any one.
     """
@@ -42,7 +42,9 @@ def _splits_of(names: list[str]) -> dict[str, tuple[str, str]]:
 def named_split(
     name: str, source: Source, names: list[str], is_folder: bool, warnings: list[str]
 ) -> list[str]:
-    """The files of the split that the source asks for, by that very name or else by a synonym."""
+    """Return the files of the split that the source asks for, by that very name or else by a
+    synonym.
+    """
     splits = {path: split for path, (split, _) in _splits_of(names).items()}
     meant = next((s for s, words in _SPLITS.items() if words.fullmatch(source.split)), None)
     fitting = [path for path in names if meant is None or splits.get(path) == meant]
@@ -58,7 +60,7 @@ def named_split(
 def without_held_out(
     source: Source, names: list[str], is_folder: bool, warnings: list[str]
 ) -> list[str]:
-    """A folder is trained on without the test files that are named like its training files.
+    """Return a folder's files less the test files that are named like its training files.
 
     Files of tokens are named by a tool and not for their subject, so there any likeness will do.
     """

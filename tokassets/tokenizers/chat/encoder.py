@@ -56,7 +56,7 @@ class _Rendering:
 
 
 class ChatEncoder:
-    """Thread-safe. The template's control tokens are always parsed, and nothing is added to it."""
+    """A thread-safe encoder of chats. It parses the template's control tokens, and adds nothing."""
 
     def __init__(self, frozen: Frozen, engine: str, train_on: str, variables: str) -> None:
         if not frozen.has_chat_template:
@@ -82,7 +82,7 @@ class ChatEncoder:
         return self._template("{}").replies.stops
 
     def encode(self, chats: Sequence[Chat]) -> Encoded:
-        """Ids and masks. A chat is refused, never guessed at, if its mask is uncertain."""
+        """Return ids and masks. A chat is refused, never guessed at, if its mask is uncertain."""
         encoded = Encoded(np.empty(0, np.uint32), np.zeros(len(chats), np.int64))
         texts, spans = [""] * len(chats), {}
         for place, chat in enumerate(chats):
@@ -118,7 +118,7 @@ class ChatEncoder:
         return encoded
 
     def _text_and_spans(self, chat: Chat, notes: Counter[str]) -> tuple[str, list[Extent]]:
-        """A chat's text, and the spans of it to train."""
+        """Return a chat's text, and the spans of it to train."""
         if self._train_on == "none":
             if chat.messages[-1]["role"] == "assistant":
                 raise RefusedChat(
@@ -145,7 +145,7 @@ class ChatEncoder:
         return rendering.text, spans
 
     def checked(self, chat: Chat, notes: Counter[str], as_prompt: bool = False) -> _Rendering:
-        """`rendered`, with notes of what the template left out and of spelled control tokens."""
+        """Render a chat, and note what the template left out and any spelled control tokens."""
         controls = self.plain.count_controls(
             [*strings_in([*chat.messages, chat.tools, chat.variables])]
         )
@@ -171,7 +171,10 @@ class ChatEncoder:
         return rendering
 
     def rendered(self, chat: Chat, as_prompt: bool = False) -> _Rendering:
-        """With the generation prompt if `as_prompt`. Raises `RefusedChat`."""
+        """Render a chat, with the generation prompt if `as_prompt`.
+
+        Raise `RefusedChat` if that fails.
+        """
         template = self._template(
             json.dumps(chat.variables, default=str) if chat.variables else "{}"
         )
@@ -215,7 +218,7 @@ class ChatEncoder:
 
 @lru_cache(maxsize=2)
 def chat_encoder(frozen: Frozen, engine: str, train_on: str, variables: str = "{}") -> ChatEncoder:
-    """This process's encoder for the tokenizer. `variables` is JSON, for the template."""
+    """Return this process's encoder for the tokenizer. `variables` is JSON, for the template."""
     return ChatEncoder(frozen, engine, train_on, variables)
 
 
@@ -223,7 +226,7 @@ encoder.LOADED.append(chat_encoder)
 
 
 def _trained_spans(rendering: _Rendering, wanted: list[bool]) -> list[Extent]:
-    """`wanted` says of each reply whether it is trained."""
+    """Return the spans to train. `wanted` says of each reply whether it is trained."""
     finder, text = rendering.template.replies, rendering.text
     spans = finder.with_stops(
         text, [(start, end) for start, end in rendering.tagged if start < end]
@@ -237,7 +240,10 @@ def _trained_spans(rendering: _Rendering, wanted: list[bool]) -> list[Extent]:
 
 
 def _other_forms(messages: list[Message], tools: Tools) -> Iterator[tuple[list[Message], Tools]]:
-    """Some templates take arguments only as JSON text, and some take no bare function."""
+    """Yield other forms of a chat.
+
+    Some templates take arguments only as JSON text, and some take no bare function.
+    """
     as_text = [_arguments_as_text(message) for message in messages]
     as_served = tools and [wrapped(tool) for tool in tools]
     if as_text != messages:

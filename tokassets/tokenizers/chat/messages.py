@@ -22,12 +22,12 @@ class Chat:
     parts: dict[int, list[str]] = field(default_factory=dict)  # of a `content` that was a list
 
     def prompt(self) -> str:
-        """The text of the first user turn, or of the first turn if none is the user's."""
+        """Return the text of the first user turn, or of the first turn if none is the user's."""
         asked = (message for message in self.messages if message["role"] == "user")
         return str(next(asked, self.messages[0])["content"])
 
     def canonical(self, is_printed: Callable[[str, str], bool] = lambda role, key: False) -> bytes:
-        """Equal for equal chats, however their files spelled them."""
+        """Return bytes that are equal for equal chats, however their files spelled them."""
         messages = [
             message
             if len(message) == 2
@@ -75,7 +75,7 @@ def strings_in(values: Any) -> Iterator[str]:
 
 
 def wrapped(tool: Any) -> Any:
-    """A bare function's schema, in the form in which servers give tools to a template."""
+    """Return a bare function's schema, in the form in which servers give tools to a template."""
     if not isinstance(tool, dict) or "function" in tool or "name" not in tool:
         return tool
     return {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}

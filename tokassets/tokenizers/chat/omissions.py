@@ -36,7 +36,7 @@ Omission = tuple[int, str]  # the place of a turn, or -1, and the kind of what i
 
 
 class OmissionFinder:
-    """For one template and its variables."""
+    """Finds what one template, with its variables, leaves out of chats."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -46,7 +46,9 @@ class OmissionFinder:
         self.prints_key = lru_cache(maxsize=1024)(self._probe_key)
 
     def fitted(self, chat: Chat) -> list[Message]:
-        """With a plain role for one that the template lacks, and parts if it reads them."""
+        """Return the turns with a plain role for one that the template lacks, and parts if it reads
+        them.
+        """
         messages = prepared(chat.messages)
         for place, message in enumerate(messages):
             role = message["role"]
@@ -58,7 +60,10 @@ class OmissionFinder:
         return messages
 
     def check(self, messages: list[Message], tools: Tools, text: str) -> list[str]:
-        """A note for each part that `text` lacks. Refuses a chat that has lost all of a reply."""
+        """Return a note for each part that `text` lacks.
+
+        Refuse a chat that has lost all of a reply.
+        """
         is_wrapped = isinstance(tools[0], dict) and "function" in tools[0] if tools else None
         unprinted, printed = self._probe(tuple(map(_outline, messages)), is_wrapped)
         cut: set[Omission] = set()
@@ -93,7 +98,10 @@ class OmissionFinder:
     def _probe_shape(
         self, outlines: tuple[Outline, ...], is_wrapped: bool | None
     ) -> tuple[frozenset[Omission], frozenset[Omission]]:
-        """What lacks a placeholder, and what has one printed. A reply's calls may be in both."""
+        """Return what lacks a placeholder, and what has one printed.
+
+        A reply's calls may be in both.
+        """
         sought: dict[str, Omission] = {}
 
         def blank(place: int, kind: str) -> str:
@@ -129,7 +137,9 @@ class OmissionFinder:
         )
 
     def _around(self, turn: Message, said: Any = "t") -> str:
-        """A short chat with `turn` in its role's usual place; empty if the template rejects it."""
+        """Return a short chat with `turn` in its role's usual place; empty if the template rejects
+        it.
+        """
         user, reply = {"role": "user", "content": said}, {"role": "assistant", "content": said}
         call = reply | {"content": "", "tool_calls": [_call("c00000000", "f", {"a": 1}, False)]}
         chats = {"user": [turn, reply], "assistant": [user, turn]}
@@ -185,7 +195,7 @@ def _outline(message: Message) -> Outline:
 
 
 def _said(message: Message) -> Iterator[tuple[str, str]]:
-    """What a turn holds, by kind."""
+    """Yield what a turn holds, by kind."""
     content = message["content"]
     for text in [content] if type(content) is str else [part["text"] for part in content]:
         if message["role"] == "assistant" and (found := _REASONING.fullmatch(text)):
@@ -198,7 +208,7 @@ def _said(message: Message) -> Iterator[tuple[str, str]]:
 
 
 def lacks(text: str, said: str, start: int = 0) -> bool:
-    """Whether `text` lacks a word of `said`, whatever it puts between them."""
+    """Say whether `text` lacks a word of `said`, whatever it puts between them."""
     done = start
     for word in _WORDS.findall(_MARKUP.sub(" ", said)):
         if (found := text.find(word, done)) < 0:

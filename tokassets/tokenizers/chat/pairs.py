@@ -32,14 +32,17 @@ _MASKS = np.array([0, CHOSEN, 0, REJECTED], np.uint8)
 
 
 class PairEncoder:
-    """Thread-safe. `chats` is called only if a pair has turns, which alone need a template."""
+    """A thread-safe encoder of pairs. `chats` is called only for a pair that has turns."""
 
     def __init__(self, plain: TextEncoder, chats: Callable[[], ChatEncoder]) -> None:
         self.plain = plain
         self._chats = chats
 
     def encode(self, pairs: list[Pair]) -> Encoded:
-        """A pair is dropped if its ids leave a reply empty, or the two replies equal."""
+        """Encode pairs.
+
+        A pair is dropped if its ids leave a reply empty, or the two replies equal.
+        """
         encoded = Encoded(np.empty(0, np.uint32), np.zeros(len(pairs), np.int64))
         encoded.longer_sides = np.zeros(len(pairs), np.int64)
         sequences = self._of_texts(pairs, encoded) | self._of_chats(pairs, encoded)
@@ -62,7 +65,9 @@ class PairEncoder:
         return encoded
 
     def _of_texts(self, pairs: list[Pair], encoded: Encoded) -> dict[int, list[Ids]]:
-        """With the tokenizer's own markers, and an EOS on each side that does not end with it."""
+        """Encode pairs of texts with the tokenizer's markers, and an EOS on each side that lacks
+        one.
+        """
         own = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, TextPair)}
         if not own:
             return {}
@@ -122,7 +127,9 @@ class PairEncoder:
         return _encoded(chats.plain, texts, encoded)
 
     def content(self, item: Pair) -> bytes:
-        """Equal whether or not the row gave its prompt apart."""
+        """Return bytes that are equal for equal pairs, whether or not a row gave its prompt
+        apart.
+        """
         if isinstance(item, TextPair):
             return orjson.dumps([item.chosen, item.rejected])
         return b"\n".join(map(self._chats().content, item[1:]))
@@ -130,7 +137,7 @@ class PairEncoder:
 
 @lru_cache(maxsize=2)
 def pair_encoder(frozen: Frozen, engine: str, variables: str = "{}") -> PairEncoder:
-    """This process's encoder for the tokenizer. `variables` is JSON, for the template."""
+    """Return this process's encoder for the tokenizer. `variables` is JSON, for the template."""
     chats = cache(partial(chat_encoder, frozen, engine, "all", variables))
     return PairEncoder(text_encoder(frozen, engine), chats)
 
@@ -141,7 +148,7 @@ LOADED.append(pair_encoder)
 def _encoded(
     plain: TextEncoder, texts: dict[int, list[str]], report: Encoded
 ) -> dict[int, list[Ids]]:
-    """The ids of each pair's three texts, unless one is refused."""
+    """Return the ids of each pair's three texts, unless one is refused."""
     flat, places = [text for three in texts.values() for text in three], [*texts]
     bare = plain.encode_uncounted(flat)
     report.made_from.append((plain, flat, bare))
@@ -152,7 +159,7 @@ def _encoded(
 
 
 def _shared(first: Ids, second: Ids) -> int:
-    """How many ids both begin with."""
+    """Return how many ids both begin with."""
     length = min(len(first), len(second))
     if first[:length].tobytes() == second[:length].tobytes():
         return length

@@ -43,7 +43,7 @@ def _bounded(value: Any) -> Any:
 
 
 def through(name: str, value: nodes.Node) -> nodes.Expr:
-    """The expression `value | name`."""
+    """Return the expression `value | name`."""
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
 
@@ -59,7 +59,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.filters["random"], self.globals["lipsum"]  # ids must be repeatable
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """A short cut for the look-up that templates make most."""
+        """Look up an attribute, by a short cut for the look-up that templates make most."""
         if type(obj) is dict and attribute in obj and attribute not in self._DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)

@@ -50,7 +50,10 @@ def _uncertain(why: str) -> RefusedChat:
 
 
 class ReplyFinder:
-    """For one tokenizer's templates. `controls` matches the text of any control token."""
+    """Finds replies in one tokenizer's templates.
+
+    `controls` matches the text of any control token.
+    """
 
     def __init__(self, renderer: Renderer, controls: re.Pattern[str]) -> None:
         self._renderer, self._controls = renderer, controls
@@ -63,7 +66,9 @@ class ReplyFinder:
         self.stops = [*dict.fromkeys(filter(None, [self._eos, *(f and f[0] for f in found)]))]
 
     def find(self, messages: list[Message], tools: Tools, text: str) -> list[tuple[int, Extent]]:
-        """The replies' spans in `text`, stop tokens included, each with its reply's number."""
+        """Return the replies' spans in `text`, stop tokens included, each with its reply's
+        number.
+        """
         if any(type(message["content"]) is list for message in messages):
             with suppress(RefusedChat):  # a template may trim the parts of a turn as one text
                 joined = [_joined(message) for message in messages]
@@ -94,7 +99,7 @@ class ReplyFinder:
         return list(zip(skeleton.owners, spans, strict=True))
 
     def with_stops(self, text: str, tagged: list[Extent]) -> list[Extent]:
-        """`generation` blocks, extended over a stop token that directly follows one."""
+        """Return `generation` blocks, extended over a stop token that directly follows one."""
         spans = []
         for place, (start, end) in enumerate(tagged, 1):
             if not text[start:end].rstrip().endswith(tuple(self.stops)):
@@ -105,7 +110,9 @@ class ReplyFinder:
         return spans
 
     def _after_reply(self, exchanges: int) -> str:
-        """What the template puts after the first reply of a plain chat, up to the next turn."""
+        """Return what the template puts after the first reply of a plain chat, up to the next
+        turn.
+        """
         turns = [_plain(role, n) for n, role in enumerate(["user", "assistant"] * exchanges)]
         with suppress(RefusedChat):
             after = self._renderer.render(turns, None).partition(placeholder(1))[2]
@@ -213,7 +220,9 @@ def _is_plain(message: Message) -> bool:
 def _blanked(
     messages: list[Message], values: list[str], *, keep_arguments: bool
 ) -> tuple[list[Message], list[str]]:
-    """`messages` with placeholders for their texts, which go to `values`; and the texts' roles."""
+    """Return `messages` with placeholders for their texts, which go to `values`; and the texts'
+    roles.
+    """
 
     def blank(value: Any, key: str, keep_empty: bool) -> Any:
         if key == "arguments" and keep_arguments:
@@ -243,7 +252,9 @@ def _blanked(
 
 
 def _anchored(partial: str, text: str, wanted: Callable[[str], bool]) -> tuple[int, str]:
-    """Where in `text` the last wanted placeholder of `partial` ends, and what follows it there."""
+    """Return where in `text` the last wanted placeholder of `partial` ends, and what follows it
+    there.
+    """
     found = [match for match in _PLACEHOLDER.finditer(partial) if wanted(match[0])]
     if not found:
         return 0, partial
@@ -256,7 +267,7 @@ def _anchored(partial: str, text: str, wanted: Callable[[str], bool]) -> tuple[i
 
 
 def _shared_start(tail: str, text: str) -> str:
-    """What both begin with, short of a tag or a word that they finish differently."""
+    """Return what both begin with, short of a tag or a word that they finish differently."""
     shared = commonprefix([tail, text])  # noqa: RUF071
     if shared != tail and (unfinished := _UNFINISHED.search(shared)):
         goes_on = tail[len(shared)].isalnum() and text[len(shared) : len(shared) + 1].isalnum()
@@ -274,7 +285,9 @@ def _fill(pattern: Frame, values: list[str] | dict[int, str]) -> str:
 
 
 def _as_printed(skeleton: _Skeleton, values: list[str], text: str) -> list[str]:
-    """Each value as `text` spells it, for a template that trims or quotes only some of them."""
+    """Return each value as `text` spells it, for a template that trims or quotes only some of
+    them.
+    """
     parts: Frame = [""]
     for pattern in chain(*zip(skeleton.frames, [*skeleton.replies, [""]], strict=True)):
         parts[-1:] = [parts[-1] + pattern[0], *pattern[1:]]
@@ -287,7 +300,7 @@ def _as_printed(skeleton: _Skeleton, values: list[str], text: str) -> list[str]:
 
 
 def _match_exactly(skeleton: _Skeleton, values: list[str], text: str) -> list[Extent]:
-    """The spans if `text` is the skeleton with `values` put in, as it nearly always is."""
+    """Return the spans if `text` is the skeleton with `values` put in, as it nearly always is."""
     parts, spans, end = [], [], 0
     try:
         for frame, reply in zip(skeleton.frames, skeleton.replies, strict=False):
@@ -303,7 +316,7 @@ def _match_exactly(skeleton: _Skeleton, values: list[str], text: str) -> list[Ex
 
 
 def _spellings(frame: Frame, roles: list[str], values: list[str]) -> Iterator[str]:
-    """The frame with each role's texts as they are, trimmed or quoted."""
+    """Yield the frame with each role's texts as they are, trimmed or quoted."""
     numbers = frame[1::2]
     speakers = list(dict.fromkeys(roles[number] for number in numbers))[:_MOST_ROLES_IN_A_FRAME]
     for choice in product(_SPELLINGS, repeat=len(speakers)):
@@ -312,7 +325,9 @@ def _spellings(frame: Frame, roles: list[str], values: list[str]) -> Iterator[st
 
 
 def _match_frames(skeleton: _Skeleton, values: list[str], text: str) -> list[Extent]:
-    """The spans between the frames, for a template that rewrites replies, as of their reasoning."""
+    """Return the spans between the frames, for a template that rewrites replies, as of their
+    reasoning.
+    """
     tests = [text.startswith, *[text.__contains__] * (len(skeleton.frames) - 2), text.endswith]
     frames = []
     for pattern, test in zip(skeleton.frames, tests, strict=True):

@@ -106,7 +106,7 @@ def compile_template(source: str, what: str) -> jinja2.Template:
 
 
 def prepared(messages: list[Message]) -> list[Message]:
-    """Messages as a template gets them: no nulls, and reasoning under the names that it reads."""
+    """Return messages as a template gets them: no nulls, and reasoning under the names it reads."""
     result = []
     for message in messages:
         if None in message.values():
@@ -145,7 +145,7 @@ class Renderer:
         return any(variable in _variables_of(source) for source in self._sources)
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
-        """The text of `prepared` messages, with the generation prompt if `prompt`."""
+        """Return the text of `prepared` messages, with the generation prompt if `prompt`."""
         chunks: list[str] = []
         self._run(messages, tools, prompt, chunks)
         return "".join(chunks)
@@ -153,7 +153,9 @@ class Renderer:
     def render_tagged(
         self, messages: list[Message], tools: Tools, prompt: bool = False
     ) -> tuple[str, list[Extent]]:
-        """The text, and where its `generation` blocks lie; none if they cannot all be placed."""
+        """Return the text, and where its `generation` blocks lie; none if they cannot all be
+        placed.
+        """
         chunks: list[str] = []
         blocks: list[tuple[int, str]] = []
         token = _tracked.set((chunks, blocks))

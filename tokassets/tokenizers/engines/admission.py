@@ -66,7 +66,10 @@ class EngineError(Exception):
 
 @dataclass(frozen=True)
 class Engine:
-    """`load` gives a thread-safe function from texts to their joined ids and their lengths."""
+    """An engine.
+
+    `load` gives a thread-safe function from texts to their joined ids and their lengths.
+    """
 
     package: str  # a new version of it is probed anew
     load: Callable[[Frozen], Encode]
@@ -103,7 +106,10 @@ def _load_fastokens(frozen: Frozen) -> Encode:
 
 
 def metaspace_engine(reference: Any) -> Encode:
-    """fastokens has no Metaspace step, so it is given texts whose words are marked already."""
+    """Return fastokens for a Metaspace tokenizer.
+
+    fastokens has no Metaspace step, so it is given texts whose words are marked already.
+    """
     steps = steps_in(reference.pre_tokenizer)
     if [step["type"] for step in steps] != ["Metaspace"] or type(reference.model).__name__ != "BPE":
         raise ValueError("it is not a BPE with only a Metaspace step")
@@ -149,7 +155,10 @@ def guarded(action: Callable[[], T]) -> T:
 
 @lru_cache(maxsize=4)
 def load_engine(frozen: Frozen, engine: Engine) -> Encode:
-    """The engine's function for this tokenizer. Loading it and calling it raise `EngineError`."""
+    """Return the engine's function for this tokenizer.
+
+    Loading it and calling it raise `EngineError`.
+    """
     encode = guarded(lambda: engine.load(frozen))
     return lambda texts: guarded(lambda: encode(texts))
 
@@ -164,7 +173,7 @@ class Finding:
 
 
 def hard_strings(added_tokens: Iterable[str]) -> list[str]:
-    """Short texts on which tokenizers tend to disagree."""
+    """Return short texts on which tokenizers tend to disagree."""
     texts = [*_SENTENCES, *map("".join, product(_ATOMS, repeat=3))]
     texts += [f"x{atom * length}y" for atom in _ATOMS for length in _RUN_LENGTHS]
     tokens = sorted(added_tokens)
@@ -200,7 +209,9 @@ def probe_part(frozen: Frozen, engine: str, part: int) -> Finding:
 
 
 def _sweep(part: int) -> list[str]:
-    """Each code point where its being a letter, a digit or a space would move a token's edge."""
+    """Return each code point where its being a letter, a digit or a space would move a token's
+    edge.
+    """
     points = [point for span in _SWEEP for point in range(*span)]
     return [
         "".join(f"{c}'s  {c}123" for c in map(chr, points[start : start + _POINTS_PER_TEXT]))

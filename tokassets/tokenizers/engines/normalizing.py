@@ -22,7 +22,7 @@ _SHORTEST_SHORTCUT = 24  # fewer ASCII characters cost the reference less than a
 
 
 def steps_in(part: Any) -> list[dict[str, Any]]:
-    """The steps of a loaded normalizer or pre-tokenizer."""
+    """Return the steps of a loaded normalizer or pre-tokenizer."""
     return [] if part is None else list(steps_of(orjson.loads(part.__getstate__())))
 
 
@@ -69,7 +69,7 @@ def packed_ids(tokenizer: Any, text: str) -> bytes:
 def after_normalizing(
     reference: Any, rest: Callable[[list[bytes]], IdsAndLengths]
 ) -> Callable[[list[str]], IdsAndLengths]:
-    """An engine that gives `rest` normalized texts, in UTF-8. An empty one must get no ids.
+    """Return an engine that gives `rest` normalized texts, in UTF-8. An empty one must get no ids.
 
     The rules of added tokens are not imitated: the reference encodes whole a text that spells one.
     """

@@ -37,7 +37,7 @@ def _keeps_words_apart(steps: list[dict[str, Any]]) -> bool:
 
 
 def _word_starts(steps: list[dict[str, Any]]) -> NDArray[np.bool_]:
-    """By two bytes, whether the pre-tokenizer is sure to start a word between them."""
+    """Say, by two bytes, whether the pre-tokenizer is sure to start a word between them."""
     spaces = list(string.whitespace.encode())
     alone = list(string.punctuation.encode()) if steps[0]["type"] == "BertPreTokenizer" else []
     starts = np.zeros((256, 256), np.bool_)
@@ -47,7 +47,9 @@ def _word_starts(steps: list[dict[str, Any]]) -> NDArray[np.bool_]:
 
 
 def _ascii_prefix(steps: list[dict[str, Any]]) -> bytes | None:
-    """What the pre-tokenizer puts before a word of ASCII; None if it may do more than that."""
+    """Return what the pre-tokenizer puts before a word of ASCII; None if it may do more than
+    that.
+    """
     kinds, marker = [step["type"] for step in steps], steps[-1].get("replacement", "")
     if kinds == ["WhitespaceSplit", "Metaspace"] and not marker.isascii():
         return str(marker).encode() if steps[-1]["prepend_scheme"] == "always" else b""
@@ -59,12 +61,12 @@ def _edges(rows: list[bytes]) -> NDArray[np.int64]:
 
 
 def _pairs(data: bytes) -> NDArray[np.uint16]:
-    """Each two neighbouring bytes, as their place in a table of 256 by 256."""
+    """Return each two neighbouring bytes, as their place in a table of 256 by 256."""
     return np.ndarray(max(0, len(data) - 1), ">u2", data, strides=1)
 
 
 def _binary(data: bytes, edges: NDArray[np.int64]) -> Any:
-    """An Arrow array of the slices of `data` between `edges`."""
+    """Return an Arrow array of the slices of `data` between `edges`."""
     import pyarrow as pa
 
     buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
@@ -118,7 +120,7 @@ def _is_rounded(score: float) -> bool:
 
 
 def _ask_in_parts(model: Any, prefix: bytes) -> Ask:
-    """For a Unigram's words of ASCII after `prefix`, which keep their punctuation and repeat less.
+    """Return an `Ask` for a Unigram's ASCII words, which keep their punctuation and repeat less.
 
     A word is cut between two characters that no piece has side by side. The scores before the cut
     then add the same to every split of the rest, so they decide nothing unless a sum is rounded.
@@ -160,7 +162,7 @@ def _ask_in_parts(model: Any, prefix: bytes) -> Ask:
 
 
 def by_words(reference: Any) -> WordCache:
-    """Encodes normalized texts, for a tokenizer that then cuts at white space and drops it.
+    """Return an engine of normalized texts, for a tokenizer that cuts at white space and drops it.
 
     WordPiece and most Unigram tokenizers do. There a word's ids cannot depend on its neighbours.
     """

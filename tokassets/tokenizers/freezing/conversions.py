@@ -31,7 +31,7 @@ _TEKKEN_CONTROLS = (
 
 
 def is_sentencepiece(file: Path) -> bool:
-    """Whether it is such a model. Llama 3's `tokenizer.model`, for one, is not."""
+    """Say whether it is such a model. Llama 3's `tokenizer.model`, for one, is not."""
     try:
         return bool(ModelProto.FromString(file.read_bytes()).pieces)
     except DecodeError:
@@ -39,7 +39,9 @@ def is_sentencepiece(file: Path) -> bool:
 
 
 def from_sentencepiece(file: Path) -> tuple[Any, dict[str, str]]:
-    """The pipeline that the model's own settings describe, and its tokens such as `eos_token`."""
+    """Return the pipeline that the model's own settings describe, and its tokens such as
+    `eos_token`.
+    """
     proto = ModelProto.FromString(file.read_bytes())
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     is_bpe = trainer.model_type == TrainerSpec.BPE
@@ -126,7 +128,7 @@ def _unigram(proto: Any) -> Any:
 
 
 def from_tekken(file: Path) -> tuple[Any, dict[str, str]]:
-    """The pipeline of Mistral's own library, and its tokens such as `eos_token`."""
+    """Return the pipeline of Mistral's own library, and its tokens such as `eos_token`."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
     from transformers.tokenization_utils_base import generate_merges
 

@@ -15,7 +15,7 @@ def hard_texts(backend: Any) -> list[str]:
 
 
 def plain_texts(backend: Any) -> list[str]:
-    """Hard strings and a sample of the vocabulary, but none that spells an added token."""
+    """Return hard strings and a sample of the vocabulary, but none that spells an added token."""
     ids = backend.get_vocab(with_added_tokens=False)
     pieces = [piece.replace("▁", " ") for piece in sorted(ids, key=ids.get)]
     texts = hard_strings(pieces[:_FIRST_PIECES]) + pieces[:: 1 + len(pieces) // _VOCABULARY_SAMPLE]
@@ -34,7 +34,7 @@ def ids_of(backend: Any, texts: list[str]) -> list[list[int] | None]:
 
 
 def difference(backend: Any, texts: list[str], expected: list[Any]) -> str | None:
-    """The shortest of `texts` that does not get its `expected` ids, quoted for a message."""
+    """Return the shortest of `texts` that does not get its `expected` ids, quoted for a message."""
     rows = zip(texts, ids_of(backend, texts), expected, strict=True)
     differing = [text for text, left, right in rows if left != right]
     return repr(min(differing, key=len)[:40]) if differing else None

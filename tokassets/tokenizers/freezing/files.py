@@ -43,7 +43,7 @@ def is_tekken(file: Path) -> bool:
 
 
 def is_native(file: Path) -> bool:
-    """Whether it is in Tekken's format or in SentencePiece's."""
+    """Say whether it is in Tekken's format or in SentencePiece's."""
     if file.suffix == ".json":
         return is_tekken(file)
     from tokassets.tokenizers.freezing.conversions import is_sentencepiece
@@ -52,7 +52,7 @@ def is_native(file: Path) -> bool:
 
 
 def read_backend(file: Path) -> Any:
-    """A `tokenizer.json` as written."""
+    """Read a `tokenizer.json` as written."""
     from tokenizers import Tokenizer as Backend
 
     try:
@@ -67,7 +67,10 @@ def read_backend(file: Path) -> Any:
 
 
 def from_file(file: Path, settings: Tokenizer) -> Published:
-    """Tokens that only the files beside it list are added, or else named in a warning."""
+    """Read a tokenizer from its file.
+
+    Tokens that only the files beside it list are added, or else named in a warning.
+    """
     if native := is_native(file):
         from tokassets.tokenizers.freezing.conversions import from_sentencepiece, from_tekken
 
@@ -121,7 +124,9 @@ def _content(token: Any) -> str:
 
 
 def _listed_tokens(config: dict[str, Any], ids: dict[str, int]) -> Iterator[tuple[int | None, Any]]:
-    """Each with the id that is declared for it, if one is, in the order of their ids."""
+    """Yield each listed token with the id that is declared for it, if any, in the order of the
+    ids.
+    """
     from tokenizers import AddedToken
 
     def read(token: Any, **flags: bool) -> Any:
@@ -143,7 +148,10 @@ def _listed_tokens(config: dict[str, Any], ids: dict[str, int]) -> Iterator[tupl
 def _add(
     backend: Any, listed: list[tuple[int | None, Any]], is_allowed: bool
 ) -> tuple[list[str], list[str]]:
-    """Adds those that are missing and would get their declared id. Returns them, and the rest."""
+    """Add the tokens that are missing and would get their declared id.
+
+    Return those, and the rest.
+    """
     known = set(added_tokens(backend))
     size = backend.get_vocab_size(with_added_tokens=True)
     added, left_out = [], []

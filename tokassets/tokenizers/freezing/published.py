@@ -41,7 +41,7 @@ _PLAIN_CLASSES = ("TokenizersBackend", "LlamaTokenizer", "GemmaTokenizer")
 
 
 def exact_json(serialized: str) -> bytes:
-    """`serialized`, with each Unigram score spelled in digits that read back exactly.
+    """Return `serialized`, with each Unigram score spelled in digits that read back exactly.
 
     The JSON reader of `tokenizers` divides the digits by a power of ten, which can be off in the
     last bit. Unigram picks between equally likely splits, as of a row of dots, by that bit.
@@ -55,7 +55,7 @@ def exact_json(serialized: str) -> bytes:
 
 
 def _spell(score: float) -> str:
-    """Digits that give `score` to that reader and to a correct one; else the shortest."""
+    """Return digits that give `score` to that reader and to a correct one; else the shortest."""
     sign, size = "-" if score < 0 else "", abs(score)
     shortest = Decimal(repr(size))
     least = max(1, -int(shortest.as_tuple().exponent))
@@ -84,7 +84,7 @@ class FrozenFiles:
 
 
 def load_apart(request: FreezeRequest) -> FrozenFiles:
-    """`load`, for a process that does nothing else: torch, which takes seconds, is hidden."""
+    """Run `load` in a process that does nothing else. torch, which takes seconds, is hidden."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     # Where it is installed, AutoTokenizer gives Mistral's models no `tokenizers` tokenizer.
     sys.modules["mistral_common"] = None  # type: ignore[assignment]
@@ -141,7 +141,7 @@ def load(request: FreezeRequest) -> FrozenFiles:
 
 
 def _from_file(file: Path, settings: freezing.Tokenizer) -> Published:
-    """`from_file`. A SentencePiece model is compared with its own library."""
+    """Run `from_file`, and compare a SentencePiece model with its own library."""
     published = from_file(file, settings)
     if is_tekken(file) or not is_native(file):
         return published
@@ -189,7 +189,7 @@ def _from_fetched(request: FreezeRequest, file: Path) -> Published:
 
 
 def _native_file(request: FreezeRequest) -> Path | None:
-    """The SentencePiece model or the `tekken.json`, if there is just one to choose."""
+    """Return the SentencePiece model or the `tekken.json`, if there is just one to choose."""
     for name in _NATIVE_FILES:
         if (file := _published_file(request, name)) and is_native(file):
             return file
@@ -199,7 +199,9 @@ def _native_file(request: FreezeRequest) -> Path | None:
 
 
 def _from_native(request: FreezeRequest, file: Path) -> Published:
-    """The ids of the file's own library, unless a model's class says how to use SentencePiece's."""
+    """Return the ids of the file's own library, unless a model's class says how to use
+    SentencePiece's.
+    """
     settings = request.settings
     if settings.loader == "file":
         return _from_fetched(request, file)
@@ -230,7 +232,7 @@ def _from_native(request: FreezeRequest, file: Path) -> Published:
 
 
 def _names_a_class(request: FreezeRequest) -> bool:
-    """Whether a class, which might number the pieces anew, is to read the vocabulary."""
+    """Say whether a class, which might number the pieces anew, is to read the vocabulary."""
     config = _published_file(request, "tokenizer_config.json")
     return config is not None and b'"tokenizer_class"' in config.read_bytes()
 
@@ -278,7 +280,10 @@ def _warn_of_loaders(
 
 
 def _warn_of_mistral_regex(request: FreezeRequest, published: Published) -> None:
-    """transformers marks what it suspects. Its warning is passed on if its fix changes an id."""
+    """Warn of Mistral's regex.
+
+    transformers marks what it suspects. Its warning is passed on if its fix changes an id.
+    """
     is_suspect = getattr(published.backend, "fix_mistral_regex", None) is False
     if not is_suspect or request.settings.fix_mistral_regex is not None:
         return
@@ -340,7 +345,10 @@ def _require_same_ids(published: Published, frozen: bytes, settings: freezing.To
 def _pretrained_files(
     backend: Any, tokens: dict[str, str], templates: dict[str, str]
 ) -> dict[str, bytes]:
-    """A folder for AutoTokenizer. The generic class takes the JSON as it is; others rebuild it."""
+    """Return a folder for AutoTokenizer.
+
+    The generic class takes the JSON as it is; others rebuild it.
+    """
     added = added_tokens(backend)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

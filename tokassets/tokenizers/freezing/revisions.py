@@ -12,7 +12,7 @@ _TIMEOUT = 10  # seconds
 
 
 def resolve_revision(repo: str, revision: str) -> str:
-    """The commit that `revision` names now, or last named if the Hub cannot be reached."""
+    """Return the commit that `revision` names now, or last named if the Hub cannot be reached."""
     if not _HUB_ID.fullmatch(repo) or repo.endswith(".json"):
         raise RecipeError(
             f"There is no file or folder {repo!r}, and it is not a Hub id such as "
@@ -60,7 +60,7 @@ def resolve_revision(repo: str, revision: str) -> str:
 
 
 def gated(repo: str) -> RecipeError:
-    """The error for a repository whose terms the user has yet to accept."""
+    """Return the error for a repository whose terms the user has yet to accept."""
     return RecipeError(
         f"{repo!r} is gated. Accept its terms at https://huggingface.co/{repo}, then run "
         "`hf auth login` or set HF_TOKEN."
