@@ -12,23 +12,29 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 from mixing_scale import WEIGHTS, measure, write_pool
-from tokassets.shards.columns import ColumnLink, ColumnWriter
 
+from tokassets.base.arrow import table_from
 from tokassets.base.randomness import derive_seed
 from tokassets.compute.pool import LocalPool, usable_cores
+from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
 from tokassets.reading.gather import Framing
 from tokassets.reading.stream import ShardEntry
+from tokassets.shards.row_values import BLOCK_ROWS
 from tokassets.sources.lists import NamedFile
+from tokassets.sources.values import FieldBlock
+from tokassets.store.annotations import Annotation, AnnotationLink, ArrowTable, ensure_annotations
 from tokassets.store.files import Store
 
 TOPICS, BANDS = [f"topic{n}" for n in range(24)], range(20)
@@ -58,6 +64,24 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+@dataclass(frozen=True)
+class Drawn(Annotation[list[Any]]):
+    """The values of a field, as `FieldValues` would store them had they been read from a file."""
+
+    name = "drawn"
+    shard: str
+    field: str
+
+    def identity(self, subject: list[Any]) -> Any:
+        return vars(self)
+
+    def compute(self, subject: list[Any]) -> Iterator[ArrowTable]:
+        for first in range(0, len(subject), BLOCK_ROWS):
+            values = subject[first : first + BLOCK_ROWS]
+            rows = np.arange(first, first + len(values), dtype=np.uint32)
+            yield table_from(row=rows, value=FieldBlock.of(values).to_column())
+
+
 def write_columns(store: Store, share: float) -> None:
     """And the list, which has that share of the URLs."""
     links, listed = {}, []
@@ -75,9 +99,8 @@ def write_columns(store: Store, share: float) -> None:
         }
         listed += fields["url"][: round(count * share)]
         for name, values in fields.items():
-            with ColumnWriter(store, f"{entry.fingerprint}{name}") as column:
-                column.add(values)
-            links.setdefault(entry.fingerprint, {})[name] = column.link
+            [link] = ensure_annotations(store, values, [Drawn(entry.fingerprint, name)])[0].values()
+            links.setdefault(entry.fingerprint, {})[name] = link
     store.write("columns.json", orjson.dumps(links))
     store.write("urls.txt", "\n".join(listed).encode())
 
@@ -91,7 +114,7 @@ def plan(store: Store, variant: str, workers: int) -> None:
     )
     columns = {
         (e.source, e.path, e.identity): {
-            n: ColumnLink(**own) for n, own in links[e.identity].items()
+            n: AnnotationLink(**link) for n, link in links[e.identity].items()
         }
         for e in shards
     }
@@ -100,7 +123,10 @@ def plan(store: Store, variant: str, workers: int) -> None:
         r.name: NamedFile.read(r.file.file, Path(store.url)) for r in mixture.rules() if r.file
     }
     framing = Framing("uint16", None, 0, False)
-    inputs = MixtureInputs(mixture, framing, "none", shards, columns=columns, files=files)
+    filters = [replace(one, file=files.get(one.reason)) for one in ConditionFilter.of(mixture)]
+    inputs = MixtureInputs(
+        mixture, framing, "none", shards, filters, annotations=columns, files=files
+    )
     with closing(LocalPool(workers)) as pool:
         manifest = build_mixture(store, pool, inputs)
     train = manifest.details.splits["train"]

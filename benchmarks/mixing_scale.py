@@ -22,6 +22,7 @@ import orjson
 
 from tokassets.base.randomness import derive_seed, random_keys
 from tokassets.compute.pool import LocalPool, usable_cores
+from tokassets.mixtures.filters.base import filters_of
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
@@ -70,7 +71,9 @@ def inputs_of(store: Store, variant: str = "plain") -> MixtureInputs:
     shards = [ShardEntry(**entry) for entry in store.read_json("pool.json", list)]
     buckets = {name: {"weight": weight, "sources": [name]} for name, weight in WEIGHTS.items()}
     mixture = Mixture.model_validate({"buckets": buckets, "seed": 42} | VARIANTS[variant])
-    return MixtureInputs(mixture, Framing("uint16", None, 0, False), "none", shards)
+    return MixtureInputs(
+        mixture, Framing("uint16", None, 0, False), "none", shards, filters=filters_of(mixture)
+    )
 
 
 def plan(store: Store, variant: str, workers: int) -> None:

@@ -57,7 +57,9 @@ def launch(
     failures: dict[str, Exception] = {}
     # An input must be defined, though it does not run, for its partitions to be known.
     defined = dict.fromkeys(
-        key for own in due for key in (*(s.key for s in runner.graph.drawn_inputs[own]), own)
+        key
+        for due_key in due
+        for key in (*(s.key for s in runner.graph.drawn_inputs[due_key]), due_key)
     )
     result = dg.materialize(
         [define_asset(stages[key], names, failures) for key in defined],

@@ -59,5 +59,6 @@ class Namespace:
         """Say why these definitions cannot build the recipe as it is now, if they cannot."""
         changes = [f"has gained {key}" for key in now.stages if key not in self.keys]
         changes += [f"has lost {key}" for key in self.keys if key not in now.stages]
-        changes += ["has another number of partitions"] * (now.partitions != self.graph.partitions)
+        if now.partitions != self.graph.partitions:
+            changes.append("has another number of partitions")
         return f"The recipe {changes[0]}. Reload the definitions." if changes else None

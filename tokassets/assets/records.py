@@ -76,7 +76,8 @@ def verdict_on(
 ) -> dg.AssetCheckEvaluation:
     """Return the check `up_to_date`, in the words of `tokassets status`."""
     said = "; ".join(reason.rstrip(".") for reason in reasons[:_MOST_REASONS])
-    said += f"; and {len(reasons) - _MOST_REASONS:,} more" * (len(reasons) > _MOST_REASONS)
+    if len(reasons) > _MOST_REASONS:
+        said += f"; and {len(reasons) - _MOST_REASONS:,} more"
     description = names.shown(f"{state}: {said}." if said else f"{state}.")
     metadata = {"state": state}
     if reasons:
@@ -132,11 +133,11 @@ def materializations(
     return [
         dg.AssetMaterialization(
             names.keys[stage.key],
-            metadata=own,
+            metadata=entries,
             partition=str(partition) if stage.is_partitioned else None,
             tags=tags,
         )
-        for partition, own in metadata.items()
+        for partition, entries in metadata.items()
     ]
 
 

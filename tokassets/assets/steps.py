@@ -112,8 +112,8 @@ def _materialize(
     others = {partition: metadata.pop(partition) for partition in behind}
     for event in materializations(names, stage, others, {BUILD_TAG: fingerprint}):
         context.log_event(event)
-    for partition, own in metadata.items() if is_keyed else ():
-        context.add_asset_metadata(own, partition_key=str(partition))
+    for partition, entries in metadata.items() if is_keyed else ():
+        context.add_asset_metadata(entries, partition_key=str(partition))
     is_judged = outcome.is_complete or stage.follows_partitions
     problems = {check.__name__: None if is_judged else _UNJUDGED for check in stage.checks}
     return dg.MaterializeResult(

@@ -51,10 +51,10 @@ def run_build(
     outcomes = runner.outcomes
     warnings = {key: outcome.warnings for key, outcome in outcomes.items()}
     said: set[str] = set()
-    for key, own in warnings.items():
-        for warning in (warning for warning in own if warning not in said):
+    for key, of_asset in warnings.items():
+        for warning in (warning for warning in of_asset if warning not in said):
             warn(f"{key}: {warning}")
-        said.update(own)
+        said.update(of_asset)
     if launched.failures is not None:
         _raise_failures(launched.failures)
     if model:

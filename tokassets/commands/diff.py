@@ -47,18 +47,18 @@ def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _settings(store: Store, build: Build) -> dict[str, Any]:
     if isinstance(build.manifest, ExportManifest):
-        found = build.manifest.settings.plain()
-        for credit in found["sources"].values():
+        settings = build.manifest.settings.plain()
+        for credit in settings["sources"].values():
             for name in _FIGURES:
                 del credit[name]
     else:
         *packings, mixture = build.indexes(store)
-        found = {"mixture": mixture.settings.plain(), "packing": None}
-        found |= {"packing": packings[0].settings.plain()} if packings else {}
-        found["tokenizer"] = {"content": mixture.stream(store).table.tokenizer.text_key}
-    if declared := found["mixture"].pop("declared", None):
-        found["mixture"]["buckets"] = declared
-    return dict(_flat(found, ""))
+        settings = {"mixture": mixture.settings.plain(), "packing": None}
+        settings |= {"packing": packings[0].settings.plain()} if packings else {}
+        settings["tokenizer"] = {"content": mixture.stream(store).table.tokenizer.text_key}
+    if declared := settings["mixture"].pop("declared", None):
+        settings["mixture"]["buckets"] = declared
+    return dict(_flat(settings, ""))
 
 
 def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]:
@@ -74,7 +74,9 @@ def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]
 def _shares(build: Build, mixture: MixtureManifest | None) -> dict[str, float]:
     """Return each source's and each bucket's share of the training tokens."""
     if mixture is None:
-        return {f"source {n}": own.share for n, own in build.manifest.settings.sources.items()}
+        return {
+            f"source {n}": credit.share for n, credit in build.manifest.settings.sources.items()
+        }
     train = mixture.details.splits["train"]
     tokens = {f"bucket {name}": bucket.tokens for name, bucket in train.buckets.items()}
     tokens |= {f"source {name}": count for name, count in train.source_tokens.items()}

@@ -89,7 +89,7 @@ def find(
     for whereabouts, row, _, _ in _appearances(stream, matches, 0, len(stream)):
         rows[whereabouts].add(row)
     samples = steps.samples_with(matches) if steps else {}
-    found = [
+    occurrences = [
         _occurrence(
             whereabouts,
             sorted(rows.get(whereabouts, ())),
@@ -97,15 +97,17 @@ def find(
         )
         for whereabouts in {*rows, *samples}
     ]
-    found.sort(key=lambda one: (one.source, one.file, one.row, one.document_start, one.length))
+    occurrences.sort(
+        key=lambda one: (one.source, one.file, one.row, one.document_start, one.length)
+    )
     warnings = query.doubts(bool(matches))
     shown = {match for *_, match in [*rows, *samples]}
-    if others := sum(match not in shown for own in matches.values() for match in own):
+    if others := sum(match not in shown for in_shard in matches.values() for match in in_shard):
         warnings.append(
             f"Its sources have the text in at least {others:,} more places, outside the {split} "
             f"split of {key}. To see them, give a source's tokens/TOKENIZER/SOURCE."
         )
-    return Occurrences(found, warnings)
+    return Occurrences(occurrences, warnings)
 
 
 def _occurrence(
@@ -123,9 +125,9 @@ def _tokenizer_of(graph: Graph, tokens: Build) -> Frozen:
     if (stage := graph.stages.get(tokens.key)) and (ref := stage.ref()) and ref.folder == folder:
         refs.append(ref)  # it may be another project's
     known = [*([tokens.pin.folders] if tokens.pin else []), *(ref.upstream for ref in refs)]
-    if not (found := next((folders[key] for folders in known if key in folders), None)):
+    if not (frozen_at := next((folders[key] for folders in known if key in folders), None)):
         raise DataError(f"Nothing says which tokenizer made {tokens.name}. Give a mixture of it.")
-    return Frozen.of(graph.store, TokenizerManifest.load(graph.store, found))
+    return Frozen.of(graph.store, TokenizerManifest.load(graph.store, frozen_at))
 
 
 def _in_source(tokens: Build, query: Query, pool: Pool) -> Occurrences:
@@ -133,13 +135,13 @@ def _in_source(tokens: Build, query: Query, pool: Pool) -> Occurrences:
     source, shards = tokens.key.rpartition("/")[2], tokens.manifest.details.shards
     matches = search(query, shards, pool)
     firsts = starts_of(np.array([shard.documents for shard in shards])).tolist()
-    found = [
+    occurrences = [
         _occurrence((source, file, row, m), [first + m.document])
         for shard, first in zip(shards, firsts, strict=False)
         for m in matches.get(shard.fingerprint, [])
         for file, row in [shard.origin(shard.first_row + m.row)]
     ]
-    return Occurrences(found, query.doubts(bool(found)))
+    return Occurrences(occurrences, query.doubts(bool(occurrences)))
 
 
 def _appearances(
@@ -199,7 +201,7 @@ class _StepFinder(MegatronCache):
 
         A sample is one token longer than the sequence.
         """
-        found: dict[Whereabouts, set[int]] = defaultdict(set)
+        samples: dict[Whereabouts, set[int]] = defaultdict(set)
         for place, stream, part in self._ours():
             if not (seen := list(_appearances(stream, matches, part.start, part.stop))):
                 continue
@@ -216,17 +218,22 @@ class _StepFinder(MegatronCache):
                     for sample in range(max(low - 1, 0), min(high, len(cut_keys) - 1)):
                         holders[sample].add(whereabouts)
             shuffled = _places_of(cached.array("shuffle_index"), {*holders})
-            by_number = {n: holders[sample] for sample, own in shuffled.items() for n in own}
+            by_number = {
+                n: holders[sample] for sample, numbers in shuffled.items() for n in numbers
+            }
             if self._top.is_blend:
                 drawn = _places_of(self._top.array("dataset_sample_index"), {*by_number})
                 members = self._top.array("dataset_index")
                 by_number = {
-                    n: by_number[own] for own in drawn for n in drawn[own] if members[n] == place
+                    n: by_number[numbers]
+                    for numbers in drawn
+                    for n in drawn[numbers]
+                    if members[n] == place
                 }
-            for number, own in by_number.items():
-                for whereabouts in own:
-                    found[whereabouts].add(number)
-        return found
+            for number, numbers in by_number.items():
+                for whereabouts in numbers:
+                    samples[whereabouts].add(number)
+        return samples
 
 
 def _places_of(array: Integers, values: set[int]) -> dict[int, list[int]]:
@@ -247,19 +254,21 @@ def print_findings(
         findings = find(graph, pool, key, text, **options)
     for warning in findings.warnings:
         warn(warning)
-    found = findings.found
+    occurrences = findings.found
     if as_json:
-        print_json([{k: v for k, v in vars(one).items() if v is not None} for one in found])
+        print_json([{k: v for k, v in vars(one).items() if v is not None} for one in occurrences])
         return
-    for one in found[:MOST_SHOWN]:
+    for one in occurrences[:MOST_SHOWN]:
         steps = "" if one.steps is None else f"; {numbered('step', one.steps)}"
         there = f"{numbered('row', one.rows)} of {key}{steps}"
         print_passage(
             f"{one.source}/{one.file}, row {one.row:,}: {there}", one.before, one.text, one.after
         )
-    documents = len({(one.source, one.file, one.row) for one in found})
-    hits = f"{len(found):,} hit{'s' * (len(found) > 1)}"
+    documents = len({(one.source, one.file, one.row) for one in occurrences})
+    hits = f"{len(occurrences):,} hit{'s' if len(occurrences) > 1 else ''}"
     total = (
-        f"\n{hits} in {documents:,} document{'s' * (documents > 1)} of" if found else "No hit in"
+        f"\n{hits} in {documents:,} document{'s' if documents > 1 else ''} of"
+        if occurrences
+        else "No hit in"
     )
-    print(f"{total} {key}.{note_on_rest(len(found))}")
+    print(f"{total} {key}.{note_on_rest(len(occurrences))}")

@@ -189,12 +189,16 @@ def _unneeded(graph: Graph, sizes: dict[str, int], products: bool) -> Iterator[C
         name = folder.rpartition("/")[2]
         caches = [f"receipts/{name}/{receipt}" for receipt in store.sizes(f"receipts/{name}")]
         if manifest := manifests[folder]:
-            own = [*manifest.files, *manifest.unlisted_files(), MANIFEST]
+            files_of_kind = [*manifest.files, *manifest.unlisted_files(), MANIFEST]
             caches.append(f"previews/{name}.json")
-            yield folder, "outdated", [*caches, *(f"{folder}/{file}" for file in own)]
+            yield folder, "outdated", [*caches, *(f"{folder}/{file}" for file in files_of_kind)]
         else:
-            own = _kind_of(folder).unfinished_files(store, folder, files[folder])
-            yield folder, "never finished", [*(f"{folder}/{file}" for file in own), *caches]
+            files_of_kind = _kind_of(folder).unfinished_files(store, folder, files[folder])
+            yield (
+                folder,
+                "never finished",
+                [*(f"{folder}/{file}" for file in files_of_kind), *caches],
+            )
     yield "refs", "to what is outdated", [n for n, ref in refs.items() if ref.folder not in live]
 
 

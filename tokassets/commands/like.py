@@ -86,7 +86,9 @@ def require_inputs(project: Project, build: Build, pool: Pool) -> None:
     stage, then = project.stage(build.key), inputs_of(project.store, build)
     problems = []
     for name, listed in then.sources.items():
-        inventory = project.entries(SourceStage)[name].pin(pool, views_needed(project, name)[-1])
+        inventory = project.entries(SourceStage)[name].inventory(
+            pool, views_needed(project, name)[-1]
+        )
         present = {(piece.path, piece.identity) for piece in inventory.pieces}
         paths = {path for path, _ in present}
         problems += [

@@ -46,7 +46,7 @@ def print_overlaps(graph: Graph, key: str, as_json: bool) -> None:
     for overlap in islice(manifest.dropped(graph.store), MOST_SHOWN):
         print_passage(heading_of(overlap), overlap.before, overlap.text, overlap.after)
     if count := sum(one.documents for one in manifest.details.sightings):
-        print(note_on_rest(count).strip() + "\n" * (count > MOST_SHOWN))
+        print(note_on_rest(count).strip() + ("\n" if count > MOST_SHOWN else ""))
     rows = sightings_table(manifest)
     header = [name.capitalize() for name in rows[0]]
     tabulate(header, ([*row.values()] for row in rows), right=header[2:])
@@ -55,7 +55,8 @@ def print_overlaps(graph: Graph, key: str, as_json: bool) -> None:
             first = islice(lines_in(graph.store, items, TOO_SHORT), MOST_NUMBERS)
             by_file = groupby(first, key=lambda line: line["file"])
             places = "; ".join(
-                f"{file}, {numbered('row', [line['row'] for line in own])}" for file, own in by_file
+                f"{file}, {numbered('row', [line['row'] for line in lines])}"
+                for file, lines in by_file
             )
             if items.too_short > MOST_NUMBERS:
                 listing = graph.redact(graph.store.location(f"{folder}/{TOO_SHORT}"))

@@ -23,8 +23,8 @@ def print_passage(heading: str, before: str, text: str, after: str) -> None:
 
 def numbered(noun: str, numbers: list[int]) -> str:
     listed = some([*map(str, numbers)], MOST_NUMBERS)
-    return f"{noun}{'s' * (len(numbers) > 1)} {listed}" if numbers else f"no {noun}"
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {listed}" if numbers else f"no {noun}"
 
 
 def note_on_rest(count: int) -> str:
-    return f" The first {MOST_SHOWN} are shown; --json gives all." * (count > MOST_SHOWN)
+    return f" The first {MOST_SHOWN} are shown; --json gives all." if count > MOST_SHOWN else ""

@@ -49,7 +49,7 @@ def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]
             for piece in raw.details.all_pieces
         }
 
-    spans = [(table, span) for table, own in parts for span in own]
+    spans = [(table, span) for table, of_part in parts for span in of_part]
     wanted: dict[tuple[str, str, str], dict[int, int]] = defaultdict(dict)  # rows by place
     for place, (table, span) in enumerate(spans):
         if span["shard"] < PADDING:
@@ -58,12 +58,12 @@ def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]
             wanted[shard.source, path, shard.pieces[path]][place] = row - shard.first_row
     originals: dict[int, Any] = {}
     for (source, path, identity), rows in wanted.items():
-        if (found := pinned(source).get((path, identity))) is None:
+        if (listed_piece := pinned(source).get((path, identity))) is None:
             raise DataError(
                 f"{source}/{path} has changed since these tokens were made, so its "
                 "row cannot be read. Trace without --raw."
             )
-        read = _read_rows(*found, set(rows.values()))
+        read = _read_rows(*listed_piece, set(rows.values()))
         originals |= {place: read[row] for place, row in rows.items()}
     return [originals.get(place) for place in range(len(spans))]
 
@@ -75,16 +75,16 @@ def _read_rows(corpus: Corpus, piece: Piece, rows: set[int]) -> dict[int, Any]:
     """
     reader = PieceReader(corpus, piece)
     reader.parser.whole_rows = reader.parser.exact_numbers = True
-    found = {
+    records = {
         row: record.raw if isinstance(record, BadRow) else cleaned(record, Counter())
         for row, record in enumerate(reader.records())
         if row in rows
     }
-    if missing := rows - found.keys():
+    if missing := rows - records.keys():
         raise DataError(
             f"{piece.path} has no row {min(missing)} in its piece {piece.index}. Build again."
         )
-    return found
+    return records
 
 
 def traced_spans(table: ShardTable, spans: Records) -> Traced:
@@ -139,7 +139,7 @@ def _print(traced: Traced, as_json: bool) -> None:
             span["file"] or ("" if span["length"] else span["prefix"]),
             "" if span["row"] is None else f"{span['row']:,}",
             repr(span["text"][:_EXCERPT_CHARACTERS])
-            + "…" * (len(span["text"]) > _EXCERPT_CHARACTERS),
+            + ("…" if len(span["text"]) > _EXCERPT_CHARACTERS else ""),
         ]
         for span in traced
     )

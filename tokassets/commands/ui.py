@@ -24,7 +24,7 @@ def serve(recipe: Path, port: int) -> NoReturn:
     """Become `dagster dev`, so that signals reach it directly."""
     home = dagster_home(recipe)
     print(f"The Dagster UI will be at http://{_HOST}:{port}; Ctrl-C stops it.", file=sys.stderr)
-    own = {"DAGSTER_HOME": str(home), RECIPE_VARIABLE: str(recipe)}
+    environment = {"DAGSTER_HOME": str(home), RECIPE_VARIABLE: str(recipe)}
     command = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster", "dev"]
     command += ["-m", "tokassets.definitions", "--host", _HOST, "--port", str(port)]
     command += ["--log-level", "warning"]
@@ -32,7 +32,7 @@ def serve(recipe: Path, port: int) -> NoReturn:
     subprocess.Popen(watcher, start_new_session=True)  # Ctrl-C does not reach it; it ends with us
     # A background job ignores SIGINT, and Dagster would then ignore SIGTERM too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.execve(sys.executable, command, os.environ | own)
+    os.execve(sys.executable, command, os.environ | environment)
 
 
 def _watch(recipe: Path, port: int, parent: int) -> None:

@@ -55,7 +55,7 @@ def verify_key(graph: Graph, key: str, pool: Pool) -> Verification:
         build = find_build(graph, key, is_whole=False)
         places = [(build.root, build.folder)]
     elif ref := (stage := graph.stage(key)).ref():
-        places = [stage.place(ref.folder)]
+        places = [stage.root_and_folder(ref.folder)]
     else:
         raise DataError(f"{stage.key} has no complete build to verify. Run `tokassets build`.")
     result = Verification(0, 0, [])
@@ -110,8 +110,8 @@ def verify_folder(root: Store, folder: str, pool: Pool, *, is_copy: bool = True)
     for names, test in groups:
         present = {name: manifest.files[name] for name in names if name in sizes}
         tasks.append((present, test if len(present) == len(names) else None))
-    for found in pool.map(partial(_verify_files, root), tasks):
-        problems += found
+    for of_task in pool.map(partial(_verify_files, root), tasks):
+        problems += of_task
     located = [FileProblem(root.location(problem.file), problem.problem) for problem in problems]
     warnings = [f"{name} is missing; any build writes it again." for name in absent if not is_copy]
     return Verification(len(sizes), sum(sizes.values()), located, warnings)
@@ -128,8 +128,8 @@ def _verify_files(root: Store, task: tuple[dict[str, FileRecord], _Test]) -> lis
                 problems.append(FileProblem(name, f"{state}: {size:,} of {record.bytes:,} bytes"))
             elif record_of(path) != record:
                 problems.append(FileProblem(name, "its SHA-256 is not the manifest's"))
-        if test and (found := test(paths)):
-            problems.append(FileProblem(problems[0].file if problems else found[0], found[1]))
+        if test and (problem := test(paths)):
+            problems.append(FileProblem(problems[0].file if problems else problem[0], problem[1]))
     return problems
 
 

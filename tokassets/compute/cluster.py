@@ -48,11 +48,11 @@ class Requirements:
 
 def require(requirements: Requirements, worker: str) -> None:
     """Refuse a worker that does not meet the requirements. This runs in that worker."""
-    own = dict(own_versions())
+    versions = dict(own_versions())
     for name, version in requirements.versions:
-        if own.get(name) != version:
+        if versions.get(name) != version:
             raise RecipeError(
-                f"The Dask worker {worker} has {name} {own.get(name)}, and this machine has "
+                f"The Dask worker {worker} has {name} {versions.get(name)}, and this machine has "
                 f"{version}. Install the same versions on both."
             )
     for what, location in requirements.visible:

@@ -55,9 +55,9 @@ def copy_runs(
     columns = (files[firsts], sources[firsts], stops, targets[firsts], firsts, lasts)
     reads = zip(*(column.tolist() for column in columns), strict=True)
     output = into.view(np.uint8).data
-    for file, own in groupby(reads, key=itemgetter(0)):
+    for file, file_reads in groupby(reads, key=itemgetter(0)):
         with opened(file) as fill:
-            for _, start, stop, target, first, last in own:
+            for _, start, stop, target, first, last in file_reads:
                 if last - first == 1:
                     fill(start, output[target : target + stop - start])
                     continue
@@ -95,10 +95,10 @@ def _spread(
         return
     powers = np.frexp(sizes)[1] - 1
     for power in np.bincount(powers).nonzero()[0].tolist():
-        width, own = 1 << power, (powers == power).nonzero()[0]
+        width, of_width = 1 << power, (powers == power).nonzero()[0]
         read, written = (
             np.ndarray(len(buffer) - width + 1, f"V{width}", buffer, strides=(1,))
             for buffer in (stretch, into)
         )
-        for shift in (0, sizes[own] - width):
-            written[targets[own] + shift] = read[sources[own] + shift]
+        for shift in (0, sizes[of_width] - width):
+            written[targets[of_width] + shift] = read[sources[of_width] + shift]

@@ -211,10 +211,10 @@ def sorted_by(
     """
     keys, values = Spill(np.uint64), Spill(dtype)
     heads, edges = [], [0]
-    for given, own in runs:
+    for given, given_values in runs:
         order = _stable_order(given)
         keys.append(ascending := given[order])
-        values.append(own.take(order))
+        values.append(given_values.take(order))
         heads.append(ascending[::_PAGE].astype(np.uint64))
         edges.append(len(keys))
     if (count := len(heads)) < 2:

@@ -46,12 +46,12 @@ class Build:
         """Return the indexes that its rows come through, the mixture last; none if any is
         missing.
         """
-        rows, found = self.with_rows(), []
+        rows, indexes = self.with_rows(), []
         folder = rows.origin if isinstance(rows, ExportManifest) else rows.folder
         while index := IndexManifest.read(store, folder):
-            found.append(index)
+            indexes.append(index)
             if isinstance(index, MixtureManifest):
-                return found
+                return indexes
             [folder] = index.read_through()
         return []
 
@@ -65,7 +65,7 @@ def find_build(project: Project, name: str, *, is_whole: bool = True) -> Build:
     if not at:
         stage = project.stage(key)
         manifest = stage.built()
-        return Build(key, key, *stage.place(manifest.folder), manifest)
+        return Build(key, key, *stage.root_and_folder(manifest.folder), manifest)
     known = project.stages.get(key)
     pin = None if _FINGERPRINT.fullmatch(label) else _pin_named(project, key, label)
     if pin:
@@ -75,7 +75,7 @@ def find_build(project: Project, name: str, *, is_whole: bool = True) -> Build:
         prefix = key.partition("/")[0]
         folders = [f"{kind}/{part}{label}" for kind in kinds for part in ("", f"{prefix}/")]
     for folder in folders:
-        places = [known.place(folder)] if known else []
+        places = [known.root_and_folder(folder)] if known else []
         if pin and pin.root and pin.key == key:
             places.append((Store(pin.root), folder.rpartition("/")[2]))
         for root, below in dict.fromkeys([*places, (project.store, folder)]):

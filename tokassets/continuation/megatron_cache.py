@@ -100,11 +100,11 @@ class MemberRead:
                 cached.mapped("sample_index")[places + n].astype(np.int64) for n in (0, 1)
             )
             counts = ends[:, 0] - begins[:, 0] + 1
-            found, edges = np.zeros((counts.sum(), 3), dtype=np.int64), starts_of(counts)
-            found[:, 0] = cached.mapped("document_index")[ranges(begins[:, 0], counts)]
-            found[:, 2] = _WHOLE
-            found[edges[:-1], 1], found[edges[1:] - 1, 2] = begins[:, 1], ends[:, 1]
-            yield found
+            slices, edges = np.zeros((counts.sum(), 3), dtype=np.int64), starts_of(counts)
+            slices[:, 0] = cached.mapped("document_index")[ranges(begins[:, 0], counts)]
+            slices[:, 2] = _WHOLE
+            slices[edges[:-1], 1], slices[edges[1:] - 1, 2] = begins[:, 1], ends[:, 1]
+            yield slices
 
 
 class MegatronCache:
@@ -141,7 +141,7 @@ class MegatronCache:
             others = some(sorted({p.rpartition("/")[0] for p in paths}), 3)
             raise DataError(
                 f"{cache} holds no Megatron index of the {wanted} split of {key}"
-                + f", only of {others}" * bool(others)
+                + (f", only of {others}" if others else "")
                 + ". Give the folder that was Megatron's --data-cache-path, and the build that the "
                 "run read."
             )
@@ -160,15 +160,15 @@ class MegatronCache:
             last = folder.rpartition("/")[2]
             name = f"{ExportManifest.KIND}/{self._key.partition('/')[0]}/{last}"
             if self._build and self._build.manifest.fingerprint == last:
-                found = self._build.manifest
+                export = self._build.manifest
             else:
-                place = self._stage.place(name) if self._stage else (self._store, name)
-                found = ExportManifest.read(*place)
-            if found is None and "://" not in folder:
+                place = self._stage.root_and_folder(name) if self._stage else (self._store, name)
+                export = ExportManifest.read(*place)
+            if export is None and "://" not in folder:
                 with suppress(DataError):  # another tool's manifest.json
-                    found = ExportManifest.read(Store(str(Path(folder).absolute())), "")
-            is_export = found is not None and isinstance(found.format, Megatron)
-            self._exports[folder] = found if is_export else None
+                    export = ExportManifest.read(Store(str(Path(folder).absolute())), "")
+            is_export = export is not None and isinstance(export.format, Megatron)
+            self._exports[folder] = export if is_export else None
         return self._exports[folder]
 
     def _is_ours(self, prefix: str | None) -> bool:
@@ -198,9 +198,9 @@ class MegatronCache:
 
     def _member(self, place: int) -> _Cached:
         member = self._top.members[place]
-        if (found := next((c for c in self._cached if c.description == member), None)) is None:
+        if (cached := next((c for c in self._cached if c.description == member), None)) is None:
             raise DataError(f"The cache lacks the index of {member['dataset_path']}.")
-        return found
+        return cached
 
     def samples(self, first: int, count: int) -> list[StepSample]:
         samples = []
@@ -223,14 +223,16 @@ class MegatronCache:
             np.maximum.at(ends, members, top.mapped("dataset_sample_index")[start:stop] + 1)
         if not np.array_equal(counts, ends):
             raise DataError(f"The blend in {top.file} does not read its data sets in order.")
-        found = []
-        for place, own in enumerate(counts.tolist() if top.is_blend else [count]):
+        reads = []
+        for place, sample_count in enumerate(counts.tolist() if top.is_blend else [count]):
             prefix = top.members[place]["dataset_path"]
-            located = self._locate(prefix) if own and self._is_ours(prefix) else None
-            if own:
+            located = self._locate(prefix) if sample_count and self._is_ours(prefix) else None
+            if sample_count:
                 cached = self._member(place) if located else top
-                found.append(MemberRead(prefix, own, located[1] if located else None, cached))
-        return found
+                reads.append(
+                    MemberRead(prefix, sample_count, located[1] if located else None, cached)
+                )
+        return reads
 
     def _sample(self, number: int, cached: _Cached, within: int) -> StepSample:
         prefix = cached.description["dataset_path"]

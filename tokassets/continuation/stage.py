@@ -23,7 +23,7 @@ from tokassets.mixtures.chain import ContinuationStage
 from tokassets.mixtures.manifest import MixtureManifest, sums_by
 from tokassets.mixtures.settings import MAX_PASSES
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.mixtures.usage import USE, UsageDetails, UsageManifest, place_keys
+from tokassets.mixtures.usage import USE, UsageDetails, UsageManifest, origin_keys
 from tokassets.packings.stage import PackingStage
 from tokassets.reading.spans import PADDING
 from tokassets.reading.stream import IndexAddress, IndexManifest, ShardEntry, Stream
@@ -108,12 +108,12 @@ def _name_texts(
     for (_, entry), start, stop in zip(shards, edges, edges[1:], strict=False):
         if start < stop:
             index = with_hashes(store, tokenizer, entry, Shard.open(store, entry).index())
-            own = spans[start:stop]
-            at = index["row"].searchsorted(own["row"] - np.uint64(entry.first_row))
+            part = spans[start:stop]
+            at = index["row"].searchsorted(part["row"] - np.uint64(entry.first_row))
             for field in ("hash_high", "hash_low"):
                 uses[field][start:stop] = index[field][at]
     spans["shard"] -= shards[0][0]
-    uses["place"] = place_keys([entry for _, entry in shards]).of(spans, spans["shard"])
+    uses["place"] = origin_keys([entry for _, entry in shards]).of(spans, spans["shard"])
     store.write(f"{folder}/{name}", content := uses.tobytes(), durable=True)
     return record_of(content)
 
@@ -232,10 +232,10 @@ class ReadStage(ContinuationStage[EarlierRun]):
                 if kept := self._kept(settings):
                     return EarlierRun(build, None, kept)
                 raise
-        own = fingerprint("reading", settings=settings, run=cache and cache.description)
+        wanted = fingerprint("reading", settings=settings, run=cache and cache.description)
         earlier = mixture.details.after
         manifest = UsageManifest(
-            fingerprint=own,
+            fingerprint=wanted,
             settings=settings,
             needs=[*dict.fromkeys([build.manifest.folder, mixture.folder, *earlier])],
             details=UsageDetails(mixture.folder, earlier),
@@ -248,8 +248,8 @@ class ReadStage(ContinuationStage[EarlierRun]):
             self.find(self.folder_of(name)) for name in self.store.children(UsageManifest.KIND)
         )
         same = [other for other in names if other and other.settings == settings]
-        own = [other for other in same if (ref := self.ref()) and ref.folder == other.folder]
-        return (own or same)[0] if len(own or same) == 1 else None
+        ours = [other for other in same if (ref := self.ref()) and ref.folder == other.folder]
+        return (ours or same)[0] if len(ours or same) == 1 else None
 
     def fingerprint(self, resolved: EarlierRun) -> str:
         return resolved.manifest.fingerprint
@@ -299,10 +299,10 @@ class ReadStage(ContinuationStage[EarlierRun]):
                 passages = self._in_order(build, indexes[0], mixture)
             deal = partial(_deal_spans, job)
             spans = shuffle(pool, store, f"{scratch}/spans", _READ_SPAN, deal, passages)
-            if due not in (None, found := sum(total for _, total in spans.results)):
+            if due not in (None, counted := sum(total for _, total in spans.results)):
                 raise DataError(
-                    f"The samples should hold {due:,} tokens, and give {found:,} in {self._build}. "
-                    "The cache is of other data that had the same path."
+                    f"The samples should hold {due:,} tokens, and give {counted:,} in "
+                    f"{self._build}. The cache is of other data that had the same path."
                 )
             tasks = [
                 (f"{number:05}.uses", groups[number], group)

@@ -94,9 +94,9 @@ class ItemIndex:
     def weights(self, item: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """Return what each of its bytes counts for: among all its letters, and among its own."""
         start, _, stop, *_ = self.items[item].tolist()
-        own = np.unpackbits(self._own[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
+        is_own = np.unpackbits(self._own[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
         weights = WEIGHTS[self.text[start:stop]]
-        return weights, weights * own
+        return weights, weights * is_own
 
     def look_up(self, hashes: Hashes, edges: Integers) -> tuple[Integers, Integers]:
         """Return each seed that has one of the hashes: which hash, and its position in `text`.
@@ -110,13 +110,13 @@ class ItemIndex:
         at = at[edges.searchsorted(earlier[at], "right") == edges.searchsorted(later[at], "right")]
         which = np.delete(which, at + _MOST_REPEATS)
         keys = hashes[which] >> _HALF << _HALF
-        at, found = self._seeds.searchsorted(keys), [(which[:0], which[:0])]
+        at, pairs = self._seeds.searchsorted(keys), [(which[:0], which[:0])]
         while len(at) and len(self._seeds):
             seeds = self._seeds.take(at, mode="clip") ^ keys
             is_same = (seeds >> _HALF == 0) & (at < len(self._seeds))
             which, keys, at = which[is_same], keys[is_same], at[is_same] + 1
-            found.append((which, seeds[is_same].view(np.int64)))
-        return np.concatenate([w for w, _ in found]), np.concatenate([p for _, p in found])
+            pairs.append((which, seeds[is_same].view(np.int64)))
+        return np.concatenate([w for w, _ in pairs]), np.concatenate([p for _, p in pairs])
 
 
 index_of = lru_cache(64)(ItemIndex)
@@ -143,7 +143,9 @@ def _read(job: ItemsJob, manifest: ItemsManifest) -> Iterator[tuple[int, int, by
         for reader in (PieceReader(corpus, piece) for piece in pieces):
             for batch in reader:
                 parts = [parts_of(document) for document in batch.documents]
-                encoded = encoder.encode_uncounted([part for own in parts for part in own])
+                encoded = encoder.encode_uncounted(
+                    [part for row_parts in parts for part in row_parts]
+                )
                 letters = speller.letters(encoded.ids)
                 edges = letters.starts(starts_of(encoded.lengths)).tolist()
                 firsts = starts_of(np.array([*map(len, parts)])).tolist()
@@ -161,7 +163,7 @@ def _read(job: ItemsJob, manifest: ItemsManifest) -> Iterator[tuple[int, int, by
         drops = ", ".join(f"{n.rows:,} {reason}" for reason, n in manifest.ledger.dropped.items())
         raise DataError(
             f"It has no items ({drops or 'its files have no rows'}). "
-            + f"Its rows have: {', '.join(sorted(fields))}. " * bool(fields)
+            + (f"Its rows have: {', '.join(sorted(fields))}. " if fields else "")
             + "Set its `text`, `template` or `chat`, and check its `keep` and `drop`."
         )
 
@@ -204,7 +206,7 @@ def _per_byte(items: NDArray[np.void], values: NDArray[Any]) -> NDArray[Any]:
 
 def _own_bytes(text: NDArray[np.uint8], items: NDArray[np.void]) -> NDArray[np.uint8]:
     """Return a bit a byte: whether it is outside every stock run. Windows are sorted in shares."""
-    own, shares = np.ones(len(text), np.bool_), -(-len(text) // _WINDOWS_AT_ONCE)
+    is_own, shares = np.ones(len(text), np.bool_), -(-len(text) // _WINDOWS_AT_ONCE)
     ends = np.append(items["stop"][:-1], len(text))
 
     def windows(share: int) -> Iterator[tuple[Integers, Hashes]]:
@@ -230,17 +232,17 @@ def _own_bytes(text: NDArray[np.uint8], items: NDArray[np.void]) -> NDArray[np.u
         for places, keys in windows(share) if len(stock) else ():
             shared = places[_is_among(keys >> _ITEM_BITS, stock)]
             for offset in range(STOCK_BYTES):
-                own[shared + offset] = False
-    return np.packbits(own)
+                is_own[shared + offset] = False
+    return np.packbits(is_own)
 
 
 def _repeated(keys: Hashes, times: int, shift: np.uint64) -> Hashes:
     """Return the high bits that so many of the sorted keys have."""
-    found = [keys[:0]]
+    repeats = [keys[:0]]
     for start in range(0, len(keys), _CHUNK):
         some = keys[start : start + _CHUNK + times - 1] >> shift
-        found.append(np.unique(some[times - 1 :][some[times - 1 :] == some[: 1 - times]]))
-    return np.unique(np.concatenate(found))
+        repeats.append(np.unique(some[times - 1 :][some[times - 1 :] == some[: 1 - times]]))
+    return np.unique(np.concatenate(repeats))
 
 
 def _is_among(keys: Hashes, known: Hashes) -> NDArray[np.bool_]:
@@ -260,8 +262,8 @@ def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any
     seeds = array("Q")
     for chunk, start, stop in _chunks(items):
         some, weights = items[chunk], WEIGHTS[text[start:stop]]
-        own = np.unpackbits(own_bits[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
-        sums, own_sums = starts_of(weights), starts_of(weights * own)
+        is_own = np.unpackbits(own_bits[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
+        sums, own_sums = starts_of(weights), starts_of(weights * is_own)
         begins = some["start"] - start
         enough = start + np.maximum(
             sums.searchsorted(sums[begins] + LEAST_LETTERS),
@@ -278,7 +280,7 @@ def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any
         is_seed = (places & (steps - 1) == 0) & _per_byte(some, is_long)
         is_seed &= places + SEED_BYTES <= _per_byte(some, some["stop"])
         at = np.flatnonzero(is_seed)
-        at = at[own[at + SEED_BYTES // 2] > 0]
+        at = at[is_own[at + SEED_BYTES // 2] > 0]
         hashes = hashes_of(text[start:stop], SEED_BYTES)[at]
         seeds.frombytes((hashes >> _HALF << _HALF | (start + at).astype(np.uint64)).tobytes())
     keys = np.asarray(seeds, np.uint64)
@@ -307,8 +309,8 @@ def _telling(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[np
 def index_items(job: ItemsJob, manifest: ItemsManifest) -> ItemsManifest:
     """Write the object's files, and return its manifest with them and its ledger."""
     text, items, part_ends = _gather(job, manifest)
-    own = _own_bytes(text, items)
-    seeds, is_sure = _telling(_seed(text, items, part_ends, own), items)
+    own_bits = _own_bytes(text, items)
+    seeds, is_sure = _telling(_seed(text, items, part_ends, own_bits), items)
     items["step"][~is_sure] = 0
     paths = manifest.details.paths
     short = (
@@ -316,7 +318,7 @@ def index_items(job: ItemsJob, manifest: ItemsManifest) -> ItemsManifest:
         for file, row in items[~is_sure][["file", "row"]].tolist()
     )
     manifest.put(job.store, TOO_SHORT, b"".join(short))
-    for name, content in {"text": text, "items": items, "own": own, "seeds": seeds}.items():
+    for name, content in {"text": text, "items": items, "own": own_bits, "seeds": seeds}.items():
         with job.store.writing(f"{manifest.folder}/index.{name}") as file:
             file.write_bytes(content.view(np.uint8).data)
             manifest.files[f"index.{name}"] = record_of(file)

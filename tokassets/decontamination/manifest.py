@@ -182,6 +182,6 @@ class ListedFiles:
         return cls(store, manifest.kind, manifest.fingerprint, tuple(manifest.files.items()))
 
     def mapped(self, name: str) -> Any:
-        own = Manifest(kind=self.kind, format_version=1, fingerprint=self.fingerprint)
-        own.files.update(self.files)
-        return map_listed(self.store, own, name)
+        empty = Manifest(kind=self.kind, format_version=1, fingerprint=self.fingerprint)
+        empty.files.update(self.files)
+        return map_listed(self.store, empty, name)

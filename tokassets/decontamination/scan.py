@@ -73,8 +73,8 @@ def _followed(document: bytes, item: bytes, at: int, place: int) -> Iterator[Sha
         at, gap = at + size, place + size
         for place in range(gap, min(gap + _MOST_ITEM_GAP, len(item) - _RESUME_BYTES) + 1):
             wanted = item[place : place + _RESUME_BYTES]
-            if (found := document.find(wanted, at, at + _MOST_DOCUMENT_GAP)) >= 0:
-                at = found
+            if (resumed := document.find(wanted, at, at + _MOST_DOCUMENT_GAP)) >= 0:
+                at = resumed
                 break
         else:
             return
@@ -95,10 +95,10 @@ def shared_runs(document: bytes, item: bytes, seeds: list[tuple[int, int]]) -> l
         earlier = _followed(behind, item[:place][::-1], 0, 0)
         nearest, *earlier_runs = (SharedRun(at - d - n, place - i - n, n) for d, i, n in earlier)
         first, *later_runs = _followed(document, item, at, place)
-        found = [*earlier_runs, nearest._replace(size=nearest.size + first.size), *later_runs]
-        recent += found
-        if sum(run.size for run in found) >= LEAST_LETTERS:  # phrases far apart do not add up
-            runs += found
+        new_runs = [*earlier_runs, nearest._replace(size=nearest.size + first.size), *later_runs]
+        recent += new_runs
+        if sum(run.size for run in new_runs) >= LEAST_LETTERS:  # phrases far apart do not add up
+            runs += new_runs
     used, covered, kept = bytearray(len(document)), bytearray(len(item)), []
     # Of equal runs, a document's first copy of the item gives all.
     for at, place, size in sorted(set(runs), key=lambda run: (-run.size, run)):
@@ -174,10 +174,10 @@ def scan(shard: Shard, frozen: Frozen, indexes: Sequence[ItemIndex]) -> Iterator
         padded = np.frombuffer(b"".join([bytes(MARGIN), letters.text, bytes(MARGIN)]), np.uint8)
         for place, index in enumerate(indexes):
             seeds = _seeds(index, padded, hashes, edges).tolist()
-            for (section, item), own in groupby(seeds, key=itemgetter(0, 1)):
+            for (section, item), item_seeds in groupby(seeds, key=itemgetter(0, 1)):
                 start, stop = edges[section : section + 2].tolist()
                 runs = _matched(
-                    index, item, letters.text, start, stop, [*map(itemgetter(2, 3), own)]
+                    index, item, letters.text, start, stop, [*map(itemgetter(2, 3), item_seeds)]
                 )
                 if not runs:
                     continue
@@ -202,8 +202,11 @@ def _matched(
     runs = shared_runs(near, index.content[begin:end], [(at - skipped, p) for at, p in seeds])
     if sum(run.size for run in runs) < LEAST_LETTERS:
         return []
-    own = index.weights(item)[1]
-    if sum(int(own[place : place + size].sum()) for _, place, size in runs) < LEAST_OWN_LETTERS:
+    own_weights = index.weights(item)[1]
+    if (
+        sum(int(own_weights[place : place + size].sum()) for _, place, size in runs)
+        < LEAST_OWN_LETTERS
+    ):
         return []
     return [run._replace(in_document=run.in_document + start + skipped) for run in runs]
 

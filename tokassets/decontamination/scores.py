@@ -87,32 +87,44 @@ class BenchmarkJudge:
 
         Last, whether the document lacks a stretch of the question, and not just a word or two.
         """
-        weights, own = self._index.weights(hit.item)
-        covered = np.zeros(len(own), np.bool_)
+        weights, own_weights = self._index.weights(hit.item)
+        covered = np.zeros(len(own_weights), np.bool_)
         for start, stop in hit.runs:
             covered[start:stop] = True
         start, stop, *_ = self._index.items[hit.item].tolist()
-        gaps = np.bincount(np.cumsum(covered[: stop - start]), (own * ~covered)[: stop - start])
-        return weights, own, covered, stop - start, bool(gaps.max() >= LEAST_OWN_LETTERS)
+        gaps = np.bincount(
+            np.cumsum(covered[: stop - start]), (own_weights * ~covered)[: stop - start]
+        )
+        return weights, own_weights, covered, stop - start, bool(gaps.max() >= LEAST_OWN_LETTERS)
 
     def scores(self, hit: Hit) -> tuple[float, float]:
         """Return a hit's score, and what that would be if nothing were common in the corpus.
 
         A copy of a whole question is spared only where that question is everywhere.
         """
-        weights, own, covered, question, is_partial = self._laid_out(hit)
+        weights, own_weights, covered, question, is_partial = self._laid_out(hit)
 
-        def score(counted: Any, found: Any) -> float:
-            return max(_share(weights[:n], counted[:n], found[:n]) for n in (question, len(own)))
+        def score(counted: Any, covered_bytes: Any) -> float:
+            return max(
+                _share(weights[:n], counted[:n], covered_bytes[:n])
+                for n in (question, len(own_weights))
+            )
 
         def without(common: NDArray[np.bool_]) -> float:
             if not common.any():
                 return plain
-            is_long = own[common].sum() >= _BOILERPLATE_LETTERS
-            return score(own * ~common, covered) if is_long else score(own, covered & ~common)
+            is_long = own_weights[common].sum() >= _BOILERPLATE_LETTERS
+            return (
+                score(own_weights * ~common, covered)
+                if is_long
+                else score(own_weights, covered & ~common)
+            )
 
-        plain, everywhere = score(own, covered), self._at_all.crowded(hit.item, len(own))
-        rare = without(everywhere | self._apart.crowded(hit.item, len(own)))
+        plain, everywhere = (
+            score(own_weights, covered),
+            self._at_all.crowded(hit.item, len(own_weights)),
+        )
+        rare = without(everywhere | self._apart.crowded(hit.item, len(own_weights)))
         return rare if is_partial else max(rare, without(everywhere)), plain
 
 
@@ -211,9 +223,9 @@ def judge_hits(job: ScoreJob) -> OverlapsManifest:
         with path.open("wb") as file:
             for shard, linked in job.shards:
                 source, pairs = linked.source, linked.links.items()
-                found = (tallies.overlaps(name, source, shard, link) for name, link in pairs)
+                overlaps = (tallies.overlaps(name, source, shard, link) for name, link in pairs)
                 rows = set()
-                for row, overlap in heapq.merge(*found, key=lambda item: item[0]):
+                for row, overlap in heapq.merge(*overlaps, key=lambda item: item[0]):
                     file.write(orjson.dumps(overlap) + b"\n")
                     rows.add(row)
                     is_early = tallies.sightings[overlap.benchmark, source].documents <= _EXAMPLES
@@ -227,7 +239,12 @@ def judge_hits(job: ScoreJob) -> OverlapsManifest:
                 manifest.ledger.written += Amount(shard.documents - len(rows))
         manifest.files[DROPPED] = record_of(path)
     for name, items in job.benchmarks.items():
-        seen = {item for (b, _), own in tallies.seen.items() if b == name for item in own}
+        seen = {
+            item
+            for (b, _), item_numbers in tallies.seen.items()
+            if b == name
+            for item in item_numbers
+        }
         details.benchmarks[name] = CheckedBenchmark(
             content=items.details.content,
             items=items.ledger.written.rows,

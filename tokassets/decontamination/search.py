@@ -59,8 +59,8 @@ class Query:
     def doubts(self, is_found: bool) -> list[str]:
         """Return why the answer may not be the one that was meant."""
         if self.letters is None:
-            return [_OTHER_IDS] * (not is_found)
-        return [_UNKNOWN] * (speller_of(self.frozen).unknown in self.ids)
+            return [_OTHER_IDS] if not is_found else []
+        return [_UNKNOWN] if speller_of(self.frozen).unknown in self.ids else []
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,8 @@ def _matches(query: Query, link: ShardLink) -> Iterator[TokenMatch]:
     shard = Shard.open(query.store, link)
     entries = shard.index()
     starts = starts_of(entries["length"])
-    found = _with_letters(shard, query, starts) if query.letters else _with_ids(shard, query.ids)
-    for (start, stop), _ in groupby(found):  # the same tokens may have it twice
+    ranges = _with_letters(shard, query, starts) if query.letters else _with_ids(shard, query.ids)
+    for (start, stop), _ in groupby(ranges):  # the same tokens may have it twice
         document = int(starts.searchsorted(start, "right")) - 1
         first, last = starts[document : document + 2].tolist()
         if stop <= last:
@@ -134,13 +134,13 @@ def search(query: Query, links: list[Any], pool: Pool) -> dict[str, list[TokenMa
     tasks = grouped(distinct, [link.size + OPEN_COST_BYTES for link in distinct], _TASK_BYTES)
     progress = Progress("Searching", "tokens", sum(link.tokens for link in distinct))
     progress.advance(0)
-    found: dict[str, list[TokenMatch]] = {}
+    by_shard: dict[str, list[TokenMatch]] = {}
     count = 0
     with closing(pool.start(partial(_search, query), tasks)) as finished:
         for place, matches in finished:
             if (count := count + len(matches)) > MAX_MATCHES:
                 raise RecipeError(f"The text is in over {MAX_MATCHES:,} places. Give more of it.")
             for match in matches:
-                found.setdefault(match.shard, []).append(match)
+                by_shard.setdefault(match.shard, []).append(match)
             progress.advance(sum(link.tokens for link in tasks[place]))
-    return found
+    return by_shard

@@ -127,7 +127,7 @@ class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
     def __init__(
         self, mixture: AnyStage, settings: Decontamination, corpus: Iterable[ShardsStage]
     ) -> None:
-        """Raises `SettingError` for the mixture where a benchmark does not fit."""
+        """Raise `SettingError` for the mixture where a benchmark does not fit."""
         super().__init__(mixture.project, mixture.name, settings)
         self.corpus = {shards.name: shards for shards in corpus}
         self.tokenizer = next(iter(self.corpus.values())).tokenizer
@@ -135,9 +135,9 @@ class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
             name: ItemsStage(self.tokenizer, self.named(SourceStage, name, "decontaminate"))
             for name in settings.against
         }
-        if own := [name for name in self.benchmarks if name in self.corpus]:
+        if trained_on := [name for name in self.benchmarks if name in self.corpus]:
             raise SettingError(
-                f"{own[0]!r} is also one of its sources; remove one", "decontaminate"
+                f"{trained_on[0]!r} is also one of its sources; remove one", "decontaminate"
             )
         self.inputs = [*self.corpus.values(), *self.benchmarks.values()]
 

@@ -64,7 +64,7 @@ def prompt_of(fields: Row, row: Row, notes: Counter[str]) -> Chat:
 
 def exchange_of(texts: dict[str, str], row: Row, notes: Counter[str]) -> Chat:
     """Return the chat of what templates made of a row, by role."""
-    roles = [*["system"] * bool(texts.get("system")), "user", *{"assistant"} & texts.keys()]
+    roles = [*(["system"] if texts.get("system") else []), "user", *{"assistant"} & texts.keys()]
     if "system" not in texts and any(row.get(name) for name in _SYSTEMS):
         notes["unused:system"] += 1
     row = {name: value for name, value in row.items() if name not in _SYSTEMS}

@@ -43,9 +43,9 @@ class IdRows(Sequence[Any]):
         return (self.ids[start:stop] for start, stop in pairwise(self.edges.tolist()))
 
     def __getitem__(self, place: Any) -> Any:
-        if isinstance(found := range(len(self))[place], range):
-            return [self[row] for row in found]
-        return self.ids[self.edges[found] : self.edges[found + 1]]
+        if isinstance(chosen := range(len(self))[place], range):
+            return [self[row] for row in chosen]
+        return self.ids[self.edges[chosen] : self.edges[chosen + 1]]
 
 
 def without(ids: NDArray[Any], places: NDArray[np.int64]) -> NDArray[Any]:

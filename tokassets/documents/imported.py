@@ -155,15 +155,19 @@ class IdsEncoder:
     def _again(self, ids: NDArray[Any], contents: list[Any]) -> Encoded:
         """Encode the texts with the other tokenizer, and count what they have lost."""
         texts = [str(content, "utf-8", "replace") for content in contents]
-        plain, own = self.plain.encode(texts), self._scheme.frozen
+        plain, old_tokenizer = self.plain.encode(texts), self._scheme.frozen
         contents = [bytes(content) for content in contents]
         encoded = replace(plain, lengths=plain.lengths.copy())  # the audit reads `plain` as it is
         encoded.contents, encoded.made_from = contents, [(self.plain, texts, plain)]
         broken = (t.encode() != c for t, c in zip(texts, contents, strict=True) if "\ufffd" in t)
         encoded.notes["broken_characters"] += sum(broken)
-        if (unknown := own.specials["unk"]) not in (None, own.specials["eos"], own.specials["bos"]):
+        if (unknown := old_tokenizer.specials["unk"]) not in (
+            None,
+            old_tokenizer.specials["eos"],
+            old_tokenizer.specials["bos"],
+        ):
             encoded.notes["unknown_tokens"] += int((ids == unknown).sum())
-        old = text_encoder(own, REFERENCE)
+        old = text_encoder(old_tokenizer, REFERENCE)
         for text in (text for text in texts if old.count_controls([text])):
             for token in old.controls.findall(text):
                 is_lost = self._frozen.specials_as_text or not self.plain.controls.fullmatch(token)
@@ -199,7 +203,7 @@ class IdsEncoder:
                 f"Documents of source {self._scheme.source!r} have a {name.upper()}, and the "
                 f"mixture's tokenizer has none. Give that tokenizer `{name}:`."
             )
-        return np.array([id_] * is_there, np.uint32)
+        return np.array(([id_] if is_there else []), np.uint32)
 
     def _mask(self, ids: NDArray[Any], mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Return the mask of the new ids. A token is trained if its last character was."""

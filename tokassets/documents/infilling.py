@@ -57,12 +57,12 @@ class Fim(Settings):
 def check_infilling(fim: Fim, frozen: Frozen, source: str, tokenizer: str) -> None:
     added = added_tokens(vocabulary(frozen))
     if missing := [marker for marker in fim.markers if marker not in added]:
-        own = [token for token in added if "fim" in token.lower() and token not in fim.markers]
+        similar = [token for token in added if "fim" in token.lower() and token not in fim.markers]
         raise RecipeError(
             f"Source {source!r} has `fim`, and tokenizer {tokenizer!r} has no control token "
             f"{missing[0]!r}. Give the tokenizer `add_tokens: {missing}`, or name its own as "
             "`prefix`, `suffix` and `middle` in `fim`"
-            + (f"; it has {', '.join(own[:6])}." if own else ".")
+            + (f"; it has {', '.join(similar[:6])}." if similar else ".")
         )
     if _lead_of(frozen) is None:
         raise RecipeError(
@@ -105,19 +105,21 @@ class InfillEncoder:
         A text stays as it is, and is counted, if its parts could not be told apart again.
         """
         plans = self._plans(texts)
-        parts = [part for own, _ in plans for part in own]
+        parts = [part for text_parts, _ in plans for part in text_parts]
         bare = self.plain.encode_uncounted(parts)
         encoded = Encoded(bare.ids, np.zeros(len(texts), np.int64))
         encoded.made_from.append((self.plain, parts, bare))
         encoded.notes.update(bare.notes)
         encoded.notes["control_tokens_in_text"] += self.plain.count_controls(texts)
         ids, rows, start = bare.rows(), [bare.ids[:0]], 0
-        for place, (own, is_spm) in enumerate(plans):
-            numbers = range(start, start := start + len(own))
+        for place, (text_parts, is_spm) in enumerate(plans):
+            numbers = range(start, start := start + len(text_parts))
             row = ids[numbers[0]]
             reason = next((bare.refused[n] for n in numbers if n in bare.refused), None)
-            if reason is None and len(own) > 1:
-                if (arranged := self._arranged(own, ids[numbers[0] : start], is_spm)) is not None:
+            if reason is None and len(text_parts) > 1:
+                if (
+                    arranged := self._arranged(text_parts, ids[numbers[0] : start], is_spm)
+                ) is not None:
                     encoded.notes["fim_spm" if is_spm else "fim_psm"] += 1
                     row = arranged
                 else:

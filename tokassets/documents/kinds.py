@@ -252,8 +252,8 @@ class PairKind(DocumentKind):
         self._pair = source.pair or PairFields()
         self.fields = list(self._pair.by_part.values())
         # OpenAI's `input` holds the tools beside the prompt's turns.
-        self._holder = ["input"] * (self._pair.prompt == "input.messages")
-        unnamed = ["prompt"] * (self._pair.prompt is None)
+        self._holder = ["input"] if self._pair.prompt == "input.messages" else []
+        unnamed = ["prompt"] if self._pair.prompt is None else []
         of_a_chat = [name for name in ROW_FIELDS if name not in VERDICTS]
         self.other_fields = [*of_a_chat, "margin", *unnamed, *self._holder]
 
@@ -304,7 +304,9 @@ class IdsKind(DocumentKind):
         super().__init__(name, source)
         labels = LABELS if source.labels is True else source.labels
         self.fields = [source.ids or IDS, *([labels] if labels else [])]
-        self.other_fields = [*BESIDE_IDS, *[LABELS] * (labels is None)] if source.ids else []
+        self.other_fields = (
+            [*BESIDE_IDS, *([LABELS] if labels is None else [])] if source.ids else []
+        )
 
     @property
     def _scheme(self) -> IdScheme:

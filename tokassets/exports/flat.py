@@ -80,8 +80,8 @@ def every(step: int, tokens: int) -> Integers:
 
 
 def listed(names: Iterable[str]) -> str:
-    own = [*names]
-    return ", ".join(own if len(own) < 7 else [*own[:3], "...", *own[-2:]])
+    named = [*names]
+    return ", ".join(named if len(named) < 7 else [*named[:3], "...", *named[-2:]])
 
 
 def other_splits(manifest: ExportManifest, shown: str | None = None) -> list[str]:
@@ -160,6 +160,6 @@ class FlatFormat(ExportFormat):
         is_trained = packing.pad_multiple > 1 and not cls.keeps_mask
         return [
             f"{cls.trainer} joins and re-cuts whatever it is given, which undoes `whole`"
-            f"{', and it will train on the padding' * is_trained}. "
+            f"{', and it will train on the padding' if is_trained else ''}. "
             f"Export the mixture {packing.mixture!r} instead."
         ]

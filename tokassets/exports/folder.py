@@ -140,8 +140,10 @@ class ExportInputs:
         """The files that the export takes from its sources and tokenizer, and their list."""
         files = {croissant.source_croissant_name(s): _json(c) for s, c in self.croissants.items()}
         for name in self.format.tokenizer_files():
-            frozen, own = self.tokenizer, f"{PRETRAINED}/{name}"
-            content = manifests.read_listed(self.store, frozen.folder, own, frozen.files[own])
+            frozen, relative = self.tokenizer, f"{PRETRAINED}/{name}"
+            content = manifests.read_listed(
+                self.store, frozen.folder, relative, frozen.files[relative]
+            )
             files[f"{formats.TOKENIZER_FOLDER}/{name}"] = content
         return files | {INPUTS: _json(self.listed)}
 
@@ -244,8 +246,8 @@ class ExportFolder:
     def _finished(self, parts: list[Part]) -> dict[Part, formats.Receipt]:
         """Return the parts that were written, and whose files are still there at their size."""
         sizes = self._job.root.sizes(self._job.folder)
-        found = formats.receipts_of(self._store, self._job.fingerprint)
-        receipts = {receipt.part: receipt for receipt in found if receipt.part}
+        stored = formats.receipts_of(self._store, self._job.fingerprint)
+        receipts = {receipt.part: receipt for receipt in stored if receipt.part}
         receipts |= self._earlier.receipts() if self._earlier else {}
         return {
             part: receipt

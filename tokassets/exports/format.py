@@ -236,21 +236,23 @@ class ExportFormat(ABC):
 
     def content_problem(self, part: Part, paths: list[Path]) -> tuple[str, str] | None:
         """Return the file of a part that is wrong, and how."""
-        found = Amount()
+        amount = Amount()
         try:
             for window in self.read(paths):
                 for problem, is_wrong in self._faults(window).items():
                     if is_wrong.any():
-                        row = f"row {found.rows + is_wrong.argmax():,}" if self.keeps_rows else "it"
+                        row = (
+                            f"row {amount.rows + is_wrong.argmax():,}" if self.keeps_rows else "it"
+                        )
                         return part.files[0], f"{row} {problem}"
                 ids = ids_in(window)
-                found += Amount(len(ids.bounds) - 1, len(ids.values))
+                amount += Amount(len(ids.bounds) - 1, len(ids.values))
         except ValueError as error:
             return part.files[-1], str(error)
         if not self.keeps_rows:
-            found = Amount(part.amount.rows, found.tokens)
-        if found != part.amount:
-            return part.files[0], f"it has {found}, which is not what the manifest says"
+            amount = Amount(part.amount.rows, amount.tokens)
+        if amount != part.amount:
+            return part.files[0], f"it has {amount}, which is not what the manifest says"
         return None
 
     def _faults(self, window: Columns) -> Faults:
@@ -274,8 +276,8 @@ class Receipt:
 
 def receipts_of(store: Store, fingerprint: str) -> list[Receipt]:
     folder = f"receipts/{fingerprint}"
-    found = (store.recall(f"{folder}/{name}", Receipt) for name in store.sizes(folder))
-    return list(filter(None, found))
+    receipts = (store.recall(f"{folder}/{name}", Receipt) for name in store.sizes(folder))
+    return list(filter(None, receipts))
 
 
 @dataclass(frozen=True)
@@ -308,7 +310,10 @@ class ExportManifest(RowsManifest):
     @property
     def by_label(self) -> dict[str, list[Part]]:
         """The parts of each split and epoch."""
-        return {label: [*own] for label, own in groupby(self.details.parts, lambda p: p.label)}
+        return {
+            label: [*label_parts]
+            for label, label_parts in groupby(self.details.parts, lambda p: p.label)
+        }
 
     @property
     def first_holdout(self) -> str | None:

@@ -31,8 +31,9 @@ def write_items(
     starts += 4 * (1 + len(starts)) + len(preamble)
     if starts[-1] > _MOST_BYTES:
         raise DataError(
-            f"A row of {max(own.max() for own in sizes):,} bytes takes its file past 4 GiB, which "
-            "this format cannot address. Export a packing, or give the source `max_tokens`."
+            f"A row of {max(run_sizes.max() for run_sizes in sizes):,} bytes takes its file past 4 "
+            "GiB, which this format cannot address. Export a packing, or give the source "
+            "`max_tokens`."
         )
     with HashedFile(path) as file:
         file.write(np.append(len(starts) - 1, starts).astype("<u4"))

@@ -108,7 +108,9 @@ class _Push:
                 self._commit([*mark, *self._upload(adding)], [n for n in batch if n in deleted])
                 mark = []
             stale = new = []
-        return self._commit(self._upload([*new, *last]), stale + [_UNFINISHED] * is_marked)
+        return self._commit(
+            self._upload([*new, *last]), stale + ([_UNFINISHED] if is_marked else [])
+        )
 
     def _holds(self, entry: Any, name: str) -> bool:
         record = self._manifest.files[name]

@@ -27,7 +27,7 @@ from tokassets.exports.folder import ExportFolder, ExportJob, receipt_for, rows_
 from tokassets.exports.format import ExportManifest, Part, PartWindows, Receipt
 from tokassets.exports.formats.rows import SUMMARY, croissant_split
 from tokassets.reading.relay import Answers, Delivery, Requests, relay
-from tokassets.shards.originals import OriginalPiece, PinnedSources, originals_of, require_whole
+from tokassets.shards.originals import ListedSources, OriginalPiece, originals_of, require_whole
 from tokassets.store.files import Store
 from tokassets.store.manifest import Amount, record_of
 from tokassets.store.scratch import scratch_folder
@@ -167,7 +167,7 @@ def column_types(root: Store, folder: str, manifest: ExportManifest) -> dict[str
 
 
 class RawFolder(ExportFolder):
-    def __init__(self, sources: PinnedSources, *arguments: Any) -> None:
+    def __init__(self, sources: ListedSources, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._sources = sources
 

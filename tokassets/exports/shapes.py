@@ -74,22 +74,26 @@ class Shape:
         if not self.kinds:
             return pa.null()
         if kinds <= {"int", "long"} and kinds and ("nan" not in self.kinds or "long" in kinds):
-            found = pa.int64()
+            arrow_type = pa.int64()
         elif kinds <= {"int", "float"}:
-            changes["widened"] += [path] * ("int" in kinds)
+            if "int" in kinds:
+                changes["widened"].append(path)
             return pa.float64()
         elif kinds == {"list"} and self.item:
-            found = pa.list_(self.item.type(f"{path}[]", changes))
+            arrow_type = pa.list_(self.item.type(f"{path}[]", changes))
         elif kinds == {"object"} and self.members:
             members = self.members.items()
-            found = pa.struct({key: own.type(f"{path}.{key}", changes) for key, own in members})
+            arrow_type = pa.struct(
+                {key: member.type(f"{path}.{key}", changes) for key, member in members}
+            )
         elif all(isinstance(kind, pa.DataType) for kind in kinds):
-            found = _widest(path, kinds)
-        elif len(kinds) > 1 or (found := _TYPES.get(str(*kinds))) is None:
+            arrow_type = _widest(path, kinds)
+        elif len(kinds) > 1 or (arrow_type := _TYPES.get(str(*kinds))) is None:
             changes["json"].append(path)
-            found = pa.json_()
-        changes["nan"] += [path] * ("nan" in self.kinds)
-        return found
+            arrow_type = pa.json_()
+        if "nan" in self.kinds:
+            changes["nan"].append(path)
+        return arrow_type
 
 
 def _kind_of(value: Any) -> Any:
@@ -100,12 +104,12 @@ def _kind_of(value: Any) -> Any:
     if (name := type(value).__name__) in _TYPES:
         return name
     try:
-        found = pa.scalar(value).type
+        arrow_type = pa.scalar(value).type
     except pa.ArrowException:
         return name
     if getattr(value, "nanoseconds", 0):  # pandas's types, which Arrow would round
         return pa.duration("ns")
-    return pa.timestamp("ns", found.tz) if getattr(value, "nanosecond", 0) else found
+    return pa.timestamp("ns", arrow_type.tz) if getattr(value, "nanosecond", 0) else arrow_type
 
 
 def _widest(path: str, types: set[Any]) -> Any:

@@ -31,7 +31,7 @@ from tokassets.reading.spans import DOCUMENT
 from tokassets.recipe.outcome import StoredUnit, Tasks
 from tokassets.recipe.pages import Markdown, Metadata, Schema, code, fenced
 from tokassets.recipe.stage import AnyStage, Check, Context, ParallelStage, Project, of_kind
-from tokassets.shards.originals import pinned_sources
+from tokassets.shards.originals import listed_sources
 from tokassets.sources.pieces import Origin
 from tokassets.sources.stage import SourceStage
 from tokassets.store.files import Store
@@ -137,7 +137,7 @@ class ExportStage(
             "source descriptions": [source.credit(Origin()) for source in self.mixture.sources],
         }
 
-    def place(self, folder: str) -> tuple[Store, str]:
+    def root_and_folder(self, folder: str) -> tuple[Store, str]:
         if self.settings.to is None:
             return self.store, folder
         return Store(locate(self.settings.to, self.project.folder)), folder.rpartition("/")[2]
@@ -183,7 +183,7 @@ class ExportStage(
 
     def usage(self, manifest: ExportManifest) -> list[str]:
         """Return the lines that point the trainer at this build."""
-        root, folder = self.place(manifest.folder)
+        root, folder = self.root_and_folder(manifest.folder)
         lines = manifest.format.usage(manifest, root.location(folder))
         return [*map(self.project.redact, lines)]
 
@@ -251,8 +251,8 @@ class ExportStage(
             {s.name: SourceInputs.of(context.manifest(s).details, views[s.name]) for s in sources},
             {
                 f"{name}.{rule}": digest
-                for name, own in files.items()
-                for rule, digest in own.items()
+                for name, of_source in files.items()
+                for rule, digest in of_source.items()
             },
         )
 
@@ -264,21 +264,21 @@ class ExportStage(
         refs, kind = self.project.refs, f"{ExportManifest.KIND}/{self.format.name}"
         usual = f"{kind}/{inputs.data_fingerprint}"
         private = f"{kind}/{fingerprint('export', data=usual, owner=refs.folder)}"
-        own = [ref.folder for ref in refs.history(self.key)]
-        found = {}
-        for folder in dict.fromkeys([*own, private]):
+        history = [ref.folder for ref in refs.history(self.key)]
+        manifests = {}
+        for folder in dict.fromkeys([*history, private]):
             with suppress(DataError):  # an old export that is damaged is not in the way
-                found[folder] = ExportManifest.read(*self.place(folder))
-        found[usual] = found.get(usual) or ExportManifest.read(*self.place(usual))
-        same_data = [other for other in found.values() if other and inputs.has_data(other)]
+                manifests[folder] = ExportManifest.read(*self.root_and_folder(folder))
+        manifests[usual] = manifests.get(usual) or ExportManifest.read(*self.root_and_folder(usual))
+        same_data = [other for other in manifests.values() if other and inputs.has_data(other)]
         for other in sorted(same_data, key=lambda other: not inputs.has_provenance(other)):
             # What is at a `to` may be another store's, whose references are not known here.
-            is_ours = other.folder in own or self.settings.to is None
+            is_ours = other.folder in history or self.settings.to is None
             if inputs.has_provenance(other) or (
                 is_ours and not refs.is_used_by_others(self.key, other.folder)
             ):
                 return other.folder, other
-        return private if found[usual] else usual, None
+        return private if manifests[usual] else usual, None
 
     def folder_of(self, fingerprint: str) -> str:
         return f"{ExportManifest.KIND}/{self.format.name}/{fingerprint}"
@@ -287,9 +287,9 @@ class ExportStage(
         inputs = self._inputs(context)
         folder, earlier = self._choose_folder(inputs)
         if self.format.holds_tokens:
-            return ExportFolder(inputs, *self.place(folder), earlier)
+            return ExportFolder(inputs, *self.root_and_folder(folder), earlier)
         return RawFolder(
-            pinned_sources(context, self.mixture), inputs, *self.place(folder), earlier
+            listed_sources(context, self.mixture), inputs, *self.root_and_folder(folder), earlier
         )
 
     def fingerprint(self, resolved: ExportFolder) -> str:
@@ -305,7 +305,7 @@ class ExportStage(
         self, context: Context, resolved: ExportFolder, partitions: Sequence[int]
     ) -> Tasks[ExportManifest]:
         if self.settings.to:
-            root, _ = self.place(self.folder_of(resolved.fingerprint))
+            root, _ = self.root_and_folder(self.folder_of(resolved.fingerprint))
             context.pool.require_shared(f"`to` of export {self.name!r}", root)
         return resolved.tasks(context.pool, partitions)
 
@@ -318,7 +318,9 @@ class ExportStage(
     def checks(self) -> list[Check]:
         def placed(check: FormatCheck) -> Check:
             return wraps(check)(
-                lambda context, built: check(*self.place(built.folder), built, context.pool)
+                lambda context, built: check(
+                    *self.root_and_folder(built.folder), built, context.pool
+                )
             )
 
         return [*super().checks, ids_within_vocabulary, *map(placed, self.format.checks)]
@@ -330,7 +332,7 @@ class ExportStage(
         repository = self.settings.push_to
         if not (self.format.push and repository and self._is_unpushed(ref, manifest)):
             return {}
-        root, folder = self.place(manifest.folder)
+        root, folder = self.root_and_folder(manifest.folder)
         commit = self.format.push(root, folder, manifest, repository, self.settings.private)
         return self._pushed(manifest) | {"commit": commit}
 
@@ -355,11 +357,11 @@ class ExportStage(
         ids = f"list<{manifest.settings.dtype}>"
         types = {name: _COLUMN_TYPES.get(name, ids) for name in manifest.details.columns}
         if not self.format.holds_tokens:
-            types = column_types(*self.place(manifest.folder), manifest)
+            types = column_types(*self.root_and_folder(manifest.folder), manifest)
         lines = "\n".join(self.usage(manifest))
-        own = {"dagster/column_schema": Schema(types)}
+        schema_entry = {"dagster/column_schema": Schema(types)}
         usage = {"usage": Markdown(fenced(lines))} if lines else {}
-        return super().metadata(context, manifest) | own | usage
+        return super().metadata(context, manifest) | schema_entry | usage
 
 
 def _trained_shares(store: Store, mixture: MixtureManifest) -> dict[str, float]:

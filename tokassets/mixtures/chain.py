@@ -177,18 +177,18 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         if not manifest.details.after:
             return []
         folder = UsageManifest.load(self.store, manifest.details.after[-1]).details.mixture
-        earlier, own = MixtureManifest.load(self.store, folder), self.settings
+        earlier, mixture = MixtureManifest.load(self.store, folder), self.settings
         pooled = {name for bucket in earlier.settings.buckets for name in bucket.sources}
-        dropped = {rule.field for rule in own.rules() if rule.verb == "drop"}
+        dropped = {rule.field for rule in mixture.rules() if rule.verb == "drop"}
         lapsed = []
         for reason, amount in earlier.ledger.dropped.items():
             verb, _, field = reason.partition(":")
             if (setting := _BANS.get(verb)) is None or field in dropped:
                 continue
-            if setting not in own.model_fields_set or (field and own.drop):
+            if setting not in mixture.model_fields_set or (field and mixture.drop):
                 on_field = f" on {field!r}" if field else ""
                 lapsed.append(f"{amount.rows:,} by `{setting}`{on_field}")
-        if not lapsed or pooled.isdisjoint(own.source_names):
+        if not lapsed or pooled.isdisjoint(mixture.source_names):
             return []
         return [
             f"The stage before this one left documents out ({', '.join(lapsed)}), and this one "

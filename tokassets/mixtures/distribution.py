@@ -56,9 +56,9 @@ class FieldTally:
     def add(self, blocks: FieldBlocks, lengths: NDArray[Any]) -> None:
         start = 0
         for block, rows in blocks:
-            own, start = lengths[start : start + len(rows)], start + len(rows)
+            of_block, start = lengths[start : start + len(rows)], start + len(rows)
             count = len(block.codes) if block.bounds is None else len(block.bounds) - 1
-            items = sums_by(rows, own, count)
+            items = sums_by(rows, of_block, count)
             items = items if block.bounds is None else np.repeat(items, np.diff(block.bounds))
             tokens = sums_by(block.codes, items, len(block.kinds))
             seen = np.flatnonzero(tokens)
@@ -70,7 +70,7 @@ class FieldTally:
                 (block.numbers[finite], tokens[finite]),
                 len(seen) <= _COUNTED_VALUES,
             )
-            self.absorb(FieldTally(int(own.sum()), values, is_whole, *numbers))
+            self.absorb(FieldTally(int(of_block.sum()), values, is_whole, *numbers))
 
     def absorb(self, other: "FieldTally") -> None:
         self.tokens += other.tokens
@@ -105,6 +105,6 @@ def summary_of(distribution: Distribution, most: int = SHOWN_VALUES) -> str:
     parts = [f"{value[:40]} {tokens / total:.1%}" for value, tokens in shown]
     if not distribution.is_whole and sum(tokens for _, tokens in shown) < total / 4:
         return f"many values, such as {shown[0][0][:80]}"
-    return ", ".join(parts) + ", and others" * (
-        len(shown) < len(distribution.values) or not distribution.is_whole
+    return ", ".join(parts) + (
+        ", and others" if len(shown) < len(distribution.values) or not distribution.is_whole else ""
     )

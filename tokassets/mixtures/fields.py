@@ -162,8 +162,8 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
     def metadata(self, context: Context, manifest: FieldsManifest) -> Metadata:
         each = [
             (f"{source}.{field}", distribution)
-            for source, own in manifest.details.distributions.items()
-            for field, distribution in own.items()
+            for source, of_source in manifest.details.distributions.items()
+            for field, distribution in of_source.items()
         ]
         rows = [{"field": spelled(n), "of its tokens": spelled(summary_of(d))} for n, d in each]
         name = f"previews/{manifest.fingerprint}.json"

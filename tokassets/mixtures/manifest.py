@@ -135,13 +135,13 @@ class MixtureManifest(IndexManifest):
         for label, result in self.details.splits["train"].buckets.items():
             read = result.tokens if tokens is None else tokens[label]
             used = result.counted_in(self.settings.unit) * read / max(1, result.tokens)
-            own = (read, used + self.details.spent.get(label, 0), self.details.supply[label])
+            figures = (read, used + self.details.spent.get(label, 0), self.details.supply[label])
             declared = label.partition("/")[0]
-            sums[declared] = [*map(operator.add, sums[declared], own)]
+            sums[declared] = [*map(operator.add, sums[declared], figures)]
         passes = {
             label: round(used / max(1, supply), 6) for label, (_, used, supply) in sums.items()
         }
-        return StageRead(name, {label: int(own[0]) for label, own in sums.items()}, passes)
+        return StageRead(name, {label: int(figures[0]) for label, figures in sums.items()}, passes)
 
     def split_sizes(self) -> dict[str, Amount]:
         return {name: Amount(s.documents, s.tokens) for name, s in self.details.splits.items()}

@@ -71,9 +71,11 @@ def _stretches(orders: list[Records], count: int) -> list[_Stretches]:
         firsts = np.maximum(starts.searchsorted(edges[:-1] - 1) - 1, 0)
         lasts = np.minimum(starts.searchsorted(edges[1:] + 2), len(order))
         columns = (firsts, lasts, rows[lasts] - rows[firsts], starts[firsts])
-        for own, first, last, n, before in zip(parts, *(c.tolist() for c in columns), strict=True):
-            own.append((order[first:last], n, before, total))
-    by_column = (zip(*own, strict=True) for own in parts)
+        for part_files, first, last, n, before in zip(
+            parts, *(c.tolist() for c in columns), strict=True
+        ):
+            part_files.append((order[first:last], n, before, total))
+    by_column = (zip(*part_files, strict=True) for part_files in parts)
     return [_Stretches(joined([*segments], SEGMENT), *rest) for segments, *rest in by_column]
 
 
@@ -129,12 +131,14 @@ def describe_split(
     """
     unit, is_one = job.mixture.unit, len(targets) < job.buckets
     totals = {key: np.sum([f.by_bucket[key] for f in files], axis=0) for key in files[0].by_bucket}
-    own = {key: sizes.sum(keepdims=True) if is_one else sizes for key, sizes in totals.items()}
+    split_totals = {
+        key: sizes.sum(keepdims=True) if is_one else sizes for key, sizes in totals.items()
+    }
     buckets = {
         name: mixtures.BucketResult(
-            **{unit: int(total[place]) for unit, total in own.items()},
+            **{unit: int(total[place]) for unit, total in split_totals.items()},
             target=target,
-            miss=target - int(own[unit][place]),
+            miss=target - int(split_totals[unit][place]),
             first_pass=int(order["size"][order["round"] < 2].sum()),
         )
         for place, ((name, target), order) in enumerate(zip(targets.items(), orders, strict=True))

@@ -104,7 +104,7 @@ def _mark_stages(chain: list[StageRead], axes: Any) -> list[int]:
         axes.axvline(edge, color="0.2", linewidth=1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     names = " | ".join(shortened(stage.name) for stage in chain[-4:])
-    axes.set(xlabel=f"tokens read: {'… | ' * (len(chain) > 4)}{names}", xlim=(0, edges[-1]))
+    axes.set(xlabel=f"tokens read: {'… | ' if len(chain) > 4 else ''}{names}", xlim=(0, edges[-1]))
     return edges
 
 

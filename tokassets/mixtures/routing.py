@@ -95,16 +95,16 @@ class Router:
         one's.
         """
         for place, name, bucket in self._takers[candidates.source]:
-            if bucket.by and len(own := np.flatnonzero(declared == place)):
-                columns = [_coded(candidates, name, by, own) for by in bucket.by]
-                which = np.zeros(len(own), dtype=np.int64)
+            if bucket.by and len(taken := np.flatnonzero(declared == place)):
+                columns = [_coded(candidates, name, by, taken) for by in bucket.by]
+                which = np.zeros(len(taken), dtype=np.int64)
                 for codes, labels in columns:
                     which = np.unique(which * len(labels) + codes, return_inverse=True)[1]
                 require_few(name, count := int(which.max()) + 1)
                 one_of_each = np.zeros(count, dtype=np.int64)
-                one_of_each[which] = np.arange(len(own))
+                one_of_each[which] = np.arange(len(taken))
                 parts = ([labels[code] for code in codes[one_of_each]] for codes, labels in columns)
-                yield name, own, [*map(bucket_label, zip(*parts, strict=True))], which
+                yield name, taken, [*map(bucket_label, zip(*parts, strict=True))], which
 
     def route(self, candidates: Candidates, routed: Routed) -> tuple[Integers, Integers]:
         """Return the place of each document's declared bucket, and that of its leaf; or
@@ -112,17 +112,17 @@ class Router:
         """
         declared = self.declared(candidates, routed)
         own_leaves = [self._places.get(name, NOWHERE) for name in self.mixture.strata]
-        found = np.array([*own_leaves, NOWHERE])[declared]
-        for name, own, labels, which in self.labels(candidates, declared):
+        leaf_of = np.array([*own_leaves, NOWHERE])[declared]
+        for name, taken, labels, which in self.labels(candidates, declared):
             leaves = [self._places.get(f"{name}/{label}", NOWHERE) for label in labels]
-            found[own] = np.array(leaves)[which]
-            left_out = candidates.index["length"][own[found[own] == NOWHERE]]
+            leaf_of[taken] = np.array(leaves)[which]
+            left_out = candidates.index["length"][taken[leaf_of[taken] == NOWHERE]]
             routed.ledger.drop(f"{name}.zero_weight", Amount(len(left_out), int(left_out.sum())))
-        return declared, found
+        return declared, leaf_of
 
 
 def _coded(
-    candidates: Candidates, bucket: str, by: str, own: Integers
+    candidates: Candidates, bucket: str, by: str, taken: Integers
 ) -> tuple[Integers, list[str]]:
     """Return the labels that those documents have in one field, and which each has."""
     blocks = candidates.blocks(by)
@@ -130,7 +130,7 @@ def _coded(
     labels: list[str] = []
     edges = starts_of(np.array([len(rows) for _, rows in blocks]))
     for (block, rows), (start, stop) in zip(blocks, pairwise(edges.tolist()), strict=True):
-        places = own[own.searchsorted(start) : own.searchsorted(stop)]
+        places = taken[taken.searchsorted(start) : taken.searchsorted(stop)]
         items = rows[places - start]
         if block.bounds is not None:
             if (is_list := np.diff(block.bounds)[items] != 1).any():
@@ -164,9 +164,9 @@ def require_few(bucket: str, count: int) -> None:
 
 def survey(router: Router, chunk: Iterable[Candidates]) -> dict[str, set[str]]:
     """Return, by declared bucket, the labels of the documents that it takes."""
-    found = defaultdict(set)
+    labels_by_bucket = defaultdict(set)
     for candidates in chunk:
         for name, _, labels, _ in router.labels(candidates, router.declared(candidates, Routed())):
-            found[name].update(labels)
-            require_few(name, len(found[name]))
-    return found
+            labels_by_bucket[name].update(labels)
+            require_few(name, len(labels_by_bucket[name]))
+    return labels_by_bucket

@@ -123,11 +123,11 @@ def select(
     )
     tasks = [(round, group) for (round, *_), group in zip(spans, groups, strict=True)]
     parts: list[list[Records]] = [[] for _ in targets]
-    for found in pool.map(partial(_sort, job, grid), list(enumerate(tasks))):
-        for bucket, segments in found.items():
+    for sorted_parts in pool.map(partial(_sort, job, grid), list(enumerate(tasks))):
+        for bucket, segments in sorted_parts.items():
             parts[bucket].append(segments)
     orders = _closed(
-        job, pool, grid, [joined(own, SEGMENT) for own in parts], targets, ledger, rest
+        job, pool, grid, [joined(of_bucket, SEGMENT) for of_bucket in parts], targets, ledger, rest
     )
     for order in orders:
         ledger.add("repeated", totals_of(order[order["round"] > 1]))

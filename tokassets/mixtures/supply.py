@@ -26,7 +26,7 @@ from tokassets.mixtures.routing import NOWHERE, Routed
 from tokassets.mixtures.selection import Tier
 from tokassets.mixtures.targets import Reserve
 from tokassets.mixtures.text_lists import KeysTask, prompts_of
-from tokassets.mixtures.usage import USE, place_keys
+from tokassets.mixtures.usage import USE, origin_keys
 from tokassets.reading.origins import RowKeys
 from tokassets.reading.spans import DOCUMENT, amount_of, joined
 from tokassets.store.manifest import Ledger
@@ -160,7 +160,7 @@ def _sift_all(
     deal = partial(_deal_others, ranges)
     others = shuffle(pool, job.store, f"{job.scratch}/others", _OTHER_TEXT, deal, parts)
     uses = shuffle_uses(job, pool, inputs.readings, ranges)
-    places = place_keys(inputs.shards if inputs.readings else [])
+    places = origin_keys(inputs.shards if inputs.readings else [])
     sifting = _Sifting([replace(one, others={}) for one in filters], lists, places)
     tasks = zip(range(ranges), admitted, others.groups(ranges), uses, strict=True)
     return pool.map(partial(_sift, job, sifting), [*tasks])

@@ -74,12 +74,12 @@ class Demand:
         for _, group in groupby(range(len(supplies)), lambda place: self.leaves[place].declared):
             places = list(group)
             bucket = self.buckets[places[0]]
-            own = [_part(bucket, self.leaves[place], supplies[place]) for place in places]
-            own = own if any(own) else [Fraction(1)] * len(own)
+            parts = [_part(bucket, self.leaves[place], supplies[place]) for place in places]
+            parts = parts if any(parts) else [Fraction(1)] * len(parts)
             supply = sum(supplies[place] for place in places)
             whole = Fraction(bucket.weight or 0) or Fraction(bucket.passes or 0) * supply
-            scale = whole / sum(own)
-            weights += [part * scale for part in own]
+            scale = whole / sum(parts)
+            weights += [part * scale for part in parts]
         return weights
 
     def shares(self, supplies: Sequence[int]) -> list[Fraction]:
@@ -177,7 +177,8 @@ class Demand:
         mixture, unit = self.mixture, self.mixture.unit_name
         targets = self.asked(supplies, reserves)
         after = " after the holdout" if mixture.holdout else ""
-        after += " within `simulate`" * bool(mixture.simulate)
+        if mixture.simulate:
+            after += " within `simulate`"
         rows = list(zip(self.leaves, self.buckets, reserves, targets.amounts, strict=True))
         for (leaf, bucket, reserve, need), share in zip(rows, targets.shares, strict=True):
             is_wanted = share or (leaf.name == leaf.declared and mixture.when_short == "fail")
@@ -229,7 +230,11 @@ class Demand:
 
     def _shortage(self, short: list[str], targets: Targets, reserves: Sequence[Reserve]) -> str:
         mixture, most = self.mixture, self.largest(targets.shares, reserves)
-        more = [f"and so are {len(short) - _MOST_NAMED:,} more short"] * (len(short) > _MOST_NAMED)
+        more = (
+            [f"and so are {len(short) - _MOST_NAMED:,} more short"]
+            if len(short) > _MOST_NAMED
+            else []
+        )
         if mixture.when_short == "share":
             most = sum(self.rooms(reserves)) * mixture.align
         if mixture.simulate or self._counts_passes:
@@ -239,7 +244,7 @@ class Demand:
         else:
             smaller = "Or"
         can_share = mixture.when_short == "fail" and len(short) < len(reserves)
-        sharing = ", or set `when_short: share`" * (can_share and len(reserves) > 2)
+        sharing = ", or set `when_short: share`" if can_share and len(reserves) > 2 else ""
         return f"{'; '.join(short[:_MOST_NAMED] + more)}. {smaller} add sources{sharing}"
 
 

@@ -53,7 +53,7 @@ class UsageManifest(Manifest):
         return [name for name in names if name.endswith(".uses")]
 
 
-def place_keys(shards: list[ShardEntry]) -> RowKeys:
+def origin_keys(shards: list[ShardEntry]) -> RowKeys:
     """Return keys that name each span's source, file and row."""
     return RowKeys("place", [(entry.source, entry) for entry in shards])
 
@@ -65,8 +65,8 @@ def _owners(documents: Records, places: NDArray[np.uint64], uses: Records) -> In
     copies that are left, first to those with none of their own.
     """
     high, low, place = (
-        np.concatenate([own, uses[name]])
-        for own, name in zip(
+        np.concatenate([column, uses[name]])
+        for column, name in zip(
             (documents["hash_high"], documents["hash_low"], places), USE.names or (), strict=False
         )
     )
@@ -83,9 +83,9 @@ def _owners(documents: Records, places: NDArray[np.uint64], uses: Records) -> In
     turn = np.arange(len(gone)) - text[gone].searchsorted(text[gone])
     heirs = np.append(owner[here], -1)[start + turn % np.maximum(stop - start, 1)]
     owner[gone] = np.where(stop > start, heirs, -1)
-    found = np.empty(len(order), dtype=np.int64)
-    found[order] = owner[np.cumsum(is_new_row) - 1]
-    return found[len(documents) :]
+    owners = np.empty(len(order), dtype=np.int64)
+    owners[order] = owner[np.cumsum(is_new_row) - 1]
+    return owners[len(documents) :]
 
 
 class Coverage:

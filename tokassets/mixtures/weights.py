@@ -20,8 +20,8 @@ def leaves_of(
 ) -> tuple[list[Leaf], list[str]]:
     """Return the leaves, in the order of the declared buckets and then by name; and warnings."""
     labels: dict[str, set[str]] = defaultdict(set)
-    for name, own in (item for found in surveys for item in found.items()):
-        labels[name] |= own
+    for name, surveyed in (item for survey in surveys for item in survey.items()):
+        labels[name] |= surveyed
     leaves: list[Leaf] = []
     warnings = []
     for name, bucket in mixture.strata.items():

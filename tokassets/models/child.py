@@ -73,14 +73,16 @@ def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1)
         port = children[0].call(_serve_rendezvous) if processes > 1 else None
         shared = pickle.dumps(task)  # here, since the waiting threads must not pickle one object
         tasks = (partial(_run, shared, rank, processes, port) for rank in range(processes))
-        calls = [waiters.submit(c.call, own) for c, own in zip(children, tasks, strict=True)]
+        calls = [
+            waiters.submit(c.call, its_task) for c, its_task in zip(children, tasks, strict=True)
+        ]
         tail = _follow(stack.enter_context(open(log.name, "rb")), calls, what, say)
         errors = [error for call in calls if call.done() and (error := call.exception())]
     for error in sorted(errors, key=lambda error: not isinstance(error, TokassetsError)):
         if isinstance(error, TokassetsError):
             raise error
         ending = f"stopped with exit status {error}" if type(error) is WorkerDiedError else "failed"
-        cause = ", most likely for lack of memory" * (error.args == (-signal.SIGKILL,))
+        cause = ", most likely for lack of memory" if error.args == (-signal.SIGKILL,) else ""
         message = (
             f"{what} {ending}{cause}. Checkpoints and finished shards are kept, so building again "
             f"resumes. Its last output:\n{tail}{''.join(getattr(error, '__notes__', []))}"
@@ -96,7 +98,7 @@ def _follow(log: IO[bytes], calls: list[Future[R]], what: str, say: Say) -> str:
     while not has_ended:
         done, running = wait(calls, _READ_SECONDS, FIRST_EXCEPTION)
         has_ended = not running or any(call.exception() for call in done)
-        *lines, rest = (rest + log.read() + b"\n" * has_ended).split(b"\n")
+        *lines, rest = (rest + log.read() + (b"\n" if has_ended else b"")).split(b"\n")
         for line in (line.decode(errors="replace") for line in lines):
             if line.startswith(_NEWS):
                 say(line.removeprefix(_NEWS))
@@ -118,8 +120,10 @@ def _serve_rendezvous() -> int:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     listener = socket.create_server((_LOOPBACK, 0))
-    port, own = int(listener.getsockname()[1]), listener.detach()
-    server = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=own)
+    port, descriptor = int(listener.getsockname()[1]), listener.detach()
+    server = TCPStore(
+        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=descriptor
+    )
     _rendezvous.append(server)
     return port
 

@@ -35,8 +35,8 @@ from tokassets.models.questions import QuestionReader
 from tokassets.models.settings import Evaluation
 from tokassets.recipe.pages import Markdown, Metadata, markdown_image
 from tokassets.recipe.stage import AnyStage, Context, SourceUse
-from tokassets.shards.originals import pinned_sources
-from tokassets.sources.listing.inventory import pin_source
+from tokassets.shards.originals import listed_sources
+from tokassets.sources.listing.inventory import take_inventory
 from tokassets.sources.pieces import Origin, Piece
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import Source
@@ -308,7 +308,7 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
             decides[setting] = f"{mixture.folder}/{split}"
             streams[setting] = mixture.stream(self.store, split)
         if "questions" in streams:
-            sources = pinned_sources(context, self._splits["questions"][0])
+            sources = listed_sources(context, self._splits["questions"][0])
             readers["questions"] = partial(asking.of_split, streams["questions"], sources)
         elif settings.questions:
             corpus = self._corpus(context, settings.questions)
@@ -341,13 +341,13 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         return draft, make
 
     def _corpus(self, context: Context, name: str) -> tuple[Corpus, list[Piece]]:
-        """Return a source of the recipe as it was pinned, or else a file as it is now."""
+        """Return a source of the recipe as it was listed, or else a file as it is now."""
         if stage := self.project.entries(SourceStage).get(name):
-            pinned = context.manifest(stage).details
-            return stage.corpus(pinned.origin), pinned.pieces_of("whole")
+            listed = context.manifest(stage).details
+            return stage.corpus(listed.origin), listed.pieces_of("whole")
         label, source = self.project.redact(name), Source(path=[name])
         corpus = Corpus(label, source, self.project.folder, Origin())
-        inventory = pin_source(
+        inventory = take_inventory(
             corpus.name, corpus.source, corpus.folder, self.store, InlinePool(), view="whole"
         )
         return corpus, inventory.pieces

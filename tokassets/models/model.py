@@ -213,13 +213,15 @@ class TrainingData:
 
 
 @dataclass(frozen=True)
-class Pinned:
+class ModelOrigin:
     path: str  # what `from_pretrained` takes
     commit: str | None
     identity: dict[str, Any]  # fit to be stored and fingerprinted: it names no local folder
 
 
-def pin_model(path: str, revision: str, recipe_folder: Path, memory: Store | None) -> Pinned:
+def identify_model(
+    path: str, revision: str, recipe_folder: Path, memory: Store | None
+) -> ModelOrigin:
     """Identify a model's files.
 
     `memory` remembers hashes, so that unchanged weights are not read again.
@@ -232,18 +234,20 @@ def pin_model(path: str, revision: str, recipe_folder: Path, memory: Store | Non
         )
     if not Path(location).is_dir():
         commit = resolve_revision(path, revision)
-        return Pinned(path, commit, {"hub": path, "revision": commit})
+        return ModelOrigin(path, commit, {"hub": path, "revision": commit})
     files = [file for file in sorted(Path(location).iterdir()) if file.suffix in _READ]
     sizes = {str(file): file.stat().st_size for file in files if file.is_file()}
     pieces = [(file, Piece(Path(file).name, 0, size, "", "files")) for file, size in sizes.items()]
     hashed = identified(pieces, sizes, memory, digest("model", location), InlinePool())
-    return Pinned(location, None, {"files": {piece.path: piece.identity for piece in hashed}})
+    return ModelOrigin(location, None, {"files": {piece.path: piece.identity for piece in hashed}})
 
 
-def adopt_model(store: Store, manifest: ModelManifest, pinned: Pinned, say: Say) -> ModelManifest:
+def adopt_model(
+    store: Store, manifest: ModelManifest, origin: ModelOrigin, say: Say
+) -> ModelManifest:
     """Fill and commit `manifest` with the model at a local path, or a Hub id at a commit."""
     with workspace(store) as work:
-        task = partial(_call, "pretrained:adopt", pinned.path, pinned.commit, work / "output")
+        task = partial(_call, "pretrained:adopt", origin.path, origin.commit, work / "output")
         return _publish(store, manifest, work, run_in_child(task, "Loading a model", say), [])
 
 
@@ -341,8 +345,8 @@ class ModelStage(ChildStage[ModelManifest]):
         decides |= {part: context.manifest(stage).folder for part, stage in self._from.items()}
         stops = partial(self._stop_tokens, context)
         if model.remap:
-            own = model.remap.identity("tokenizer", "donor")
-            draft = self._draft({"donor": None, "remap": own} | decides)
+            remap_settings = model.remap.identity("tokenizer", "donor")
+            draft = self._draft({"donor": None, "remap": remap_settings} | decides)
             return draft, partial(remap_model, store, draft, model.remap, say, stops)
         if model.train:
             packing = self.project.entries(PackingStage)[model.train.data]
@@ -359,9 +363,9 @@ class ModelStage(ChildStage[ModelManifest]):
             return draft, partial(
                 train_model, store, draft, model.train, say, stops, data, context.damaged
             )
-        pinned = pin_model(str(model.path), model.revision, self.project.folder, store)
-        draft = self._draft(decides | pinned.identity)
-        return draft, partial(adopt_model, store, draft, pinned, say)
+        origin = identify_model(str(model.path), model.revision, self.project.folder, store)
+        draft = self._draft(decides | origin.identity)
+        return draft, partial(adopt_model, store, draft, origin, say)
 
     def describe(self) -> str:
         model = self.settings
@@ -408,8 +412,8 @@ class ModelStage(ChildStage[ModelManifest]):
         facts |= report.model_extra or {}
         if report.loss is not None:
             curves = {"loss": report.loss, "validation_loss": report.validation_loss or []}
-            own = (report.model_extra or {}).items()  # each `validation_<bucket>_loss`
-            curves |= {name: curve for name, curve in own if name.startswith("validation_")}
+            extras = (report.model_extra or {}).items()  # each `validation_<bucket>_loss`
+            curves |= {name: curve for name, curve in extras if name.startswith("validation_")}
             facts |= {name: curve[-1][1] for name, curve in curves.items() if curve}
             facts["loss_curve"] = Markdown(plotted(partial(_draw_losses, curves)))
             facts["losses"] = curves  # last, because it is long

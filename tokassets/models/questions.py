@@ -11,7 +11,7 @@ from tokassets.base.errors import DataError
 from tokassets.models.items import Question
 from tokassets.models.settings import QuestionFields
 from tokassets.reading.stream import Stream
-from tokassets.shards.originals import PinnedSources, originals_of, require_whole
+from tokassets.shards.originals import ListedSources, originals_of, require_whole
 from tokassets.sources.fields import MISSING, look_up
 from tokassets.sources.pieces import Piece
 from tokassets.sources.reader import Corpus, PieceReader
@@ -35,27 +35,27 @@ class QuestionReader:
         ]
 
     def of_source(self, name: str, corpus: Corpus, pieces: Sequence[Piece]) -> list[Question]:
-        found = []
+        questions = []
         for piece in pieces:
             reader = PieceReader(corpus, piece)
-            found += [self._read(name, reader, record) for record in reader.kept_records()]
+            questions += [self._read(name, reader, record) for record in reader.kept_records()]
             self._skipped[corpus.name] += reader.dropped["malformed"]
-        return _required(found, f"{corpus.name!r}", "its path and its filters")
+        return _required(questions, f"{corpus.name!r}", "its path and its filters")
 
-    def of_split(self, stream: Stream, sources: PinnedSources) -> list[Question]:
+    def of_split(self, stream: Stream, sources: ListedSources) -> list[Question]:
         """Return a split's questions, in its order. Each piece is read once."""
         documents = stream.rows(0, len(stream)).spans
         require_whole(stream.table, documents)
         originals, piece_of = originals_of(stream.table, sources)
-        pieces, found = piece_of[documents["shard"]], {}
+        pieces, questions = piece_of[documents["shard"]], {}
         for piece in np.unique(pieces).tolist():
             original = originals[piece]
             name, reader = original.corpus.name, original.reader()
             wanted = set(documents["row"][pieces == piece].tolist())
             for row, record in original.rows(reader, wanted):
-                found[piece, row] = self._read(name, reader, record)
+                questions[piece, row] = self._read(name, reader, record)
             self._skipped[name] += reader.dropped["malformed"]
-        ordered = [found[place] for place in zip(pieces, documents["row"], strict=True)]
+        ordered = [questions[place] for place in zip(pieces, documents["row"], strict=True)]
         return _required(ordered, f"The split {stream.split!r}", "`fields`")
 
     def _read(self, name: str, reader: PieceReader, record: Any) -> Question | None:
@@ -66,8 +66,8 @@ class QuestionReader:
             return None
 
 
-def _required(found: list[Question | None], where: str, check: str) -> list[Question]:
-    if not (questions := list(filter(None, found))):
+def _required(read: list[Question | None], where: str, check: str) -> list[Question]:
+    if not (questions := list(filter(None, read))):
         raise DataError(f"{where} has no questions. Check {check}.")
     return questions
 

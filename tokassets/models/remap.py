@@ -307,12 +307,12 @@ def remap(
 def _parameters(model: Any) -> dict[str, torch.Tensor]:
     """Return the distinct parameters that have a row for each token."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    found = {"embeddings": embeddings.weight}
+    matrices = {"embeddings": embeddings.weight}
     if head.weight.data_ptr() != embeddings.weight.data_ptr():
-        found["head"] = head.weight
+        matrices["head"] = head.weight
     if head.bias is not None:
-        found["bias"] = head.bias
-    return found
+        matrices["bias"] = head.bias
+    return matrices
 
 
 def _as_array(weight: torch.Tensor) -> Matrix:
@@ -325,9 +325,9 @@ def _donor_matrices(donor: Path, new: Vocabulary, settings: Remap) -> dict[str, 
             f"The donor {settings.donor!r} does not have the vocabulary of tokenizer "
             f"{settings.tokenizer!r}. Name a model that was trained with it, or use `method: v2`."
         )
-    found = _parameters(load_model(donor, "auto"))
-    embeddings = _as_array(found["embeddings"])
-    head = _as_array(found["head"]) if "head" in found else embeddings
+    donor_matrices = _parameters(load_model(donor, "auto"))
+    embeddings = _as_array(donor_matrices["embeddings"])
+    head = _as_array(donor_matrices["head"]) if "head" in donor_matrices else embeddings
     return {"embeddings": embeddings, "head": head}
 
 

@@ -30,8 +30,8 @@ class DiskBlocks(Generic[Kept]):
 
     def __iter__(self) -> Iterator[Rows]:
         for chunk in chunks(len(self)):
-            for own in _by_spans(self.bounds.read(slice(chunk.start, chunk.stop + 1))):
-                yield self.rows(chunk.start + own.start, chunk.start + own.stop)
+            for part in _by_spans(self.bounds.read(slice(chunk.start, chunk.stop + 1))):
+                yield self.rows(chunk.start + part.start, chunk.start + part.stop)
 
     def rows(self, start: int, stop: int) -> Rows:
         bounds = self.bounds.read(slice(start, stop + 1))
@@ -44,8 +44,8 @@ class DiskBlocks(Generic[Kept]):
     def taken(self, places: Iterable[Integers]) -> Iterator[Rows]:
         """Yield the rows at those indexes, a chunk of spans at a time."""
         for chunk in places:
-            for own in _by_spans(starts_of(self._extents(chunk)[1])):
-                yield self.take(chunk[own])
+            for part in _by_spans(starts_of(self._extents(chunk)[1])):
+                yield self.take(chunk[part])
 
     def _extents(self, places: Integers) -> tuple[Integers, Integers]:
         edges = self.bounds.runs(places, np.full(len(places), 2))
@@ -117,7 +117,9 @@ def unpacked(blocks: DiskBlocks[DiskArray], pad_multiple: int) -> tuple[Spill, S
 def shuffled_within_buckets(blocks: DiskBlocks[DiskArray], seed: int) -> Spill:
     """Return an order in which every place keeps its bucket, and so every prefix its ratios."""
     buckets = Spill(np.int64, (rows.spans["bucket"][rows.bounds[:-1]] for rows in blocks))
-    shuffled = sorted_by((random_keys(seed, n), own) for own, n in _numbered(buckets))[1]
+    shuffled = sorted_by(
+        (random_keys(seed, n), chunk_buckets) for chunk_buckets, n in _numbered(buckets)
+    )[1]
     order = disk_arrays.permutation_on_disk(seed, len(blocks))
     dealt = sorted_by(zip(shuffled, order, strict=True))[1]
     return sorted_by(zip(sorted_by(_numbered(buckets))[1], dealt, strict=True))[1]

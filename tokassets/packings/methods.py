@@ -163,14 +163,14 @@ def interleave(counts: Sequence[int], shares: Sequence[Fraction]) -> tuple[Spill
     if all(abs(count - share * total) < 1 for count, share in zip(counts, shares, strict=True)):
         # With next to no margin, the rule finds an order within one block if there is any.
         attempts[:0] = [(list(shares), tight), (list(shares), Fraction(1, 2**20))]
-    found = []
+    chosen_buckets = []
     for followed, margin in attempts:
         buckets, sizes = _earliest_deadline(counts, followed, margin), disk_arrays.chunks(total)
         order = Spill(np.int64, (np.fromiter(buckets, int, n.stop - n.start) for n in sizes))
-        found.append((order, deviation(order, shares)))
-        if found[-1][1] < 1:
+        chosen_buckets.append((order, deviation(order, shares)))
+        if chosen_buckets[-1][1] < 1:
             break
-    return min(found, key=lambda result: result[1])
+    return min(chosen_buckets, key=lambda result: result[1])
 
 
 def deviation(order: Spill, shares: Sequence[Fraction]) -> float:

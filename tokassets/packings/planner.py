@@ -132,8 +132,11 @@ def _plan(
             f"order follows the blocks at hand. `align: {settings.seq_len}` in the mixture, "
             "with no block markers, makes them agree."
         )
-    for split, own in packed.items():
-        for name, array in ((f"{split}.spans", own.spans), (f"{split}.bounds", own.bounds)):
+    for split, packed_split in packed.items():
+        for name, array in (
+            (f"{split}.spans", packed_split.spans),
+            (f"{split}.bounds", packed_split.bounds),
+        ):
             manifest.files[name] = array.save(store, f"{manifest.folder}/{name}", durable=True)
     return manifest
 
@@ -178,10 +181,10 @@ def _whole(stream: DocumentStream, settings: packings.ResolvedPacking, ledger: L
     seq_len, multiple = settings.seq_len, settings.pad_multiple
     has_trained = partial(_has_trained, stream.table.bodies)
     spans, seats = Spill(SPAN), Spill(np.int64)
-    for own in methods.fit(stream.stored, seq_len, settings.overlong, has_trained, ledger):
-        spans.append(own)
-        seats.append(taken := methods.seats(own, multiple))
-        ledger.add("padding", Amount(0, int(taken.sum()) * multiple - int(own["length"].sum())))
+    for fitted in methods.fit(stream.stored, seq_len, settings.overlong, has_trained, ledger):
+        spans.append(fitted)
+        seats.append(taken := methods.seats(fitted, multiple))
+        ledger.add("padding", Amount(0, int(taken.sum()) * multiple - int(fitted["length"].sum())))
     if not len(spans):
         return blocks.spilled([]), {}
     sizes, counts = histogram_on_disk(seats)
@@ -213,7 +216,9 @@ def _shares(mixture: MixtureManifest, stream: DocumentStream) -> dict[tuple[int,
     for documents in stream.stored:
         sums = sums_by(documents["bucket"], documents["length"], len(names)).tolist()
         tokens.update({place: sums[place] for place in dict.fromkeys(documents["bucket"].tolist())})
-    return {(place, names[place]): Fraction(own, tokens.total()) for place, own in tokens.items()}
+    return {
+        (place, names[place]): Fraction(count, tokens.total()) for place, count in tokens.items()
+    }
 
 
 def _stratified(
@@ -229,8 +234,8 @@ def _stratified(
 
     def concatenated() -> Iterator[Rows]:
         for place, name in shares:
-            own = map(by_bucket.read, chunks(edge(place + 1) - edge(place), edge(place)))
-            for rows in methods.concatenate(own, seq_len, markers, ledger):
+            of_bucket = map(by_bucket.read, chunks(edge(place + 1) - edge(place), edge(place)))
+            for rows in methods.concatenate(of_bucket, seq_len, markers, ledger):
                 counts[name] += len(rows)
                 yield rows
 

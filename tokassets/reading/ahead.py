@@ -99,8 +99,8 @@ class _CachedStore(Store):
         for first in range(start - start % _DOWNLOAD_BYTES, stop, _DOWNLOAD_BYTES):
             if (places := self._downloaded(name, first)) is None:
                 return super().read(name, start, stop)
-            own = places[max(0, start - first) : stop - first]
-            parts.append(self._copies.read(slice(own.start, own.stop)).data)
+            within = places[max(0, start - first) : stop - first]
+            parts.append(self._copies.read(slice(within.start, within.stop)).data)
         return b"".join(parts)
 
     def _downloaded(self, name: str, first: int) -> range | None:

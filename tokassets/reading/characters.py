@@ -61,13 +61,16 @@ def trace_row(
     traced: dict[tuple[int, int, int], dict[str, Any]] = {}
     for place in {place for place, *_ in ranges}:
         span, before = spans[place : place + 1], starts[place]
-        own = [key for key in ranges if key[0] == place]
+        of_span = [key for key in ranges if key[0] == place]
         [origin] = trace_spans(table, span)
         ids = gather.gather_ids(span, table.framing, table.bodies).tolist()
-        found = _characters(
-            table, span, origin.hash, [(start - before, stop - before) for _, start, stop in own]
+        of_ranges = _characters(
+            table,
+            span,
+            origin.hash,
+            [(start - before, stop - before) for _, start, stop in of_span],
         )
-        for key, (characters, text) in zip(own, found, strict=True):
+        for key, (characters, text) in zip(of_span, of_ranges, strict=True):
             traced[key] = vars(origin) | {"start": before} | characters
             if positions is not None:
                 token = ids[key[1] - before]
@@ -89,9 +92,9 @@ def _characters(
     within = np.clip(np.array(ranges) + shift, 0, len(ids))
     text, edges = character_edges(table.tokenizer, ids, int(within.min()), int(within.max()))
     is_verbatim = not span["has_mask"][0] and xxhash.xxh3_128_hexdigest(text.encode()) == digest
-    found: list[tuple[dict[str, Any], str | None]] = []
+    results: list[tuple[dict[str, Any], str | None]] = []
     for first, last in within.tolist():
         start, stop = edges[first][0], edges[last][1]
         place = dict(zip(_NO_TEXT, (start, stop, is_verbatim), strict=True))
-        found.append((place, text[start:stop]) if first < last else (_NO_TEXT, None))
-    return found
+        results.append((place, text[start:stop]) if first < last else (_NO_TEXT, None))
+    return results

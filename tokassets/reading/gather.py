@@ -97,8 +97,10 @@ def gather_ids(spans: Records, framing: Framing, bodies: Bodies) -> NDArray[Any]
     ids = np.empty(places[-1], dtype=framing.dtype)
     leading, sources, counts = body_slices(spans)
     is_own = spans["shard"] >= PADDING
-    own = spans[is_own]
-    ids[ranges(places[:-1][is_own], own["length"])] = np.repeat(own["offset"], own["length"])
+    document_spans = spans[is_own]
+    ids[ranges(places[:-1][is_own], document_spans["length"])] = np.repeat(
+        document_spans["offset"], document_spans["length"]
+    )
     if framing.begin is not None:
         ids[places[:-1][leading > 0]] = framing.begin
     if framing.end is not None:

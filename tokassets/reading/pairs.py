@@ -32,7 +32,7 @@ _IDS = {
 
 
 def layout_of(names: Sequence[str]) -> str | None:
-    return next((layout for layout, own in LAYOUTS.items() if own == list(names)), None)
+    return next((layout for layout, columns in LAYOUTS.items() if columns == list(names)), None)
 
 
 def laid_out(layout: str, pairs: Lists, mask: NDArray[np.uint8], ignored: int) -> dict[str, Lists]:

@@ -107,10 +107,10 @@ class ShardTable:
         lacking = lacking[documents["shard"][lacking].argsort()]
         places, firsts = np.unique(documents["shard"][lacking], return_index=True)
         documents = documents.copy()
-        for place, own in zip(places.tolist(), np.split(lacking, firsts)[1:], strict=True):
+        for place, lacking_rows in zip(places.tolist(), np.split(lacking, firsts)[1:], strict=True):
             entry = self.shards[place]
-            documents[own] = with_hashes(
-                self.store, self.tokenizer_folder, entry, documents[own], entry.first_row
+            documents[lacking_rows] = with_hashes(
+                self.store, self.tokenizer_folder, entry, documents[lacking_rows], entry.first_row
             )
         return documents
 

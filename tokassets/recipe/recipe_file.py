@@ -148,20 +148,20 @@ class RecipeFile:
             if node.style or (node.ctag.handle and str(node.tag).endswith(":str")):
                 return str(node.value)
             return None if node.value in _NULLS else Unquoted(node.value)
-        own: dict[str, Any] = {}
+        mapping: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, nodes.ScalarNode):
                 raise self._error(key, 'a key must be text; quote a template, like "{{ text }}"')
-            if key.value in own:
+            if key.value in mapping:
                 first = self._lines[(*where, key.value)]
                 raise self._error(key, f"`{key.value}` is already set on line {first}; remove one")
             self._lines[(*where, key.value)] = key.start_mark.line + 1
-            own[key.value] = self._value(value, (*where, key.value))
-        for base in as_list(own.pop("<<", [])):
+            mapping[key.value] = self._value(value, (*where, key.value))
+        for base in as_list(mapping.pop("<<", [])):
             if not isinstance(base, dict):
                 raise RecipeError(self.describe((*where, "<<"), "can only merge settings"))
-            own = base | own
-        return own
+            mapping = base | mapping
+        return mapping
 
     def _expand(self, value: Any, where: Where) -> Any:
         if isinstance(value, dict):

@@ -173,11 +173,11 @@ class Runner:
         return outcome
 
     def _list_again(self, stage: AnyStage) -> bool:
-        """List anew the sources that an earlier run pinned. Say whether any has changed since."""
+        """List anew the sources that an earlier run listed. Say whether any has changed since."""
         has_changed = False
         for source in (other for other in stage.inputs if other.is_listing):
-            pinned = None if source.key in self.outcomes else source.ref()
-            if pinned and self._build(source, None).manifest.folder != pinned.folder:
+            listed = None if source.key in self.outcomes else source.ref()
+            if listed and self._build(source, None).manifest.folder != listed.folder:
                 self._abandon_ahead()  # their tasks are of the old listing
                 self.context.say(f"The files of {source.key} have changed, and were listed again.")
                 has_changed = True
@@ -241,7 +241,7 @@ class Runner:
         problems = {check.__name__: check(self.context, manifest) for check in stage.checks}
         if any(problems.values()):
             # It may have passed before. Without its manifest, no reference or reader finds it.
-            root, folder = stage.place(manifest.folder)
+            root, folder = stage.root_and_folder(manifest.folder)
             root.remove(f"{folder}/{MANIFEST}")
             raise CheckError(stage.key, problems)
 
@@ -253,7 +253,7 @@ class Runner:
         stage, refs, manifest = attempt.stage, self.graph.refs, outcome.manifest
         if not attempt.reused:
             manifest.warnings = [*map(self.graph.redact, manifest.warnings)]
-            manifest.commit(*stage.place(manifest.folder))
+            manifest.commit(*stage.root_and_folder(manifest.folder))
         outcome.facts = stage.facts(self.context, attempt.resolved, manifest)
         known = stage.ref()
         if known and known.folder == manifest.folder and attempt.reused:
@@ -292,7 +292,7 @@ class Runner:
             damaged.add(damage.name)
         context.damaged = frozenset(damaged)
         for other in stage.upstream.values():
-            # One with no inputs would look at the outside again, which this run has pinned.
+            # One with no inputs would look at the outside again, which this run has fixed.
             manifest = other.find(context.ref(other).folder)
             if other.inputs or manifest is None or not damaged.isdisjoint(manifest.made_files()):
                 self._build(other, None)

@@ -207,16 +207,16 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
     def folder_of(self, fingerprint: str) -> str:
         return f"{self.manifest_type.KIND}/{fingerprint}"
 
-    def place(self, folder: str) -> tuple[Store, str]:
+    def root_and_folder(self, folder: str) -> tuple[Store, str]:
         """Return the root that one of its objects is in, and its folder there."""
         return self.store, folder
 
     def location(self, folder: str) -> str:
-        root, below = self.place(folder)
+        root, below = self.root_and_folder(folder)
         return root.location(below)
 
     def find(self, folder: str) -> M | None:
-        return self.manifest_type.find(*self.place(folder))
+        return self.manifest_type.find(*self.root_and_folder(folder))
 
     def ref(self) -> Ref | None:
         """Return its last complete build with the recipe's present settings."""

@@ -36,8 +36,10 @@ def bundled(pieces: Sequence[Piece]) -> Iterator[Piece]:
         return (_is_small(piece), starts, piece.entry, fields)
 
     for (is_small, *_), run in groupby(pieces, key=run_of):
-        own = list(run)
+        run_pieces = list(run)
         if is_small:
-            yield from map(bundle_of, grouped(own, [p.size for p in own], LEAST_PIECE_BYTES))
+            yield from map(
+                bundle_of, grouped(run_pieces, [p.size for p in run_pieces], LEAST_PIECE_BYTES)
+            )
         else:
-            yield from own
+            yield from run_pieces

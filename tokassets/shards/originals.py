@@ -18,10 +18,10 @@ from tokassets.sources.pieces import BadRow, Piece, bundle_of
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.stage import SourceStage
 
-PinnedSources = Mapping[str, tuple[Corpus, Sequence[Piece]]]
+ListedSources = Mapping[str, tuple[Corpus, Sequence[Piece]]]
 
 
-def pinned_sources(context: Context, mixture: AnyStage) -> PinnedSources:
+def listed_sources(context: Context, mixture: AnyStage) -> ListedSources:
     """Return all the sources that a mixture is built from, with those of a borrowed validation."""
     sources = of_kind(SourceStage, mixture.upstream.values())
     listings = {source: context.manifest(source).details for source in sources}
@@ -51,7 +51,7 @@ class OriginalPiece:
 
         Only when it ends is the piece known to be the one that was tokenized.
         """
-        folders, found = partition_fields(self.piece.member.split("/")[:-1]), 0
+        folders, read_count = partition_fields(self.piece.member.split("/")[:-1]), 0
         for row, record in enumerate(reader.records()):
             if row + self.first_row not in wanted:
                 continue
@@ -64,17 +64,17 @@ class OriginalPiece:
                     f"{reader.where(row)}: the row cannot be read whole: {bad.reason}. Mend it, or "
                     "leave it out with `drop`."
                 ) from None
-            found += 1
+            read_count += 1
             yield row + self.first_row, record
-        if found != len(wanted):
+        if read_count != len(wanted):
             raise DataError(f"{self.piece.path} lacks rows that were tokenized. Build again.")
 
 
-def originals_of(table: ShardTable, sources: PinnedSources) -> tuple[list[OriginalPiece], Integers]:
+def originals_of(table: ShardTable, sources: ListedSources) -> tuple[list[OriginalPiece], Integers]:
     """Return the pieces that the index uses, each once, and for each shard's place its piece's
     place.
     """
-    pinned = {
+    listed = {
         (name, piece.path, piece.identity): piece
         for name, (_, listed) in sources.items()
         for piece in listed
@@ -85,14 +85,14 @@ def originals_of(table: ShardTable, sources: PinnedSources) -> tuple[list[Origin
     for place, shard in table.used.items():
         key = (shard.source, shard.path, shard.identity, shard.first_row)
         parts = [(shard.source, *part) for part in shard.pieces.items()]
-        if changed := next((part for part in parts if part not in pinned), None):
+        if changed := next((part for part in parts if part not in listed), None):
             raise DataError(
                 f"{shard.source}/{changed[1]} is no longer the file that the mixture's tokens were "
                 "made from, so its rows cannot be read. Restore it, or run `tokassets build`."
             )
         if key not in numbers:
             numbers[key] = len(pieces)
-            piece = bundle_of([pinned[part] for part in parts])
+            piece = bundle_of([listed[part] for part in parts])
             pieces.append(OriginalPiece(sources[shard.source][0], piece, shard.first_row))
         piece_of[place] = numbers[key]
     return pieces, piece_of

@@ -49,8 +49,8 @@ def place_of(piece: Piece) -> dict[str, Any]:
 
 
 def summary_for(shard: Shard | ShardWriter, piece: Piece) -> ShardSummary:
-    own = vars(shard.footer) | place_of(piece)
-    return ShardSummary(**own, size=shard.size, checksum=shard.checksum)
+    fields = vars(shard.footer) | place_of(piece)
+    return ShardSummary(**fields, size=shard.size, checksum=shard.checksum)
 
 
 def ensure_shards(job: ShardJob, task: tuple[list[tuple[str, Piece]], int]) -> list[ShardResult]:

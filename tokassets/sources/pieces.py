@@ -85,8 +85,8 @@ def bundle_of(parts: Sequence[Piece]) -> Piece:
     if len(parts) == 1:
         return parts[0]
     identity = digest([(part.path, part.identity) for part in parts])
-    own: Row = {"identity": identity, "size": sum(part.size for part in parts)}
-    return Bundle(**vars(parts[0]) | own, parts=tuple(parts))
+    totals: Row = {"identity": identity, "size": sum(part.size for part in parts)}
+    return Bundle(**vars(parts[0]) | totals, parts=tuple(parts))
 
 
 def parts_of(piece: Piece) -> tuple[Piece, ...]:

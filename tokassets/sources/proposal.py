@@ -21,7 +21,7 @@ from tokassets.sources.formats.tables import Tsv
 from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.imports import token_format, with_found_labels
 from tokassets.sources.listing.folders import some
-from tokassets.sources.listing.inventory import pin_source
+from tokassets.sources.listing.inventory import take_inventory
 from tokassets.sources.pieces import BadRow, Origin, Piece, Row
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.settings import Source
@@ -52,7 +52,9 @@ def propose_sources(
         ):
             names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
             sources[next(name for name in names if name not in sources)] = settings
-    proposed = json.dumps([{**own, "path": None} for own in sources.values()], ensure_ascii=False)
+    proposed = json.dumps(
+        [{**source, "path": None} for source in sources.values()], ensure_ascii=False
+    )
     for field in filter(None, [choice.text, *choice.chat]):
         if not re.search(rf"(?<!\w){re.escape(field)}(?!\w)", proposed):
             raise RecipeError(f"No file has anything in a field {field!r}. Check its spelling.")
@@ -64,7 +66,7 @@ def list_source(name: str, settings: Row, folder: Path) -> tuple[Corpus, list[Pi
     warnings.
     """
     source = Source.model_validate(settings)
-    listing = pin_source(name, source, folder, None, InlinePool(), identify=False)
+    listing = take_inventory(name, source, folder, None, InlinePool(), identify=False)
     pieces = [piece for piece in listing.pieces if piece.index == 0 and piece.size]
     if not pieces:
         raise DataError(f"Source {name!r}: its files are empty. Give files that hold data.")
@@ -128,8 +130,8 @@ def _propose(
     warnings += passed
     return [
         (_name(files[0]) if len(files) == 1 else name, settings | {"path": files} | content)
-        for content, own in kinds
-        for files in [[_relative(corpus.locate(piece), folder) for piece in own]]
+        for content, of_kind in kinds
+        for files in [[_relative(corpus.locate(piece), folder) for piece in of_kind]]
     ]
 
 
@@ -146,7 +148,7 @@ def _kinds(corpus: Corpus, pieces: list[Piece], choice: Choice) -> list[tuple[Ro
             kinds[json.dumps(content)] += group
     if not kinds:
         raise DataError(f"Source {corpus.name!r}: its files have no rows. Give files that do.")
-    return [(json.loads(content), own) for content, own in kinds.items()]
+    return [(json.loads(content), of_kind) for content, of_kind in kinds.items()]
 
 
 def _content(corpus: Corpus, piece: Piece, choice: Choice) -> Row:

@@ -116,7 +116,7 @@ class Batch:
 class PieceReader:
     """Yields each row of a piece once, or counts it in `dropped`.
 
-    That the content is what was pinned is known only at the end: publish nothing before.
+    That the content is what was listed is known only at the end: publish nothing before.
     """
 
     def __init__(self, corpus: Corpus, piece: Piece) -> None:

@@ -25,7 +25,7 @@ class RowFilter:
 
         def matcher(field: str, condition: Condition) -> Matcher:
             def read_list(listed: ValuesFile) -> ValueList:
-                return _pinned_list(listed, field, folder, digests.get(listed.file))
+                return _unchanged_list(listed, field, folder, digests.get(listed.file))
 
             return matcher_for(field, condition, read_list)
 
@@ -56,7 +56,7 @@ class RowFilter:
 
 
 @lru_cache(4)
-def _pinned_list(listed: ValuesFile, field: str, folder: Path, digest: str | None) -> ValueList:
+def _unchanged_list(listed: ValuesFile, field: str, folder: Path, digest: str | None) -> ValueList:
     file = NamedFile.read(listed.file, folder)
     if digest not in (None, file.digest):
         raise file.error("it changed since the source was listed. Build again")

@@ -229,7 +229,9 @@ class Source(Settings):
 
     def reading(self) -> dict[str, Any]:
         """Return the settings that decide which documents a piece yields."""
-        masking = ["train_on"] * (self.train_on != "none")  # a prompt's row is read otherwise
+        masking = (
+            ["train_on"] if self.train_on != "none" else []
+        )  # a prompt's row is read otherwise
         return self.identity(*_LOCATING, *DESCRIPTIVE, *masking, "deps")
 
     @property
@@ -260,8 +262,8 @@ class Source(Settings):
         is_flat = format is not None and format.holds_tokens
         format_takes = format.settings if format else ()
         if not (is_flat or self.ids):
-            own = {"tokenizer", "labels", "dtype", "begin_document", "end_document"}
-            if stray := sorted(own & self.model_fields_set):
+            token_settings = {"tokenizer", "labels", "dtype", "begin_document", "end_document"}
+            if stray := sorted(token_settings & self.model_fields_set):
                 problem = (
                     f"`{stray[0]}` is for a source of tokens; add `ids` or a `format` of tokens"
                 )

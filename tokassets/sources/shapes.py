@@ -70,9 +70,9 @@ def values_by_field(rows: list[Row]) -> dict[str, list[Any]]:
 
     def add(row: Row, prefix: str) -> None:
         for key, value in row.items():
-            own = values[f"{prefix}{key}"]
+            field_values = values[f"{prefix}{key}"]
             if value not in (None, "", b"", [], {}) and value == value:
-                own.append(value)
+                field_values.append(value)
             if isinstance(value, dict) and prefix.count(".") < 3 and not holds_turns(value):
                 add(value, f"{prefix}{key}.")
 
@@ -90,7 +90,11 @@ def settings_for(rows: list[Row], choice: Choice) -> Row:
     if choice.chat and all(held.get(name) for name in choice.chat):
         first = held[choice.chat[0]]
         is_reply = all(_roles(value)[:1] in ([], ["assistant"]) for value in first)
-        named = ["prompt"] * (is_reply and bool(held.get("prompt")) and "prompt" not in choice.chat)
+        named = (
+            ["prompt"]
+            if is_reply and bool(held.get("prompt")) and "prompt" not in choice.chat
+            else []
+        )
         named += choice.chat
         return {"chat": named[0] if len(named) == 1 else named}
     if choice.text and held.get(choice.text):
@@ -174,17 +178,17 @@ def _pair(spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:
 
     A `prompt` of text goes on as text, as in TRL, and a question gets the chat template.
     """
-    found = next((names for names in _SIDES if all(name in spelled for name in names)), None)
-    if found is None:
+    side_names = next((names for names in _SIDES if all(name in spelled for name in names)), None)
+    if side_names is None:
         return {}
-    sides = {"chosen": spelled[found[0]], "rejected": spelled[found[1]]}
+    sides = {"chosen": spelled[side_names[0]], "rejected": spelled[side_names[1]]}
     values = held[sides["chosen"]]
     if not (_is_text(values) or any(map(holds_turns, values))):
         return {}
     has_turns = any(map(holds_turns, values))
     if has_turns and all(_roles(value)[:1] != ["assistant"] for value in values):
         return {"pair": sides}  # whole chats
-    asked = [spelled[name] for name in _QUESTIONS if name in spelled and name not in found]
+    asked = [spelled[name] for name in _QUESTIONS if name in spelled and name not in side_names]
     asked = [name for name in asked if _is_text(held[name]) or any(map(holds_turns, held[name]))]
     if not asked:
         return _if_whole({"pair": sides}, [*sides.values(), *ROW_FIELDS], held)
@@ -213,11 +217,13 @@ def _chat(chats: list[str], spelled: dict[str, str], held: dict[str, list[Any]])
         raise Unrecognised(f"have turns in several fields ({', '.join(chats)})")
     if not chats:
         return {}
-    roles = [own for own in map(_roles, held[chats[0]]) if own]
+    roles = [turn_roles for turn_roles in map(_roles, held[chats[0]]) if turn_roles]
     is_plain = standard and roles and look_up(held[chats[0]][0], "0.content") is not MISSING
-    if is_plain and all(own == ["assistant"] for own in roles):  # ms-swift's text for pre-training
+    if is_plain and all(
+        turn_roles == ["assistant"] for turn_roles in roles
+    ):  # ms-swift's text for pre-training
         return {"text": f"{chats[0]}.0.content"}
-    if roles and all(own[-1] == "user" for own in roles):
+    if roles and all(turn_roles[-1] == "user" for turn_roles in roles):
         raise Unrecognised(
             f"hold chats that end with no reply, as prompts or inputs to a classifier{_FOR_RL}"
         )

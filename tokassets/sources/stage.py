@@ -1,4 +1,4 @@
-"""The asset `raw/SOURCE`: the pinned list of a source's pieces."""
+"""The asset `raw/SOURCE`: the listed list of a source's pieces."""
 
 import json
 from collections import defaultdict
@@ -18,7 +18,7 @@ from tokassets.recipe.pages import Metadata, code
 from tokassets.recipe.stage import AnyStage, Context, Project, SourceUse, Stage, View
 from tokassets.sources.imports import may_have_unstated_mask, scheme_of, with_found_labels
 from tokassets.sources.listing.folders import some
-from tokassets.sources.listing.inventory import Inventory, pin_source
+from tokassets.sources.listing.inventory import Inventory, take_inventory
 from tokassets.sources.lists import NamedFile
 from tokassets.sources.pieces import Origin, Piece
 from tokassets.sources.reader import Corpus
@@ -140,10 +140,10 @@ class SourceStage(Stage[SourceManifest, Listing]):
     def describe(self) -> str:
         written = self.written
         places = [code(place) for place in as_list(written.get("path") or written["hub"])]
-        own = [name for name in written if name not in ("path", "hub", "deps")]
-        lines = [f"- {name}: {code(_flow(written[name]))}" for name in own]
-        heading = f"Source {some(places, 3)}" + " on the Hub" * bool(self.settings.hub)
-        return "\n\n".join([heading, "\n".join(lines), "Its files are pinned, and not copied."])
+        others = [name for name in written if name not in ("path", "hub", "deps")]
+        lines = [f"- {name}: {code(_flow(written[name]))}" for name in others]
+        heading = f"Source {some(places, 3)}" + (" on the Hub" if self.settings.hub else "")
+        return "\n\n".join([heading, "\n".join(lines), "Its files are listed, and not copied."])
 
     def identity(self) -> dict[str, Any]:
         return self.settings.identity(*DESCRIPTIVE, "deps")
@@ -163,7 +163,7 @@ class SourceStage(Stage[SourceManifest, Listing]):
         return freeze(self.made_by.request(), self.store)[0].folder
 
     def corpus(self, origin: Origin) -> Corpus:
-        """Return what a worker needs to read the pieces that were pinned with `origin`."""
+        """Return what a worker needs to read the pieces that were listed with `origin`."""
         restore = self.project.redact.restore
         hub = Origin(
             hub=restore(origin.hub or ""),
@@ -184,20 +184,20 @@ class SourceStage(Stage[SourceManifest, Listing]):
             for name in DESCRIPTIVE
         }
 
-    def pin(
+    def inventory(
         self, pool: Pool, view: View, *, identify: bool = True, context: Context | None = None
     ) -> Inventory:
         """List one view. Without `context`, it freezes the tokenizer of a source of tokens."""
         tokenizer = self._tokenizer_folder(context)
         where = (self.project.folder, self.store)
-        pin = partial(pin_source, self.name, self._read_as, *where, view=view)
-        pin = partial(pin, scheme=self._scheme(tokenizer))
+        take = partial(take_inventory, self.name, self._read_as, *where, view=view)
+        take = partial(take, scheme=self._scheme(tokenizer))
         if identify and not pool.is_local and self.settings.path:
             corpus = self.corpus(Origin())
-            pieces = pin(InlinePool(), identify=False).pieces
+            pieces = take(InlinePool(), identify=False).pieces
             one_of_each = {piece.entry: corpus.locate(piece) for piece in pieces}
             pool.require_visible(f"source {self.name!r}", list(one_of_each.values()))
-        inventory = pin(pool, identify=identify)
+        inventory = take(pool, identify=identify)
         if files := [NamedFile.read(f, self.project.folder) for f in self.settings.list_files]:
             pool.require_visible(f"the lists of {self.name!r}", [file.location for file in files])
             lists = {"lists": [file.digest for file in files]}
@@ -227,11 +227,11 @@ class SourceStage(Stage[SourceManifest, Listing]):
     def resolve(self, context: Context) -> Listing:
         """List the whole source, since every partition must be of the same listing."""
         views = views_needed(self.project, self.name)
-        inventory, whole = self.pin(context.pool, views[0], context=context), None
+        inventory, whole = self.inventory(context.pool, views[0], context=context), None
         if not inventory.has_held_out:
             views = [*VIEWS]
         elif len(views) > 1:
-            whole = self.pin(context.pool, "whole", context=context).pieces
+            whole = self.inventory(context.pool, "whole", context=context).pieces
         if (only := self.project.rebuild.pieces.get(self.name)) is not None:
             for pieces in (inventory.pieces, whole or []):
                 pieces[:] = [
@@ -268,7 +268,7 @@ class SourceStage(Stage[SourceManifest, Listing]):
         view = views_needed(self.project, self.name)[0]
         if view not in manifest.details.views:
             return [f"the recipe has another use for {self.name}"]
-        now = self.pin(context.pool, view, identify=False, context=context).pieces
+        now = self.inventory(context.pool, view, identify=False, context=context).pieces
         return self._changed_files(now, manifest.details.pieces_of(view), "size")
 
     def explain(self, resolved: Listing, manifest: SourceManifest) -> list[str]:

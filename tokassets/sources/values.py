@@ -127,8 +127,8 @@ class FieldBlock:
         items = self.numbers[self.codes]
         if self.bounds is None:
             return items
-        found = np.fmax.reduceat(np.append(items, np.nan), self.bounds[:-1])
-        return np.where(np.diff(self.bounds) > 0, found, np.nan)
+        greatest = np.fmax.reduceat(np.append(items, np.nan), self.bounds[:-1])
+        return np.where(np.diff(self.bounds) > 0, greatest, np.nan)
 
     def items_of(self, row: int) -> NDArray[np.uint32]:
         start, stop = (row, row + 1) if self.bounds is None else self.bounds[row : row + 2]
@@ -202,29 +202,29 @@ class ValueList:
 
     def holds(self, block: FieldBlock) -> Booleans:
         """Say which of a block's distinct values match the list."""
-        found = np.zeros(len(block.kinds), dtype=np.bool_)
-        if len(self.texts) and len(found):
+        is_match = np.zeros(len(block.kinds), dtype=np.bool_)
+        if len(self.texts) and len(is_match):
             texts = reversed_hosts(block.texts) if self.match == "domain" else block.texts
             after = _as_array(pc.search_sorted(self.texts, texts, side="right"), np.int64)
             nearest = _places(np.maximum(after - 1, 0))
             if self.match == "exact":
-                found = _mask(pc.equal(texts, self.texts.take(nearest))) | self._equals(block)
+                is_match = _mask(pc.equal(texts, self.texts.take(nearest))) | self._equals(block)
             else:
-                found = _mask(pc.less(texts, self._ends.take(nearest))) & (after > 0)
+                is_match = _mask(pc.less(texts, self._ends.take(nearest))) & (after > 0)
         has_text: Booleans = (block.kinds != NULL) & ~block.are_unreadable()
-        return (found & has_text) | (block.are_null() & self.has_null)
+        return (is_match & has_text) | (block.are_null() & self.has_null)
 
     def _equals(self, block: FieldBlock) -> Booleans:
         """Say which values are a listed number or truth, however that is spelled."""
-        found: Booleans = block.kinds == NUMBER
-        if found.any() and len(numbers := self._numbers):
+        is_equal: Booleans = block.kinds == NUMBER
+        if is_equal.any() and len(numbers := self._numbers):
             nearest = np.minimum(numbers.searchsorted(block.numbers), len(numbers) - 1)
-            found &= numbers[nearest] == block.numbers
+            is_equal &= numbers[nearest] == block.numbers
         else:
-            found[:] = False
+            is_equal[:] = False
         for truth in self._truths:
-            found |= _spellings(block.texts, truth)
-        return found
+            is_equal |= _spellings(block.texts, truth)
+        return is_equal
 
 
 def _places(places: NDArray[Any]) -> Any:
@@ -233,7 +233,7 @@ def _places(places: NDArray[Any]) -> Any:
 
 def _spellings(texts: Any, word: bytes) -> Booleans:
     """Say which texts are `word` in any letter case."""
-    found: Booleans = _as_array(pc.binary_length(texts), np.int64) == len(word)
-    alike = texts.take(_places(np.flatnonzero(found))).to_pylist()
-    found[found] = [text.lower() == word for text in alike]
-    return found
+    is_word: Booleans = _as_array(pc.binary_length(texts), np.int64) == len(word)
+    alike = texts.take(_places(np.flatnonzero(is_word))).to_pylist()
+    is_word[is_word] = [text.lower() == word for text in alike]
+    return is_word

@@ -89,13 +89,13 @@ def find_remote(filesystem: Any, path: str, depth: int | None = None) -> dict[st
         entries = filesystem.ls(path, detail=True)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    found = {}
+    files = {}
     for entry in entries:
         if entry["type"] != "directory":
-            found[entry["name"]] = entry
+            files[entry["name"]] = entry
         elif depth != 1 and entry["name"].rstrip("/") != path.rstrip("/"):
-            found |= find_remote(filesystem, entry["name"], depth and depth - 1)
-    return found
+            files |= find_remote(filesystem, entry["name"], depth and depth - 1)
+    return files
 
 
 def _request(action: Callable[[], T], doing: str) -> T:
@@ -281,10 +281,10 @@ class Store:
         """Return the size of every file below `folder`, by its name there. A failure is raised."""
         if not self.is_local:
             filesystem, path = self._remote(folder)
-            found = _request(lambda: find_remote(filesystem, path), f"listing {folder}")
+            files = _request(lambda: find_remote(filesystem, path), f"listing {folder}")
             return {
                 name[len(path) + 1 :]: info["size"]
-                for name, info in sorted(found.items())
+                for name, info in sorted(files.items())
                 if name.startswith(f"{path}/") and not name.endswith("/")
             }
         root, sizes = self.location(folder), {}

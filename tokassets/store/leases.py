@@ -63,16 +63,16 @@ def leases(store: Store, role: Role, recipe: str | None = None) -> dict[str, boo
 
     With `recipe`, only those that were taken for it count.
     """
-    found = {}
+    alive = {}
     for name in (f"leases/{name}" for name in store.sizes("leases") if name.startswith(role)):
         try:
             lease = store.read_json(name, Lease)
         except DataError:  # writes are atomic, so its machine lost power
-            found[name] = False
+            alive[name] = False
             continue
         if lease and recipe in (None, lease.recipe):
-            found[name] = lease.is_live
-    return found
+            alive[name] = lease.is_live
+    return alive
 
 
 @contextmanager

@@ -132,12 +132,12 @@ class Refs:
 
     def pins(self) -> dict[str, Pin]:
         """Return this project's pins, by their files."""
-        found = {}
+        pins = {}
         for folder in (f"{owner}/{PINS}" for owner in (self.folder, *self._lenders)):
             for name in (f"{folder}/{name}" for name in self._store.sizes(folder)):
                 if pin := self._store.read_json(name, Pin):
-                    found[name] = pin
-        return found
+                    pins[name] = pin
+        return pins
 
     def put_pin(self, pin: Pin) -> None:
         self._store.write_json(f"{self.folder}/{PINS}/{pin.name}/{pin.key}.json", pin, durable=True)

@@ -65,8 +65,8 @@ def _next_cut(text: str, place: int, limit: int, encode: Encode) -> tuple[int, I
     """Return the first cut from `place` on, or the text's end, and the ids of the context before
     it.
     """
-    while found := _WORD_END.search(text, place, limit):
-        cut = found.start() + 1
+    while match := _WORD_END.search(text, place, limit):
+        cut = match.start() + 1
         first = max(0, cut - _CONTEXT_CHARACTERS)
         ids, (count, _) = encode([text[first:cut], text[first : cut + _CONTEXT_CHARACTERS]])
         if count and np.array_equal(ids[:count], ids[count : 2 * count]):

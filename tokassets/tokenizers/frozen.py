@@ -168,14 +168,14 @@ class Frozen(TokenizerDetails):
                     "Give one of those, a token's text, or null."
                 )
             return value
-        found = self.specials[value] if value in _MARKERS else vocabulary(self).token_to_id(value)
-        if found is None:
+        id_ = self.specials[value] if value in _MARKERS else vocabulary(self).token_to_id(value)
+        if id_ is None:
             choices = "".join(f"`{name}`, " for name in _MARKERS if self.specials[name] is not None)
             raise RecipeError(
                 f"`{setting}` is {value!r}, but the tokenizer has no such token. "
                 f"Set it to {choices}the text or id of one token, or null."
             )
-        return found
+        return id_
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`, special tokens included."""

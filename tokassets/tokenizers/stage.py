@@ -60,11 +60,11 @@ def request_for(settings: Tokenizer, folder: Path) -> FreezeRequest:
 def freeze(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, bool]:
     """Return the frozen tokenizer's manifest, and whether it is new."""
     known = store.recall(_seen_name(request), _Seen)
-    if known and (found := TokenizerManifest.find(store, known.folder)):
-        return replace(found, warnings=known.warnings), False
+    if known and (stored := TokenizerManifest.find(store, known.folder)):
+        return replace(stored, warnings=known.warnings), False
     manifest, files = _load(request, store)
-    if found := TokenizerManifest.find(store, manifest.folder):
-        return replace(found, warnings=manifest.warnings), False
+    if stored := TokenizerManifest.find(store, manifest.folder):
+        return replace(stored, warnings=manifest.warnings), False
     for name, content in sorted(files.items()):
         manifest.put(store, name, content)
     return manifest.commit(store), True
@@ -225,7 +225,7 @@ def _request_key(request: FreezeRequest) -> str:
 
 
 @dataclass(frozen=True)
-class PinnedTokenizer:
+class ResolvedTokenizer:
     """What a tokenizer's settings name now, and what it freezes to."""
 
     request: FreezeRequest
@@ -234,7 +234,7 @@ class PinnedTokenizer:
     loaded: tuple[TokenizerManifest, dict[str, bytes]] | None  # unless the store remembered it
 
 
-class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
+class TokenizerStage(Stage[TokenizerManifest, ResolvedTokenizer]):
     prefix = noun = "tokenizer"
     section = "tokenizers"
     manifest_type = TokenizerManifest
@@ -263,18 +263,18 @@ class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
         context.early_work[self.key] = request, context.resources.enter_context(_loading(request))
         return True
 
-    def resolve(self, context: Context) -> PinnedTokenizer:
+    def resolve(self, context: Context) -> ResolvedTokenizer:
         request, started = context.early_work.pop(self.key, None) or (self.request(), None)
         if not started and (known := self.store.recall(_seen_name(request), _Seen)):
-            return PinnedTokenizer(request, known.folder, known.warnings, None)
+            return ResolvedTokenizer(request, known.folder, known.warnings, None)
         manifest, files = _load(request, self.store, started)
-        return PinnedTokenizer(request, manifest.folder, manifest.warnings, (manifest, files))
+        return ResolvedTokenizer(request, manifest.folder, manifest.warnings, (manifest, files))
 
-    def fingerprint(self, resolved: PinnedTokenizer) -> str:
+    def fingerprint(self, resolved: ResolvedTokenizer) -> str:
         return resolved.folder.rpartition("/")[2]
 
     def make(
-        self, context: Context, resolved: PinnedTokenizer, partitions: Sequence[int]
+        self, context: Context, resolved: ResolvedTokenizer, partitions: Sequence[int]
     ) -> Made[TokenizerManifest]:
         manifest, files = resolved.loaded or _load(resolved.request, self.store)
         for name, content in sorted(files.items()):
@@ -286,7 +286,7 @@ class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
         return [StoredUnit(manifest.fingerprint, 0, ids, 0, manifest.size)]
 
     def facts(
-        self, context: Context, resolved: PinnedTokenizer, manifest: TokenizerManifest
+        self, context: Context, resolved: ResolvedTokenizer, manifest: TokenizerManifest
     ) -> dict[str, str | None]:
         request = resolved.request
         engine, reason = self.admit(Frozen.of(self.store, manifest), context.pool)
@@ -305,7 +305,7 @@ class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
                 stage.check_tokenizer(frozen)
         return admit_engine(frozen, self.settings, pool)
 
-    def warnings(self, resolved: PinnedTokenizer, manifest: TokenizerManifest) -> list[str]:
+    def warnings(self, resolved: ResolvedTokenizer, manifest: TokenizerManifest) -> list[str]:
         """Return those of this request, since several may freeze to the same files."""
         return resolved.warnings
 
@@ -314,7 +314,7 @@ class TokenizerStage(Stage[TokenizerManifest, PinnedTokenizer]):
             return [f"{self.settings.path} has a new revision"]
         return []
 
-    def explain(self, resolved: PinnedTokenizer, manifest: TokenizerManifest) -> list[str]:
+    def explain(self, resolved: ResolvedTokenizer, manifest: TokenizerManifest) -> list[str]:
         return [f"the files of tokenizer {self.name} changed"]
 
     def frozen(self, context: Context) -> Frozen:

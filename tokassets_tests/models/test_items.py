@@ -5,11 +5,11 @@ import pytest
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.compute.pool import InlinePool
 from tokassets.models.items import read_texts
-from tokassets.models.model import pin_model
+from tokassets.models.model import identify_model
 from tokassets.models.questions import QuestionReader, question_of
 from tokassets.models.settings import QuestionFields
-from tokassets.shards.originals import pinned_sources
-from tokassets.sources.listing.inventory import pin_source
+from tokassets.shards.originals import listed_sources
+from tokassets.sources.listing.inventory import take_inventory
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import Source
 
@@ -19,7 +19,7 @@ GOOD = {"question": "Why?", "choices": ["x", "A", "z"], "answer": 2}
 def corpus_of(folder, rows, **settings):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     source = Source(path=["rows.jsonl"], **settings)
-    listing = pin_source("quiz", source, folder, None, InlinePool())
+    listing = take_inventory("quiz", source, folder, None, InlinePool())
     return Corpus("quiz", source, folder, listing.origin), listing.pieces
 
 
@@ -86,7 +86,7 @@ def test_a_split_gives_its_own_questions_in_its_order(project):
             runner.build(key)
         mixture = runner.graph.stages["mixture/m"]
         stream = mixture.built().stream(mixture.store, "validation_all")
-        found = QuestionReader({}).of_split(stream, pinned_sources(runner.context, mixture))
+        found = QuestionReader({}).of_split(stream, listed_sources(runner.context, mixture))
     numbers = [int(bytes(ids[1:-1])) for ids in project.ids("mixture/m", "validation_all")]
     assert [(q.prompt, q.answer) for q in found] == [
         (f"Question: q{n}\nAnswer:", n % 3) for n in numbers
@@ -118,8 +118,8 @@ def test_a_model_folder_is_pinned_by_content_and_not_by_place(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.safetensors").write_bytes(weights)
         (tmp_path / name / "optimizer.pt").write_bytes(other)
-        return pin_model(name, "main", tmp_path, None).identity
+        return identify_model(name, "main", tmp_path, None).identity
 
     assert identity("a", b"1") == identity("b", b"1", b"state") != identity("c", b"2")
     with pytest.raises(RecipeError, match="Give the folder"):
-        pin_model("a/model.safetensors", "main", tmp_path, None)
+        identify_model("a/model.safetensors", "main", tmp_path, None)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tokassets.compute.pool import InlinePool
-from tokassets.sources.listing.inventory import pin_source
+from tokassets.sources.listing.inventory import take_inventory
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.settings import Source
 
@@ -24,7 +24,7 @@ def write(folder, files):
 
 def pin(folder, store=None, identify=True, **settings):
     source = Source.model_validate(settings)
-    listing = pin_source("web", source, folder, store, InlinePool(), identify=identify)
+    listing = take_inventory("web", source, folder, store, InlinePool(), identify=identify)
     return Corpus("web", source, folder, listing.origin), listing
 
 

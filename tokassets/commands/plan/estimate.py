@@ -74,7 +74,7 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
     for shards in of_kind(ShardsStage, graph.stages.values()):
         source, tokenizer = shards.source, shards.tokenizer
         views = views_needed(graph, source.name, tokenized_only=True)
-        inventories[source.name] = inventory = source.pin(pool, views[0], identify=False)
+        inventories[source.name] = inventory = source.inventory(pool, views[0], identify=False)
         corpus = source.corpus(inventory.origin)
         encoder = corpus.kind.encoder(frozen[tokenizer], engines[tokenizer])
         manifest = context.manifest(shards) if shards.key in fresh else None
@@ -109,8 +109,8 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
         }
         warnings += [
             f"No row of source {source!r} that was read has the field {field!r}."
-            for source, own in mixtures[name]["fields"].items()
-            for field, spread in own.items()
+            for source, of_source in mixtures[name]["fields"].items()
+            for field, spread in of_source.items()
             if [*spread["values"]] == ["null"]
         ]
         warnings += _shortages(stage, mixtures[name]["buckets"], forecast)
@@ -123,8 +123,8 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
     exports = {}
     for name, export in graph.entries(ExportStage).items():
         # For compressed formats, the size of the bare ids stands in.
-        own = frozen[export.tokenizer]
-        dtype = export.dtype(own) if export.format.dtypes else own.dtype
+        of_source = frozen[export.tokenizer]
+        dtype = export.dtype(of_source) if export.format.dtypes else of_source.dtype
         tokens = mixtures[export.mixture.name]["tokens"] * export.epochs
         exports[name] = {"tokens": tokens, "bytes_to_store": tokens * np.dtype(dtype).itemsize}
         warnings += export.format_warnings()
@@ -195,17 +195,19 @@ def _mixture(forecast: MixtureForecast, inventories: dict[str, Inventory]) -> Re
     surely, perhaps = _suffices(forecast, "low"), _suffices(forecast, "high")
     buckets, totals = {}, dict.fromkeys(("tokens", "documents"), 0.0)
     for place, reserve in enumerate(forecast.reserves("likely")):
-        leaf, own, need = demand.leaves[place], forecast.buckets[place], asked.amounts[place]
+        leaf, supply, need = demand.leaves[place], forecast.buckets[place], asked.amounts[place]
         bucket = demand.buckets[place]
         passes = need / max(1, reserve.size)
-        drawn = passes / float(bucket.passes or bucket.max_passes) * own.left.likely
-        fraction = (drawn + own.held) / max(1, own.supply.likely) if reserve.size else math.inf
+        drawn = passes / float(bucket.passes or bucket.max_passes) * supply.left.likely
+        fraction = (
+            (drawn + supply.held) / max(1, supply.supply.likely) if reserve.size else math.inf
+        )
         buckets[leaf.name] = {
             "weight": float(asked.shares[place]),
-            "supply": own.supply.likely,
-            "supply_range": [own.supply.low, own.supply.high],
+            "supply": supply.supply.likely,
+            "supply_range": [supply.supply.low, supply.supply.high],
             "need": need,
-            "holdout": own.held,
+            "holdout": supply.held,
             "passes": round(passes, 3),
             "enough": surely[place],
             "may_be_enough": surely[place] or perhaps[place],
@@ -259,8 +261,8 @@ def _suffices(forecast: MixtureForecast, end: str) -> list[bool]:
 
 def _shortages(stage: MixtureStage, buckets: Report, forecast: MixtureForecast) -> list[str]:
     warnings = []
-    for (label, bucket), own in zip(buckets.items(), forecast.buckets, strict=True):
-        left = own.left
+    for (label, bucket), supply in zip(buckets.items(), forecast.buckets, strict=True):
+        left = supply.left
         has = f"{left.low:,} to {left.high:,}" if left.low < left.high else f"{left.low:,}"
         remedy = "raise its `max_passes` or `limit`, or lower `size`"
         if bucket["may_be_enough"]:

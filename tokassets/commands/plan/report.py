@@ -24,8 +24,8 @@ def _notable(buckets: dict[str, Any]) -> dict[str, Any]:
 def _print_fields(mixture: dict[str, Any]) -> None:
     rows = [
         [f"{source}.{field}", summary_of(Distribution(**spread))]
-        for source, own in mixture["fields"].items()
-        for field, spread in own.items()
+        for source, of_source in mixture["fields"].items()
+        for field, spread in of_source.items()
     ]
     rows += [[rule, f"takes {least:.6g} and up"] for rule, least in mixture["thresholds"].items()]
     if rows:

@@ -190,10 +190,10 @@ def exact_forecast(
     stage: MixtureStage, context: Context, sampled: MixtureForecast, warnings: list[str]
 ) -> MixtureForecast:
     """Return the figures of a build, from its inputs' builds, which must be fresh."""
-    inputs, found = stage.resolve(context), list[str]()
+    inputs, doubts = stage.resolve(context), list[str]()
     inputs = with_lacking_annotations(context, inputs)
-    forecast = _measured_forecast(stage.store, context.pool, inputs, sampled, found)
-    warnings += [f"In mixture {stage.name!r}: {warning}" for warning in found]
+    forecast = _measured_forecast(stage.store, context.pool, inputs, sampled, doubts)
+    warnings += [f"In mixture {stage.name!r}: {warning}" for warning in doubts]
     return forecast
 
 

@@ -42,7 +42,11 @@ class Axolotl(HuggingFace):
                 raise ValueError("its positions or labels do not restart with each document")
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
-        epochs = [label for label, own in manifest.by_label.items() if own[0].split == "train"]
+        epochs = [
+            label
+            for label, label_parts in manifest.by_label.items()
+            if label_parts[0].split == "train"
+        ]
         return [
             "# axolotl's config; docs/trl.md has the settings that keep the order",
             "datasets:",

@@ -93,6 +93,6 @@ class Litdata(flat.FlatFormat):
             f"loader = TokensLoader(block_size={size or 'length + 1'})",
             f"dataset = StreamingDataset({f'{folder}/train'!r}, item_loader=loader)",
             f"# litgpt: {flags}" + (f" --train.max_seq_length {size - 1}" if size else ""),
-            *[flat.TAILS_ARE_DROPPED] * (not size),
+            *([flat.TAILS_ARE_DROPPED] if not size else []),
             *flat.other_splits(manifest, held),
         ]

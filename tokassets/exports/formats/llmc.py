@@ -110,15 +110,20 @@ class Llmc(flat.FlatFormat):
         train, val = shlex.quote(globs["train"]), shlex.quote(globs[held])
         if self._is_automodels:
             lines = ["# NeMo Automodel's NanogptDataset", f"--dataset.file_pattern {train}"]
-            lines += [f"--validation_dataset.file_pattern {val}"] * (held != "train")
+            if held != "train":
+                lines.append(f"--validation_dataset.file_pattern {val}")
         else:
             program = "train_gpt2.py" if self.id_bytes == 2 else "train_llama3.py"
             lines = [f"python {program} --input_bin {train}"]
-            lines[0] += f" --input_val_bin {val}" * (held != "train")
+            if held != "train":
+                lines[0] += f" --input_val_bin {val}"
             lines += self._other_readers(splits["train"], splits[held] if held != "train" else [])
-        lines += [flat.TAILS_ARE_DROPPED] * (not self.export.block_tokens)
+        if not self.export.block_tokens:
+            lines.append(flat.TAILS_ARE_DROPPED)
         others = [self._prefix(label) for label in splits if label not in ("train", held)]
-        return lines + [f"# Beside them: {flat.listed(f'{o}_*' for o in others)}"] * bool(others)
+        return lines + (
+            [f"# Beside them: {flat.listed(f'{o}_*' for o in others)}"] if others else []
+        )
 
     def _other_readers(self, train: list[Part], validation: list[Part]) -> list[str]:
         if self.id_bytes > 2:

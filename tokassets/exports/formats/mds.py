@@ -198,5 +198,5 @@ def _stitched(turns: memoryview) -> dict[str, NDArray[Any]]:
         ids = np.concatenate([run for run, _ in runs])
     except _UNREADABLE as error:
         raise ValueError(f"a sample's turns cannot be read ({error})") from error
-    is_trained = np.repeat([own for _, own in runs], [len(run) for run, _ in runs])
+    is_trained = np.repeat([trains for _, trains in runs], [len(run) for run, _ in runs])
     return {"input_ids": ids, "labels": np.where(is_trained, ids, IGNORED_LABEL)}

@@ -110,4 +110,4 @@ class Megatron(ExportFormat):
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
         flag = f"--per-split-data-args-path {shlex.quote(f'{folder}/{DATA_ARGS}')}"
-        return [flag + "  # copy that file to a disk first" * ("://" in folder)]
+        return [flag + ("  # copy that file to a disk first" if "://" in folder else "")]

@@ -48,7 +48,12 @@ class MegatronSft(ExportFormat):
         return [f"{part.label}/{part.stem}.idx.parquet"]
 
     def columns(self, stream: Stream) -> list[str]:
-        return ["input_ids", "labels", DOCUMENT_LENGTHS, *[IS_PADDING] * (self._multiple > 1)]
+        return [
+            "input_ids",
+            "labels",
+            DOCUMENT_LENGTHS,
+            *([IS_PADDING] if self._multiple > 1 else []),
+        ]
 
     def write(self, windows: Iterable[Columns], paths: list[Path]) -> None:
         parquet.write_lists(map(self._packs, windows), paths[0])
@@ -123,7 +128,7 @@ class MegatronSft(ExportFormat):
         settings = [
             f"packed_sequence_size={packing.seq_len if packing else 'length'}",
             f"packed_train_data_path={f'{folder}/train'!r}",
-            *[f"packed_val_data_path={f'{folder}/{held}'!r}"] * bool(held),
+            *([f"packed_val_data_path={f'{folder}/{held}'!r}"] if held else []),
             f"pad_seq_to_mult={self._multiple}",
         ]
         return [
@@ -134,6 +139,6 @@ class MegatronSft(ExportFormat):
             "# Give it to GPTSFTDatasetConfig as offline_packing_specs, with "
             f"enable_offline_packing=True, do_validation={bool(held)} and do_test=False.",
             "# Leave answer_only_loss on, or the mask is not used.",
-            *[f"# The tokenizer's eos_id must be {self._pad}."] * (self._pad is not None),
+            *([f"# The tokenizer's eos_id must be {self._pad}."] if self._pad is not None else []),
             *flat.other_splits(manifest, held),
         ]

@@ -60,8 +60,8 @@ class Nanotron(flat.FlatFormat):
 
         A URL would not load, so there it is the path from inside a copy of the export.
         """
-        own = TOKENIZER_FOLDER if "://" in folder else f"{folder}/{TOKENIZER_FOLDER}"
-        if "|" in (name := self.export.tokenizer.hub or own):
+        relative = TOKENIZER_FOLDER if "://" in folder else f"{folder}/{TOKENIZER_FOLDER}"
+        if "|" in (name := self.export.tokenizer.hub or relative):
             raise RecipeError(
                 f"nanotron cannot read a tokenizer's path with `|` in it, as {name} has. "
                 f"Give export {self.export.name!r} another `to`."

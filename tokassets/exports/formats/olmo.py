@@ -84,8 +84,8 @@ class Olmo(flat.FlatFormat):
         masks = olmo.mask_of(ids)
         settings = [
             f"tokenizer=tokenizer, sequence_length={packing.seq_len if packing else 'length'}",
-            *[f"label_mask_paths=[{masks!r}]"] * is_masked,
-            *["use_array_if_local=False"] * is_packed,
+            *([f"label_mask_paths=[{masks!r}]"] if is_masked else []),
+            *(["use_array_if_local=False"] if is_packed else []),
             f"dtype=NumpyDatasetDType.uint{8 * self.id_bytes}, work_dir=work_dir",
         ]
         return [
@@ -93,7 +93,11 @@ class Olmo(flat.FlatFormat):
             f"dataset = {kind}.glob(",
             *(f"    {setting}," for setting in (repr(ids), *settings)),
             ").build()",
-            *["# It truncates a document that is longer than sequence_length."] * is_packed,
-            *[flat.TAILS_ARE_DROPPED] * (not is_packed and not self.export.block_tokens),
+            *(
+                ["# It truncates a document that is longer than sequence_length."]
+                if is_packed
+                else []
+            ),
+            *([flat.TAILS_ARE_DROPPED] if not is_packed and not self.export.block_tokens else []),
             *flat.other_splits(manifest),
         ]

@@ -57,14 +57,14 @@ def ranked(candidates: Candidates, field: str) -> Words:
 
 def reaches(candidates: Candidates, words: Words, rank: int) -> Flags:
     high, low = map(np.uint64, divmod(rank, 1 << _WORD))
-    found, tied = words > high, np.flatnonzero(words == high)
-    found[tied] = (candidates.index["hash_high"][tied] >= low) & (high > 0)
-    return found
+    is_above, tied = words > high, np.flatnonzero(words == high)
+    is_above[tied] = (candidates.index["hash_high"][tied] >= low) & (high > 0)
+    return is_above
 
 
 def _count(probes: Sequence[_Probe], chunk: Iterable[Candidates]) -> tuple[_Counts, dict[str, int]]:
     """Count the next digits of each probe's documents, and the tokens of each source."""
-    found: dict[_Probe, list[tuple[NDArray[np.uint16], Integers]]] = defaultdict(list)
+    histograms: dict[_Probe, list[tuple[NDArray[np.uint16], Integers]]] = defaultdict(list)
     totals: dict[str, int] = defaultdict(int)
     for candidates in chunk:
         tokens = np.round(candidates.lengths * candidates.weight).astype(np.int64)
@@ -84,9 +84,9 @@ def _count(probes: Sequence[_Probe], chunk: Iterable[Candidates]) -> tuple[_Coun
             rest = _WORD - probe.known % _WORD
             is_in = (word ^ wanted) >> (rest - 1) < 2
             digits = ((word[is_in] >> (rest - _DIGIT)) % 2**_DIGIT).astype(np.uint16)
-            found[probe].append((digits, tokens[places[is_in]]))
+            histograms[probe].append((digits, tokens[places[is_in]]))
     counts = {}
-    for probe, parts in found.items():
+    for probe, parts in histograms.items():
         digits, lengths = (np.concatenate(column) for column in zip(*parts, strict=True))
         seen = np.flatnonzero(documents := np.bincount(digits))
         counts[probe] = (seen, sums_by(digits, lengths, 0)[seen], documents[seen])
@@ -111,7 +111,10 @@ def least_ranks(pools: Mapping[FieldRule, Collection[str]], reader: PoolReader) 
             for rule in [rule for rule in probes if probes[rule] == probe]:
                 if not probe.known:
                     total = sum(
-                        n for _, own in results for s, n in own.items() if s in probe.sources
+                        n
+                        for _, of_source in results
+                        for s, n in of_source.items()
+                        if s in probe.sources
                     )
                     due[rule] = min(Fraction(str(rule.top)) * total, Fraction(int(above[-1])))
                 back = int(np.searchsorted(above, -(-due[rule] // 1)))

@@ -56,7 +56,7 @@ class TracedDocuments:
 
     def holds(self, candidates: Candidates) -> Flags:
         index, (highs, lows) = candidates.index, self.hashes
-        found = np.isin(index["hash_high"], highs) & np.isin(index["hash_low"], lows)
+        is_listed = np.isin(index["hash_high"], highs) & np.isin(index["hash_low"], lows)
         entry = candidates.entry
         listed = [
             number + row
@@ -64,7 +64,7 @@ class TracedDocuments:
             for row in self.rows.get((entry.source, path), [])
             if not (entry.files and row)
         ]
-        return found | np.isin(index["row"].astype(np.int64) + entry.first_row, listed)
+        return is_listed | np.isin(index["row"].astype(np.int64) + entry.first_row, listed)
 
     def strays(self, shards: Sequence[ShardEntry]) -> list[str]:
         """Return the listed files that are not among those shards."""

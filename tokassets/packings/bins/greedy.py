@@ -230,7 +230,7 @@ class _Stock:
         return self._exact_pair(room) or self._loose_fit(room, single)
 
     def _exact_pair(self, room: int) -> tuple[int, ...]:
-        """Two lengths that sum to `room`: the most plentiful of the first window that has any."""
+        """Return the most plentiful two lengths that sum to `room`, of the first window with any."""
         half = room // 2
         starts = range(max(self._shortest, room - self._longest), half + 1, _PAIR_WINDOW)
         for start in starts[:: 1 + len(starts) // _PAIR_WINDOWS]:

@@ -30,8 +30,8 @@ def order_by(values: Integers, seed: int) -> Integers:
         return np.lexsort((random_keys(seed, np.arange(count)), values))
     words = np.empty(count, dtype=np.uint64)
     for start in range(0, count, _CHUNK):
-        own = slice(start, start + _CHUNK)
-        words[own] = words_of(values[own], start, count, largest, seed)
+        chunk = slice(start, start + _CHUNK)
+        words[chunk] = words_of(values[chunk], start, count, largest, seed)
     words.sort()
     words &= np.uint64((1 << count.bit_length()) - 1)
     return words.view(np.int64)

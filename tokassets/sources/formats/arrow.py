@@ -40,8 +40,8 @@ class Arrow(ColumnarFormat):
             parser.columns.update(reader.schema.names)
             names = cursor.columns = reader.schema.names
             if wanted is not None:
-                found = columns_for(reader.schema, wanted)
-                names = sorted({name if name in names else name.split(".")[0] for name in found})
+                columns = columns_for(reader.schema, wanted)
+                names = sorted({name if name in names else name.split(".")[0] for name in columns})
             batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
             are_ids = all(is_id_list(field.type) for field in reader.schema if field.name in names)
             most, done = NUMBER_BATCH_ROWS if names and are_ids else BATCH_ROWS, 0

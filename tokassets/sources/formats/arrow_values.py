@@ -76,7 +76,7 @@ def id_records_of(batch: Any, run_field: str | None) -> Iterator[RawRow]:
             arrays[name] = IdRows(to_numpy(flat[0]), flat[1])
     is_run = run_field in arrays and batch.schema.names == [*arrays]
     if run_field and is_run and _are_plain(arrays, run_field):
-        yield from [(None, arrays[run_field])] * bool(batch.num_rows)
+        yield from ([(None, arrays[run_field])] if batch.num_rows else [])
         return
     listed = {name: list(rows) for name, rows in arrays.items()}
     for place, (line, record) in enumerate(records_of(batch.drop_columns([*arrays]))):
@@ -115,7 +115,7 @@ def decoder_of(kind: Any) -> Decoder | None:
     elif pa.types.is_float32(kind) or pa.types.is_float16(kind):
         decode = partial(_as_written, np.dtype(f"float{kind.bit_width}").type)
     elif pa.types.is_struct(kind):
-        if not (fields := {f.name: own for f in kind if (own := decoder_of(f.type))}):
+        if not (fields := {f.name: decoder for f in kind if (decoder := decoder_of(f.type))}):
             return None
         decode = partial(_decoded_fields, fields)
     elif pa.types.is_map(kind):

@@ -61,16 +61,16 @@ class Parser:
         return SOURCE_FORMATS[self.piece.format].rows(self)
 
     def has_changed(self) -> bool:
-        """Say whether the piece no longer holds what was pinned."""
+        """Say whether the piece no longer holds what was listed."""
         piece, format = self.piece, SOURCE_FORMATS[self.piece.format]
         if not piece.identity or piece.entry is None:
-            return False  # not pinned, or pinned to a commit
+            return False  # not identified, or of a fixed commit
         if piece.version:
             return format.version(self.location) != piece.version
         return format.identity(self.location, piece) != piece.identity
 
     def stored_bytes(self) -> Chunks:
-        """Yield the piece's bytes, and end with an error unless they are those that were pinned."""
+        """Yield the piece's bytes, and end with an error unless they are those that were listed."""
         piece, hasher = self.piece, xxhash.xxh3_128()
         read_before = self.cursor.read  # of the earlier files of a bundle
         for chunk in storage.stored_chunks(self.location, piece, self.cursor):

@@ -175,9 +175,9 @@ class _Scanner:
             self._extend()
 
     def take(self, sign: str) -> bool:
-        if found := self.sign() == sign:
+        if ids_chunk := self.sign() == sign:
             self._position += 1
-        return found
+        return ids_chunk
 
     def row(self) -> RawRow:
         self.sign()

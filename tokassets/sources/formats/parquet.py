@@ -151,10 +151,10 @@ def _is_unpadded(group: Any, schema: Any, ids: str) -> bool:
     names = [ids, ATTENTION]
     if sum(field.name in names and is_id_list(field.type) for field in schema) != len(names):
         return False
-    (own, *_), (mask, *_) = (next(_chunks_of([group], [name])) for name in names)
+    (is_match, *_), (mask, *_) = (next(_chunks_of([group], [name])) for name in names)
     known = mask.statistics
     is_ones = known is not None and (known.min, known.max, known.null_count) == (1, 1, 0)
-    return is_ones and mask.num_values == own.num_values
+    return is_ones and mask.num_values == is_match.num_values
 
 
 def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:

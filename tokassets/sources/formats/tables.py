@@ -147,8 +147,8 @@ def _are_whole_rows(lines: list[str], width: int) -> bool:
 
 def _declared(top: list[str], delimiters: str) -> tuple[int, str]:
     """Return how many lines say `sep=`, and the separators that are left to choose from."""
-    found = re.fullmatch(r'"?sep=(.)"?\s*', "".join(top[:1]), re.IGNORECASE)
-    return (1, found[1]) if found else (0, delimiters)
+    line = re.fullmatch(r'"?sep=(.)"?\s*', "".join(top[:1]), re.IGNORECASE)
+    return (1, line[1]) if line else (0, delimiters)
 
 
 def _find_start(top: list[str], delimiters: str, width: int, quoting: Any) -> tuple[int, str]:
@@ -179,8 +179,8 @@ def _find_header(top: list[str], delimiters: str, wanted: Sequence[str]) -> tupl
         for rank, delimiter in enumerate(delimiters):
             cells = next(csv.reader([top[place][:65536]], delimiter=delimiter), [])
             names = {_plain(cell.strip().strip('"')) for cell in cells} - {""}
-            if found := len(sought & names):
-                named.append((-found, place, -len(names), rank, delimiter))
+            if matched := len(sought & names):
+                named.append((-matched, place, -len(names), rank, delimiter))
             if names:
                 widths.append((place, -len(names), rank, delimiter))
     if named:

@@ -1,1 +1,1 @@
-"""Finds the files of a source, on disk, on object storage or on the Hub, and pins them."""
+"""Finds the files of a source, on disk, on object storage or on the Hub, and identifies them."""

@@ -109,12 +109,12 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
     with storage.explaining(location):
         parts, depth = entry.rstrip("/").split("/"), 0
         literal = storage.is_http(location) or os.path.lexists(location)
-        if found := _by_prefix(search.source, location):
-            member = found[0].rpartition("/")[2]
-            whole = whole_piece(name, search.source, member, *found)
+        if by_prefix := _by_prefix(search.source, location):
+            member = by_prefix[0].rpartition("/")[2]
+            whole = whole_piece(name, search.source, member, *by_prefix)
             whole = replace(whole, entry=number, depth=1, member=member)
             written = _as_written(entry, 1, member)
-            return [SourceFile(found[0], whole, written, found[1].get("inode"))]
+            return [SourceFile(by_prefix[0], whole, written, by_prefix[1].get("inode"))]
         if not literal and _WILDCARD.search(entry):
             first = next(
                 place

@@ -142,20 +142,20 @@ def without_own_objects(
             *(n for n in top.get("files", ()) if n.endswith((".json", ".jinja"))),
         }
         names = [name for name in names if name not in beside]
-    folders = {name: found for name in listed if (found := _OWN_FOLDER.match(name))}
-    own = set()
-    for name, found in folders.items():
-        is_manifest = name == found[0] + MANIFEST
-        if is_manifest and _manifest_at(f"{root}/{name}").get("fingerprint") == found[2]:
-            own.add(found[0])
-    alike = {found[0] for name, found in folders.items() if _OWN_FILE.fullmatch(name, found.end())}
-    if unfinished := sorted(alike - own):
+    folders = {name: match for name in listed if (match := _OWN_FOLDER.match(name))}
+    ours = set()
+    for name, match in folders.items():
+        is_manifest = name == match[0] + MANIFEST
+        if is_manifest and _manifest_at(f"{root}/{name}").get("fingerprint") == match[2]:
+            ours.add(match[0])
+    alike = {match[0] for name, match in folders.items() if _OWN_FILE.fullmatch(name, match.end())}
+    if unfinished := sorted(alike - ours):
         warnings.append(
             f"Passed over as unfinished exports of tokassets: {some(unfinished)}. Name them in "
             "`path` if they are data."
         )
-    own |= alike
-    return [name for name in names if name not in folders or folders[name][0] not in own]
+    ours |= alike
+    return [name for name in names if name not in folders or folders[name][0] not in ours]
 
 
 def without_dead_files(
@@ -168,9 +168,9 @@ def without_dead_files(
     tables = {name.partition(f"{delta.LOG}/")[0] for name in listed if f"{delta.LOG}/" in name}
     files = defaultdict(list)  # by the innermost table that they could belong to
     for name in (name for name in names if name.endswith(".parquet")):
-        above = [name[: found.end()] for found in re.finditer("^|/", name)]
-        own = re.sub(r"([^/]*=[^/]*/)*[^/]*$", "", name)
-        files[next((table for table in reversed(above) if table in tables), own)].append(name)
+        above = [name[: match.end()] for match in re.finditer("^|/", name)]
+        folder_of = re.sub(r"([^/]*=[^/]*/)*[^/]*$", "", name)
+        files[next((table for table in reversed(above) if table in tables), folder_of)].append(name)
     dead = {name for name in names if f"{delta.LOG}/" in name}
     for table in sorted({*tables, *files}):
         folder = re.sub(r"(/[^/]*=[^/]*)*/*$", "", f"{root}/{table}")
@@ -187,9 +187,9 @@ def without_dead_files(
 
 def refuse_other_tables(root: str, names: list[str]) -> None:
     for kind, pattern in _OTHER_TABLES.items():
-        if found := next(filter(re.compile(pattern).search, names), None):
+        if marker := next(filter(re.compile(pattern).search, names), None):
             raise DataError(
-                f"{root} holds a table written by {kind} ({found}), whose "
+                f"{root} holds a table written by {kind} ({marker}), whose "
                 "files may hold replaced or deleted rows. Write its rows to plain Parquet; or, if "
                 "all are live, name them with a glob such as `data/**/*.parquet`."
             )

@@ -39,13 +39,13 @@ def hub_files(name: str, source: Source, warnings: list[str]) -> tuple[list[Sour
     if source.files:
         paths = []
         for pattern in source.files:
-            found = data_files(source, matching(pattern, sorted(entries)), pattern, warnings)
-            if not found:
+            names = data_files(source, matching(pattern, sorted(entries)), pattern, warnings)
+            if not names:
                 raise errors.DataError(
                     f"Source {name!r}: no data file of {asked} matches {pattern}. It holds "
                     f"{some(sorted(entries))}. Mend `files`."
                 )
-            paths += found
+            paths += names
     else:
         layout = HubCard(name, source, root, list(entries), card)
         config, split = layout.config, source.split

@@ -139,15 +139,15 @@ class HubCard:
             for pattern in patterns[split]:
                 # A card is a stranger's text: it may name only files of its own repository.
                 inside = Path(base, pattern).resolve().is_relative_to(root) and ":" not in pattern
-                found: list[str] = []
+                matched: list[str] = []
                 with suppress(FileNotFoundError):
-                    found = rules.resolve_pattern(pattern, base) if inside else []
-                if not found and not (inside and set(pattern) & set("*?[")):
+                    matched = rules.resolve_pattern(pattern, base) if inside else []
+                if not matched and not (inside and set(pattern) & set("*?[")):
                     raise DataError(
                         f"{self._subject} has a card that names {pattern}, which is not in the "
                         "repository. Name the files with `files:`."
                     )
-                files += [Path(file).resolve().relative_to(root).as_posix() for file in found]
+                files += [Path(file).resolve().relative_to(root).as_posix() for file in matched]
             return sorted(set(files))
 
     def _in_one_format(self, paths: list[str], warnings: list[str]) -> list[str]:
@@ -199,9 +199,12 @@ class HubCard:
         }
         if changing:
             stated = ", ".join(f"`{key}: {value!r}`" for key, value in changing.items())
-            own = [_REMEDIES[key].format(changing[key]) for key in changing if key in _REMEDIES]
-            own += ["`format: tsv`"] * ("\t" in (changing.get("sep"), changing.get("delimiter")))
-            remedy = f" and set {', '.join(own)}" if own else " to read them without that"
+            remedies = [
+                _REMEDIES[key].format(changing[key]) for key in changing if key in _REMEDIES
+            ]
+            if "\t" in (changing.get("sep"), changing.get("delimiter")):
+                remedies.append("`format: tsv`")
+            remedy = f" and set {', '.join(remedies)}" if remedies else " to read them without that"
             raise DataError(
                 f"{self._subject} has a card that reads its files with {stated}, which tokassets "
                 f"does not apply. Name the files, such as {path}, with `files:`{remedy}."
@@ -212,10 +215,10 @@ class HubCard:
         source = self._source
         if key in ("sep", "delimiter"):
             header = (storage.read_head(f"{self._root}/{path}") or b"").partition(b"\n")[0]
-            found = {sign for sign in _SEPARATORS if sign.encode() in header}
+            separators = {sign for sign in _SEPARATORS if sign.encode() in header}
             format = source.stated_format or format_of(path)
             usual = format.delimiters[0] if isinstance(format, Csv) else ","
-            return bool(value == usual or [*found] == [value])
+            return bool(value == usual or [*separators] == [value])
         if key == "encoding":
             with suppress(LookupError, TypeError):
                 name = codecs.lookup(value).name.removesuffix("-sig")

@@ -1,4 +1,4 @@
-"""Pins a source: which pieces it has now, and what each holds. It hashes only what has changed."""
+"""Lists a source: which pieces it has now, and what each holds. It hashes only what has changed."""
 
 import os
 import time
@@ -96,7 +96,7 @@ def _state(location: str, size: int, format: SourceFormat) -> str:
         others = [os.stat(other) for other in format.companions(location) if os.path.exists(other)]
     if status.st_size != size:
         raise DataError(f"{location}: {CHANGED}.")
-    if time.time() - max(own.st_ctime for own in (status, *others)) < SETTLED_SECONDS:
+    if time.time() - max(status_of.st_ctime for status_of in (status, *others)) < SETTLED_SECONDS:
         return ""
     return digest(os.fsencode(location).hex(), version)
 
@@ -122,7 +122,7 @@ class Inventory:
     has_held_out: bool = False  # so its two views differ
 
 
-def pin_source(
+def take_inventory(
     name: str,
     source: Source,
     folder: Path,

@@ -69,7 +69,7 @@ class ChatEncoder:
         self.plain: TextEncoder = encoder.text_encoder(frozen, engine)
         renderer, shared = Renderer(**orjson.loads(frozen.read_chat())), json.loads(variables)
         self._template = lru_cache(maxsize=64)(
-            lambda own: _BoundTemplate(renderer, self.plain.controls, shared | json.loads(own))
+            lambda given: _BoundTemplate(renderer, self.plain.controls, shared | json.loads(given))
         )
 
     @cached_property
@@ -133,11 +133,11 @@ class ChatEncoder:
             raise RefusedChat("it has no assistant turn to train. Remove it")
         if not any(wanted) and self._train_on != "all":
             raise RefusedChat("it has no reply to train, as they are flagged not to be. Remove it")
-        own = Counter[str]()  # a chat that is refused adds none
-        rendering = self.checked(chat, own)
+        chat_notes = Counter[str]()  # a chat that is refused adds none
+        rendering = self.checked(chat, chat_notes)
         spans = [] if self._train_on == "all" else _trained_spans(rendering, wanted)
-        if own:
-            notes.update(own)
+        if chat_notes:
+            notes.update(chat_notes)
         if spans and not rendering.template.replies.has_stop:
             notes["no_stop_token"] += 1
         if chat.untrained and (flagged := len(chat.untrained.intersection(replies))):

@@ -70,8 +70,8 @@ class OmissionFinder:
         done = 0  # so that a long chat is searched once, and not once for each turn
         for place, message in enumerate(messages):
             content = message["content"]
-            if type(content) is str and (found := text.find(content.strip(), done)) >= 0:
-                done = found
+            if type(content) is str and (at := text.find(content.strip(), done)) >= 0:
+                done = at
             else:
                 cut.update(
                     (place, kind) for kind, said in _said(message) if lacks(text, said, done)
@@ -198,9 +198,9 @@ def _said(message: Message) -> Iterator[tuple[str, str]]:
     """Yield what a turn holds, by kind."""
     content = message["content"]
     for text in [content] if type(content) is str else [part["text"] for part in content]:
-        if message["role"] == "assistant" and (found := _REASONING.fullmatch(text)):
-            yield "reasoning", found[1]
-            text = found[2]
+        if message["role"] == "assistant" and (match := _REASONING.fullmatch(text)):
+            yield "reasoning", match[1]
+            text = match[2]
         if text.strip():
             yield _content_kind(message["role"]), text
     if message.get("tool_calls") or message.get("function_calls"):
@@ -211,9 +211,9 @@ def lacks(text: str, said: str, start: int = 0) -> bool:
     """Say whether `text` lacks a word of `said`, whatever it puts between them."""
     done = start
     for word in _WORDS.findall(_MARKUP.sub(" ", said)):
-        if (found := text.find(word, done)) < 0:
+        if (at := text.find(word, done)) < 0:
             return not start or lacks(text, said)  # a template may print a turn out of its place
-        done = found + len(word)
+        done = at + len(word)
     return False
 
 

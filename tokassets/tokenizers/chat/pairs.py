@@ -68,8 +68,8 @@ class PairEncoder:
         """Encode pairs of texts with the tokenizer's markers, and an EOS on each side that lacks
         one.
         """
-        own = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, TextPair)}
-        if not own:
+        text_pairs = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, TextPair)}
+        if not text_pairs:
             return {}
         eos, before, after = self._markers
         # Where text stays text, the EOS has to go in as an id.
@@ -77,7 +77,7 @@ class PairEncoder:
         ending = vocabulary(self.plain.frozen).id_to_token(int(eos[0])) * is_spelled
         endings = [eos[:0], *[eos[:0] if is_spelled else eos] * 2]
         texts = {}
-        for place, (prompt, *sides) in own.items():
+        for place, (prompt, *sides) in text_pairs.items():
             sides = [side.removesuffix(ending) for side in sides]
             encoded.notes["control_tokens_in_text"] += self.plain.count_controls(sides)
             texts[place] = [prompt, *(side + ending for side in sides)]
@@ -101,8 +101,8 @@ class PairEncoder:
         return [np.array(ids, np.uint32) for ids in ([eos], *around)]
 
     def _of_chats(self, pairs: list[Pair], encoded: Encoded) -> dict[int, list[Ids]]:
-        own = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, ChatPair)}
-        if not own:
+        chat_pairs = {place: pair for place, pair in enumerate(pairs) if isinstance(pair, ChatPair)}
+        if not chat_pairs:
             return {}
         if not self.plain.frozen.has_chat_template:
             raise RecipeError(
@@ -110,7 +110,7 @@ class PairEncoder:
                 "`chat_template:`, or use an instruction-tuned model's tokenizer."
             )
         chats, texts = self._chats(), {}
-        for place, (prompt, chosen, rejected) in own.items():
+        for place, (prompt, chosen, rejected) in chat_pairs.items():
             first, second = Counter[str](), Counter[str]()
             try:
                 sides = [chats.checked(chosen, first).text, chats.checked(rejected, second).text]

@@ -61,9 +61,9 @@ class ReplyFinder:
         self._eos = renderer.variables.get("eos_token")
         last, earlier = self._after_reply(1), self._after_reply(2)
         self.has_stop = bool(last.strip())
-        found = [controls.search(text) for text in (last, earlier) if controls.search(last)]
+        matches = [controls.search(text) for text in (last, earlier) if controls.search(last)]
         # The end-of-sequence token, and the first control token after a last or earlier reply.
-        self.stops = [*dict.fromkeys(filter(None, [self._eos, *(f and f[0] for f in found)]))]
+        self.stops = [*dict.fromkeys(filter(None, [self._eos, *(f and f[0] for f in matches)]))]
 
     def find(self, messages: list[Message], tools: Tools, text: str) -> list[tuple[int, Extent]]:
         """Return the replies' spans in `text`, stop tokens included, each with its reply's
@@ -135,10 +135,10 @@ class ReplyFinder:
         frames, replies, owners, done = [], [], [], 0
         places = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         for number, place in enumerate(places):
-            own = _placeholders(messages[place])
-            for start, end in self._extents(messages, place, own, tools, text):
-                inside = {found[0] for found in _PLACEHOLDER.finditer(text, start, end)}
-                if start < done or not inside or not inside <= own:
+            placeholders = _placeholders(messages[place])
+            for start, end in self._extents(messages, place, placeholders, tools, text):
+                inside = {match[0] for match in _PLACEHOLDER.finditer(text, start, end)}
+                if start < done or not inside or not inside <= placeholders:
                     raise _uncertain("the template leaves a reply out, or mixes it with others")
                 frames.append(_pattern(text[done:start]))
                 replies.append(_pattern(text[start:end]))
@@ -147,22 +147,22 @@ class ReplyFinder:
         return _Skeleton([*frames, _pattern(text[done:])], replies, owners, roles)
 
     def _extents(
-        self, messages: list[Message], place: int, own: set[str], tools: Any, text: str
+        self, messages: list[Message], place: int, placeholders: set[str], tools: Any, text: str
     ) -> list[Extent]:
         before, reply = messages[:place], messages[place]
-        start = self._start(before, reply, own, tools, text)
+        start = self._start(before, reply, placeholders, tools, text)
         results = list(takewhile(lambda turn: turn["role"] == "tool", messages[place + 1 :]))
         said = _placeholders(reply["content"])
         resumes = min((text.find(name) for name in said), default=-1)
         if not any(0 <= text.find(name) < resumes for name in _placeholders(results)):
-            return [(start, self._end([*before, reply], own, tools, text))]
+            return [(start, self._end([*before, reply], placeholders, tools, text))]
         # Gemma 4 prints a reply's calls, then their results, and then its text.
-        calls_end = self._end([*before, reply | {"content": ""}], own - said, tools, text)
+        calls_end = self._end([*before, reply | {"content": ""}], placeholders - said, tools, text)
         end = self._end([*before, reply, *results], said, tools, text)
         return [(start, calls_end), (resumes, end)]
 
     def _start(
-        self, before: list[Message], reply: Message, own: set[str], tools: Any, text: str
+        self, before: list[Message], reply: Message, placeholders: set[str], tools: Any, text: str
     ) -> int:
         render = self._renderer.render
         prompt = render(before, tools, prompt=True) if before else ""
@@ -173,11 +173,13 @@ class ReplyFinder:
             if blank not in plain:
                 raise _uncertain("the template leaves a reply out")
             prompt = plain.partition(blank)[0]
-        anchor, tail = _anchored(prompt, text, lambda name: name not in own)
+        anchor, tail = _anchored(prompt, text, lambda name: name not in placeholders)
         return anchor + len(_shared_start(tail, text[anchor : anchor + len(tail) + 1]))
 
-    def _end(self, through: list[Message], own: set[str], tools: Any, text: str) -> int:
-        anchor, tail = _anchored(self._renderer.render(through, tools), text, own.__contains__)
+    def _end(self, through: list[Message], placeholders: set[str], tools: Any, text: str) -> int:
+        anchor, tail = _anchored(
+            self._renderer.render(through, tools), text, placeholders.__contains__
+        )
         following = _PLACEHOLDER.search(text, anchor)
         rest = text[anchor : following.start() if following else len(text)]
         closing = _shared_start(tail, rest)
@@ -199,7 +201,7 @@ def placeholder(number: int) -> str:
 
 
 def _placeholders(value: Any) -> set[str]:
-    return {found[0] for found in _PLACEHOLDER.finditer(json.dumps(value))}
+    return {match[0] for match in _PLACEHOLDER.finditer(json.dumps(value))}
 
 
 def _plain(role: str, number: int) -> Message:
@@ -255,15 +257,15 @@ def _anchored(partial: str, text: str, wanted: Callable[[str], bool]) -> tuple[i
     """Return where in `text` the last wanted placeholder of `partial` ends, and what follows it
     there.
     """
-    found = [match for match in _PLACEHOLDER.finditer(partial) if wanted(match[0])]
-    if not found:
+    matches = [match for match in _PLACEHOLDER.finditer(partial) if wanted(match[0])]
+    if not matches:
         return 0, partial
-    name, place = found[-1][0], -1
+    name, place = matches[-1][0], -1
     for _ in range(partial.count(name)):
         place = text.find(name, place + 1)
         if place < 0:
             raise _uncertain("the template leaves out a turn once others follow it")
-    return place + len(name), partial[found[-1].end() :]
+    return place + len(name), partial[matches[-1].end() :]
 
 
 def _shared_start(tail: str, text: str) -> str:

@@ -218,17 +218,19 @@ def _from_native(request: FreezeRequest, file: Path) -> Published:
             if pieces.items() <= published.backend.get_vocab().items():
                 _warn_of_loaders(published, written, plain_texts(written), file.name, settings)
         return published
-    own = _from_fetched(request, file)
-    texts = plain_texts(own.backend)
-    if text := difference(published.backend, texts, ids_of(own.backend, texts)):
-        own.warnings.append(
+    by_its_class = _from_fetched(request, file)
+    texts = plain_texts(by_its_class.backend)
+    if text := difference(published.backend, texts, ids_of(by_its_class.backend, texts)):
+        by_its_class.warnings.append(
             f"AutoTokenizer misreads {file.name}, as for {text}, so these ids are the file's own. "
             "Run the model with the tokenizer in the `pretrained` folder, and set `loader: file`."
         )
-        return replace(own, templates=published.templates)
+        return replace(by_its_class, templates=published.templates)
     # Stores hold shards under the hash of transformers' pipeline, so it is kept where it is right.
-    unnamed = {name: token for name, token in own.tokens.items() if name not in published.tokens}
-    return replace(published, tokens=published.tokens | unnamed, warnings=own.warnings)
+    unnamed = {
+        name: token for name, token in by_its_class.tokens.items() if name not in published.tokens
+    }
+    return replace(published, tokens=published.tokens | unnamed, warnings=by_its_class.warnings)
 
 
 def _names_a_class(request: FreezeRequest) -> bool:
