@@ -213,7 +213,7 @@ class TrainingData:
 
 
 @dataclass(frozen=True)
-class ModelOrigin:
+class ModelFiles:
     path: str  # what `from_pretrained` takes
     commit: str | None
     identity: dict[str, Any]  # fit to be stored and fingerprinted: it names no local folder
@@ -221,7 +221,7 @@ class ModelOrigin:
 
 def identify_model(
     path: str, revision: str, recipe_folder: Path, memory: Store | None
-) -> ModelOrigin:
+) -> ModelFiles:
     """Identify a model's files.
 
     `memory` remembers hashes, so that unchanged weights are not read again.
@@ -234,16 +234,16 @@ def identify_model(
         )
     if not Path(location).is_dir():
         commit = resolve_revision(path, revision)
-        return ModelOrigin(path, commit, {"hub": path, "revision": commit})
+        return ModelFiles(path, commit, {"hub": path, "revision": commit})
     files = [file for file in sorted(Path(location).iterdir()) if file.suffix in _READ]
     sizes = {str(file): file.stat().st_size for file in files if file.is_file()}
     pieces = [(file, Piece(Path(file).name, 0, size, "", "files")) for file, size in sizes.items()]
     hashed = identified(pieces, sizes, memory, digest("model", location), InlinePool())
-    return ModelOrigin(location, None, {"files": {piece.path: piece.identity for piece in hashed}})
+    return ModelFiles(location, None, {"files": {piece.path: piece.identity for piece in hashed}})
 
 
 def adopt_model(
-    store: Store, manifest: ModelManifest, origin: ModelOrigin, say: Say
+    store: Store, manifest: ModelManifest, origin: ModelFiles, say: Say
 ) -> ModelManifest:
     """Fill and commit `manifest` with the model at a local path, or a Hub id at a commit."""
     with workspace(store) as work:

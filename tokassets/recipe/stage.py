@@ -120,7 +120,7 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
     is_partitioned: ClassVar[bool] = True
     follows_partitions: ClassVar[bool] = False  # else each partition needs all of its inputs
     has_ledger: ClassVar[bool] = True
-    is_listing: ClassVar[bool] = False  # it pins files that may change before they are read
+    is_listing: ClassVar[bool] = False  # it lists files that may change before they are read
     is_on_request = False  # a schedule builds it only where `select` names it
     _is_sealed = False
 
