@@ -145,6 +145,23 @@ def test_later_stages_inherit_the_filter(airy):
     assert texts_of(airy, "mixture/second") == texts_of(airy, "mixture/third") == at_most(7)
 
 
+def test_a_filter_that_becomes_inherited_rebuilds_the_later_stages(airy, monkeypatch):
+    buckets = {"web": {"weight": 1, "sources": ["web"], "max_passes": 9}}
+    write(airy, {"second": {"buckets": buckets, "after": "first", "size": 4000}}, max_spaces=7)
+    with monkeypatch.context() as patch:
+        patch.setattr(TooAiry, "is_inherited", False)
+        airy.build()
+    assert texts_of(airy, "mixture/second") == set(PAGES)
+    airy.build()
+    assert texts_of(airy, "mixture/second") == at_most(7)
+
+
+def test_a_filter_whose_default_would_be_ignored_is_refused(monkeypatch):
+    monkeypatch.setattr(TooAiry, "declaration", (int, Field(0)))
+    with pytest.raises(TypeError, match="must be None or False"):
+        list_filter(TooAiry)
+
+
 @pytest.fixture
 def stanzas():
     class Stanzas(SourceFormat):

@@ -113,7 +113,7 @@ def _name_texts(
             for field in ("hash_high", "hash_low"):
                 uses[field][start:stop] = index[field][at]
     spans["shard"] -= shards[0][0]
-    uses["place"] = origin_keys([entry for _, entry in shards]).of(spans, spans["shard"])
+    uses["origin"] = origin_keys([entry for _, entry in shards]).of(spans, spans["shard"])
     store.write(f"{folder}/{name}", content := uses.tobytes(), durable=True)
     return record_of(content)
 

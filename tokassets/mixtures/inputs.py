@@ -94,6 +94,7 @@ class MixtureInputs:
             settings=self.settings,
             shards=named_shards(self.shards),
             filters=[[one.reason, one.version, one.identity()] for one in self.filters],
+            handed_on=self.handed_on,
             annotations=sorted(annotations.items()),
             uses=[file.sha256 for reading in self.readings for file in reading.files.values()],
             chain=[reading.details.chain for reading in self.readings[-1:]],

@@ -19,9 +19,9 @@ from tokassets.reading.spans import UNKNOWN_ID
 from tokassets.reading.stream import ShardEntry
 from tokassets.store.manifest import Amount, Ledger, Manifest
 
-# So many `times`, a slice of a framed document was read. `place` tells copies of a text apart.
+# So many `times`, a slice of a framed document was read. `origin` tells copies of a text apart.
 USE = np.dtype(
-    [(name, "<u8") for name in ("hash_high", "hash_low", "place")]
+    [(name, "<u8") for name in ("hash_high", "hash_low", "origin")]
     + [(name, "<u4") for name in ("body", "start", "length", "times")]
 )
 

@@ -35,9 +35,12 @@ FILTERS: list[type["Filter"]] = []
 
 def list_filter(kind: type["Filter"]) -> None:
     """Make mixtures apply a kind of filter, and take its setting if it declares one."""
-    FILTERS.append(kind)
     if kind.declaration:
+        if (default := kind.declaration[1].default) is not None and default is not False:
+            # A setting at its default is in no fingerprint, so there it must do nothing.
+            raise TypeError(f"The default of `{kind.setting}` must be None or False: no filter.")
         FILTER_SETTINGS[kind.setting] = kind.declaration
+    FILTERS.append(kind)
 
 
 def filters_of(mixture: Mixture) -> list["Filter"]:
@@ -79,7 +82,7 @@ class FilterInputs:
 @dataclass(frozen=True)
 class Filter(ABC):
     setting: ClassVar[str]  # the key of a mixture that asks for it
-    # That setting's type and `Field`, unless `Mixture` itself declares it.
+    # That setting's type and `Field`, unless `Mixture` itself declares it. Its default means off.
     declaration: ClassVar[tuple[Any, Any] | None] = None
     version: ClassVar[int] = 1  # raise it when the same inputs could give other verdicts
     is_inherited: ClassVar[bool] = False  # by every later stage, along a chain of `after`
