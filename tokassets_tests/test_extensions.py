@@ -151,7 +151,7 @@ def test_a_filter_that_becomes_inherited_rebuilds_the_later_stages(airy, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(TooAiry, "is_inherited", False)
         airy.build()
-    assert texts_of(airy, "mixture/second") == set(PAGES)
+        assert texts_of(airy, "mixture/second") == set(PAGES)
     airy.build()
     assert texts_of(airy, "mixture/second") == at_most(7)
 

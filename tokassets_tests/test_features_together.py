@@ -45,6 +45,31 @@ def test_training_on_a_benchmark_elsewhere_does_not_hide_its_test_file(project, 
     assert QUESTION not in texts_of(project, "mixture/tuning")
 
 
+def test_test_files_take_no_room_from_the_training_files_that_a_limit_excludes(project):
+    trained, tested = texts(1, 4, 99, 99), texts(2, 4, 99, 99)
+    for number in range(4):
+        project.write_rows(f"quiz/train-{number}.jsonl", [trained[number]])
+        project.write_rows(f"quiz/test-{number}.jsonl", [tested[number]])
+    project.write_rows("web.jsonl", [*trained, "clean"])
+    sources = WEB | {"quiz": {"path": "quiz", "limit": {"bytes": 400}}}
+    mixtures = {"tuning": {"sources": ["quiz"]}, "m": {"sources": ["web"], "exclude": ["quiz"]}}
+    project.write_recipe(sources=sources, mixtures=mixtures)
+    project.build()
+    assert texts_of(project, "mixture/tuning") == sorted(trained)
+    assert texts_of(project, "mixture/m") == ["clean"]
+
+
+def test_the_raw_row_of_a_pin_whose_file_has_changed_is_refused_with_the_remedy(project):
+    project.write_rows("data/a.jsonl", ["old"])
+    project.write_recipe(**SHORTEST)
+    project.build()
+    project.command("pin", "megatron/train", "run")
+    project.write_rows("data/a.jsonl", ["new"])
+    project.build()
+    with pytest.raises(TokassetsError, match="Trace without --raw"):
+        project.command("trace", "megatron/train@run", 0, "--raw")
+
+
 def test_one_unreadable_value_does_not_let_a_taken_down_page_through(project):
     titles = pa.array([b"fine", b"\xff\xfe"]).view(pa.string())
     urls = ["https://kept.org/", "https://gone.org/"]

@@ -24,6 +24,7 @@ from tokassets.recipe.stage import of_kind
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.listing.folders import some
 
+_SAME_SETTINGS = "Its settings are the same, so another release may have read the files otherwise"
 _FEW = 8  # assets of one kind that each get a line
 
 
@@ -158,7 +159,7 @@ def _require_same(graph: Graph, model: Build) -> None:
 
     if data_of(built := find_build(graph, model.key)) != data_of(model):
         names = some([row["setting"] for row in differing_settings(graph.store, model, built)])
-        cause = f"These settings differ: {names}" if names else "Its settings are the same"
+        cause = f"These settings differ: {names}" if names else _SAME_SETTINGS
         raise DataError(
             f"{model.key} was built from the same files as {model.name}, and has other data. "
             f"{cause}; see `tokassets diff {model.name} {model.key}`."

@@ -58,7 +58,9 @@ def _settings(store: Store, build: Build) -> dict[str, Any]:
         settings["tokenizer"] = {"content": mixture.stream(store).table.tokenizer.text_key}
     if declared := settings["mixture"].pop("declared", None):
         settings["mixture"]["buckets"] = declared
-    return dict(_flat(settings, ""))
+    flat = dict(_flat(settings, ""))
+    flat.pop("mixture.decontaminated.overlaps", None)  # a folder of the store, and no setting
+    return flat
 
 
 def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]:
@@ -68,7 +70,13 @@ def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]
     if isinstance(a.manifest, ExportManifest) != isinstance(b.manifest, ExportManifest):
         names = [n for n in names if n.startswith(("mixture", "packing", "tokenizer.content"))]
     pairs = ((name, ours.get(name), theirs.get(name)) for name in names)
-    return [{"setting": name, "a": x, "b": y} for name, x, y in pairs if x != y and (x or y) != {}]
+    return [{"setting": name, "a": x, "b": y} for name, x, y in pairs if _differ(x, y)]
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Say whether two values of a setting differ. One that a manifest lacks is off."""
+    are_off = all(value is None or value is False or value == {} for value in (a, b))
+    return bool(a != b) and not are_off
 
 
 def _shares(build: Build, mixture: MixtureManifest | None) -> dict[str, float]:

@@ -15,6 +15,7 @@ from tokassets.reading.spans import PADDING
 from tokassets.reading.stream import ShardTable, Stream, spans_of, trace_spans
 from tokassets.recipe.graph import Graph
 from tokassets.sources.fields import cleaned
+from tokassets.sources.formats.base import CHANGED
 from tokassets.sources.pieces import BadRow, Piece
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.stage import SourceStage
@@ -35,7 +36,7 @@ def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]
     """
 
     @cache
-    def pinned(name: str) -> dict[tuple[str, str], tuple[Corpus, Piece]]:
+    def listed(name: str) -> dict[tuple[str, str], tuple[Corpus, Piece]]:
         source = graph.entries(SourceStage).get(name)
         if source is None:
             return {}
@@ -58,12 +59,16 @@ def raw_rows(graph: Graph, parts: list[tuple[ShardTable, Records]]) -> list[Any]
             wanted[shard.source, path, shard.pieces[path]][place] = row - shard.first_row
     originals: dict[int, Any] = {}
     for (source, path, identity), rows in wanted.items():
-        if (listed_piece := pinned(source).get((path, identity))) is None:
-            raise DataError(
-                f"{source}/{path} has changed since these tokens were made, so its "
-                "row cannot be read. Trace without --raw."
-            )
-        read = _read_rows(*listed_piece, set(rows.values()))
+        changed = DataError(
+            f"{source}/{path} has changed since these tokens were made, so its "
+            "row cannot be read. Trace without --raw."
+        )
+        if (listed_piece := listed(source).get((path, identity))) is None:
+            raise changed
+        try:
+            read = _read_rows(*listed_piece, set(rows.values()))
+        except DataError as error:
+            raise changed if CHANGED in str(error) else error from None
         originals |= {place: read[row] for place, row in rows.items()}
     return [originals.get(place) for place in range(len(spans))]
 

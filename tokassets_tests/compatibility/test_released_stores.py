@@ -60,3 +60,11 @@ def test_a_pin_and_what_was_decontaminated_are_still_known(tmp_path):
     assert project.ids("mixture/text@first") == project.ids("mixture/text")
     [overlap] = project.json("overlaps", "megatron/train@first")
     assert (overlap["file"], overlap["row"], overlap["benchmark"]) == ("web.jsonl", 4, "quiz")
+
+
+@pytest.mark.slow
+def test_a_pin_of_an_earlier_release_differs_in_no_setting_from_its_rebuild(tmp_path):
+    project = Project.from_template(Path(__file__).parent / "format_3", tmp_path / "copy")
+    project.build()
+    report = project.json("diff", "megatron/train@first", "megatron/train")
+    assert (report["settings"], report["files"], report["shares"]) == ([], [], [])

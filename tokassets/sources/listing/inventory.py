@@ -138,6 +138,7 @@ def take_inventory(
     failure = None
     warnings: list[str] = []
     held_out: list[str] = []
+    trained: list[SourceFile] = []  # where `limit` could leave them out of the whole view
     if source.hub is not None:
         from tokassets.sources.listing.hub import hub_croissant, hub_files
 
@@ -150,6 +151,8 @@ def take_inventory(
         store_root = store.url if store else None
         files = find_files(Search(name, source, folder, store_root, view, warnings, held_out))
         origin = Origin(croissant=_local_croissant(files, warnings))
+        if view == "whole" and held_out and source.limit:
+            trained = find_files(Search(name, source, folder, store_root, "training", [], []))
     formats = [SOURCE_FORMATS[name] for name in sorted({file.whole.format for file in files})]
     _require_formats(name, source, formats)
     if source.format is None and any(format.is_plain_text for format in formats):
@@ -157,9 +160,14 @@ def take_inventory(
             "Each line of a text file is a document. Set `format: lines` to confirm that, or "
             "`format: files` for a document a file."
         )
-    chosen = sorted(
-        _choose(files, source, pool, scheme), key=lambda item: (item[1].path, item[1].index)
-    )
+    within_limit = set(_choose(files, source, pool, scheme))
+    if trained:  # the whole view has all that training reads, whatever test files take its room
+        path_of = {file.location: file.whole.path for file in files}
+        within_limit.update(
+            (location, replace(piece, path=path_of[location]))
+            for location, piece in _choose(trained, source, pool, scheme)
+        )
+    chosen = sorted(within_limit, key=lambda item: (item[1].path, item[1].index))
     pieces = [piece for _, piece in chosen]
     if identify:
         used = {location for location, _ in chosen}
@@ -185,9 +193,7 @@ def _require_formats(name: str, source: Source, present: list[SourceFormat]) -> 
 def _choose(
     files: list[SourceFile], source: Source, pool: Pool, scheme: IdScheme | None
 ) -> Iterator[Located]:
-    """Yield files in the order of their paths' hashes, and a file's pieces in order, up to the
-    limit.
-    """
+    """Yield pieces up to the limit: files in the order of their paths' hashes, each in order."""
     room = source.limit.bytes if source.limit else float("inf")
     reached, total = [], 0
     for file in sorted(files, key=_order):
