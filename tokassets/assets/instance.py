@@ -54,6 +54,7 @@ def launch(
     if not (due := [key for key in keys if key not in fresh]):
         ran = [last for last in map(records.last, fresh) if last and last.run_id]
         return Launch(max(ran, key=lambda last: last.storage_id).run_id if ran else "", [], None)
+    runner.expect(due)
     failures: dict[str, Exception] = {}
     # An input must be defined, though it does not run, for its partitions to be known.
     defined = dict.fromkeys(

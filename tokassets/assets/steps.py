@@ -133,8 +133,8 @@ def _runner(context: dg.AssetExecutionContext, names: Namespace) -> Runner:
     if not runner.outcomes:
         if problem := names.outdated(runner.graph):
             raise RecipeError(problem)
-        if context.job_def.executor_def.name in _ONE_PROCESS:
-            selected = context.run.asset_selection or ()
+        selected = context.run.asset_selection
+        if selected and context.job_def.executor_def.name in _ONE_PROCESS:
             runner.expect(key for key, asset in names.keys.items() if asset in selected)
     return runner
 

@@ -81,7 +81,7 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
 
     begun = [Tier(file.slices(), round) for one in results for round, file in one.begun.items()]
     used = [result.begun_sizes for result in results if result.begun_sizes is not None]
-    longest = max(result.longest for result in results)
+    longest = max((result.longest for result in results), default=0)
     if holdout := hold_out(job, results):
         results = counted(withhold(job, pool, results, holdout))
         for name, split in holdout.items():

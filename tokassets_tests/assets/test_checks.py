@@ -30,7 +30,7 @@ def changing(owner, name, change):
 
 
 def uncounted_filter(patch):
-    patch.setattr(routing._Judge, "drop", lambda *_: None)
+    patch.setattr(routing.Routed, "drop", lambda *_: None)
 
 
 def writer_that_stops_early(patch):

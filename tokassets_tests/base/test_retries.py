@@ -18,14 +18,14 @@ def waits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "error", [ConnectionResetError(), TimeoutError(), OSError(errno.ESTALE, ""), TransientError()]
+    "error", [ConnectionResetError(), TimeoutError(), OSError(errno.ESTALE, ""), TransientError("")]
 )
 def test_a_passing_failure_is_retried(error, waits):
     assert retrying(Mock(side_effect=[error, error, "done"]), "reading") == "done"
     assert waits() == [10, 20]
 
 
-@pytest.mark.parametrize("error", [DataError(), PermissionError(), OSError(errno.ENOSPC, "")])
+@pytest.mark.parametrize("error", [DataError(""), PermissionError(), OSError(errno.ENOSPC, "")])
 def test_bad_data_and_lasting_failures_are_not(error, waits):
     with pytest.raises(type(error)):
         retrying(Mock(side_effect=[error, "done"]), "reading")

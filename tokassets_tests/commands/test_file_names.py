@@ -43,7 +43,6 @@ def test_in_results_and_warnings(odd, capsys):
 def error_lines(project, monkeypatch, capsys, *words):
     monkeypatch.setattr(sys, "argv", ["tokassets", *words, "--recipe", str(project.recipe)])
     monkeypatch.setattr(app.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(app, "_loaded", [])
     with pytest.raises(SystemExit):
         app.main()
     return capsys.readouterr().err.splitlines()
@@ -63,6 +62,7 @@ def test_in_dagster_and_the_error_of_a_build(odd):
     import dagster as dg
 
     from tokassets.assets.records import _for_dagster
+    from tokassets.base.printable import spelled
     from tokassets.recipe.pages import Table
 
     odd.write_rows(f"bad/{NAME}", [{"text": 5}])
@@ -77,6 +77,8 @@ def test_in_dagster_and_the_error_of_a_build(odd):
         [failure] = instance.all_logs(event.run_id, of_type=dg.DagsterEventType.STEP_FAILURE)
     assert f"data/{SPELLED}, row 0" in event.asset_materialization.metadata["sample"].value
     assert SPELLED in failure.dagster_event.event_specific_data.user_failure_data.description
-    shown = _for_dagster({"text": NAME, "json": {NAME: [NAME]}, "table": Table([{"file": NAME}])})
+    shown = _for_dagster(
+        {"text": NAME, "json": {NAME: [NAME]}, "table": Table([{"file": NAME}])}, spelled
+    )
     assert (shown["text"], shown["json"].value) == (SPELLED, {SPELLED: [SPELLED]})
     assert shown["table"].records[0].data == {"file": SPELLED}

@@ -102,8 +102,10 @@ def test_copies_among_unread_rows_leave_the_supply_in_doubt(project):
         sources={name: {"path": f"{name}.jsonl"} for name in "ab"},
         mixtures={"m": {"buckets": buckets(a=1, b=1), "dedup": True, "size": 2000}},
     )
-    a, b = plan_of(project)["mixtures"]["m"]["buckets"].values()
-    assert (a["enough"], b["enough"], b["supply_range"][0]) == (True, False, 0)
+    mixture = plan_of(project)["mixtures"]["m"]
+    b = mixture["buckets"]["b"]
+    assert (b["enough"], b["may_be_enough"], b["supply_range"][0]) == (False, True, 0)
+    assert mixture["known_once_tokenized"] == ["duplicate"]
     assert not builds(project)
 
 

@@ -64,8 +64,8 @@ def subclasses(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("store", sorted(HERE.glob("format_*")), ids=lambda folder: folder.name)
-def test_a_new_field_in_every_class_and_new_versions_rebuild_nothing(tmp_path, store):
+def test_a_new_field_in_every_class_and_new_versions_rebuild_nothing(tmp_path):
+    store = max(HERE.glob("format_*"))  # it has every kind of object that the older ones have
     ours = {kind for kind in subclasses(Settings) if kind.__module__.startswith("tokassets.")}
     assert grown(tmp_path / "next") == len(ours)
     later = {"PYTHONPATH": str(tmp_path / "next")}

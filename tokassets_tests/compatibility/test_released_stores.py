@@ -38,7 +38,7 @@ def test_a_build_tokenizes_none_of_its_plain_text_again(released):
     plain = [
         shard
         for key, outcome in outcomes.items()
-        if key.startswith("tokens/") and not released.graph().stage(key).raw.settings.chat
+        if key.startswith("tokens/") and not released.graph().stage(key).source.settings.chat
         for shard in outcome.manifest.details.shards
     ]
     assert plain and [shard.path for shard in plain if shard.fingerprint not in stored] == []

@@ -17,7 +17,7 @@ from tokassets.decontamination.letters import folded
 from tokassets.recipe.freshness import freshness
 from tokassets.recipe.pages import fenced
 from tokassets.recipe.stage import Context
-from tokassets.store.shard_file import shard_name
+from tokassets.store.annotations import annotation_name
 from tokassets_tests.decontamination.planting import chinese, decontaminated, dropped, page, words
 from tokassets_tests.kit import EOS, built_keys, chat, pieces_tokenized, run_in_dagster
 
@@ -245,8 +245,8 @@ def test_each_change_redoes_only_its_own_work(project, monkeypatch):
     graph = project.graph()
     assert collect(graph, delete=True, products=False).garbage
     assert built_keys(build(["one", "two"])[0]) == scanned == []
-    link = max(outcomes["overlaps/m"].manifest.details.hits, key=lambda link: link.tokens)
-    file = project.folder / "store" / shard_name(link.fingerprint)
+    link = max(outcomes["overlaps/m"].manifest.all_links(), key=lambda link: link.size)
+    file = project.folder / "store" / annotation_name(link.fingerprint)
     file.write_bytes(b"!" + file.read_bytes()[1:])
     assert [p.file for p in verify_key(graph, "overlaps/m", InlinePool()).problems] == [str(file)]
     assert build({"against": ["one", "two"], "threshold": 0.6})[1] == found and scanned == [1]

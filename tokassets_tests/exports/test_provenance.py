@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tokassets.base.errors import DataError
-from tokassets_tests.kit import Project, built_keys
+from tokassets_tests.kit import Project, built_keys, read_megatron
 from tokassets_tests.servers.hub import serve_hub
 
 WEB = {"path": "web/*.jsonl"}
@@ -137,28 +137,15 @@ def test_new_provenance_rewrites_no_data_file(project):
 
 
 @pytest.mark.slow
-def test_a_released_export_takes_a_licence_in_place(tmp_path):
-    project = Project.from_template(
-        Path(__file__).parents[1] / "compatibility/format_1", tmp_path / "p"
-    )
-    folder = project.path("megatron/train")
-    project.recipe.write_text(
-        project.recipe.read_text().replace("notes.jsonl", "notes.jsonl, license: MIT")
-    )
-    assert set(built_keys(project.build())) <= {"tokenizer/bytes"}
-    assert project.path("megatron/train") == folder
-    assert (
-        project.graph().stages["megatron/train"].built().settings.sources["notes"].license == "MIT"
-    )
-
-
-@pytest.mark.slow
-def test_a_released_export_does_not_repeat_warnings_that_need_no_action(tmp_path):
+def test_an_export_of_a_released_store_gains_a_licence_and_no_warning(tmp_path):
     released = Path(__file__).parents[1] / "compatibility/format_1"
     project = Project.from_template(released, tmp_path / "p")
+    documents = read_megatron(project.path("megatron/train"))
+    recipe = project.recipe.read_text()
+    project.recipe.write_text(recipe.replace("notes.jsonl", "notes.jsonl, license: MIT"))
     outcome = project.build()["megatron/train"]
-    assert "No Croissant" in outcome.manifest.warnings[0]
-    assert outcome.warnings == []
+    assert read_megatron(project.path("megatron/train")) == documents
+    assert (outcome.manifest.settings.sources["notes"].license, outcome.warnings) == ("MIT", [])
 
 
 def test_a_licence_never_reaches_another_projects_export_of_the_same_data(

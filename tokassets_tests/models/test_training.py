@@ -35,6 +35,8 @@ def training(store, folder, tokenizer, *, kind="llama", data_tokenizer=None, pro
         ModelManifest(fingerprint="trained", settings=ModelOrigin(parent=parent, tokenizer=frozen)),
         Train(data="blocks", processes=processes, args=args),
         print,
+        stops=list,
+        damaged=(),
         data=TrainingData(partial(LoggedBlocks, folder), ["validation"], 12, True, 19),
     )
 

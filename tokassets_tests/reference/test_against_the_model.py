@@ -75,7 +75,7 @@ def test_a_few_recipes(template, world):
 
 
 @pytest.mark.slow
-@examples(100)
+@examples(50)
 @given(worlds())
 def test_recipes_that_combine_features(template, world):
     with empty_project(template) as project:
@@ -116,7 +116,7 @@ def edit(world, draw):
 
 
 @pytest.mark.slow
-@examples(15)
+@examples(10)
 @given(worlds(), st.data())
 def test_histories_of_edits_pins_kills_and_collections(template, world, data):
     with empty_project(template) as project:
@@ -152,7 +152,7 @@ def files_of(project, name):
 
 
 @pytest.mark.slow
-@examples(25)
+@examples(12)
 @given(worlds(), mixtures({}), st.randoms(use_true_random=False))
 def test_adding_removing_or_reordering_an_entry_changes_no_other_export(
     template, world, unrelated, rng

@@ -90,7 +90,7 @@ def case(tmp_path, store, monkeypatch):
         )
         outcomes = project.build()
         own = [outcomes["raw/data"], outcomes["tokens/t/data"]]
-        warnings = [text for o in own for text in (*o.warnings, *o.manifest.warnings)]
+        warnings = [text for o in own for text in o.warnings]
         return project.rows("mixture/all"), warnings
 
     return build
