@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import idna
 import xxhash
 
 from tokassets.base.arrow import texts_of
@@ -141,6 +140,8 @@ class NamedFile:
 
 def spellings_of(domain: str) -> list[bytes]:
     """Return an international domain in Unicode and in Punycode, as browsers spell it."""
+    import idna  # its tables are large, and few lists need them
+
     labels = [
         label.removeprefix("xn--").encode().decode("punycode")
         if label.startswith("xn--")

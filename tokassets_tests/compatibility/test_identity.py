@@ -63,6 +63,26 @@ def subclasses(kind):
     return {found for sub in kind.__subclasses__() for found in (sub, *subclasses(sub))}
 
 
+def present_defaults():
+    ours = {kind for kind in subclasses(Settings) if kind.__module__.startswith("tokassets.")}
+    return {
+        f"{kind.__name__}.{name}": json.dumps(
+            field.get_default(call_default_factory=True), default=str
+        )
+        for kind in ours
+        for name, field in kind.model_fields.items()
+        if not field.is_required()
+    }
+
+
+def test_no_default_changes():
+    """A setting at its default is in no fingerprint, so a new default would reuse old results.
+
+    Add a new setting to `defaults.json`, and never change a line of it.
+    """
+    assert present_defaults() == json.loads((HERE / "defaults.json").read_text())
+
+
 @pytest.mark.slow
 def test_a_new_field_in_every_class_and_new_versions_rebuild_nothing(tmp_path):
     store = max(HERE.glob("format_*"))  # it has every kind of object that the older ones have
