@@ -128,8 +128,7 @@ class Project:
         with self.runner(workers) as runner:
             keys = runner.graph.with_upstream(keys or runner.graph.stages)
             runner.expect(keys if workers else ())
-            for key in keys:
-                runner.build(key, partitions)
+            runner.build_all(keys, partitions)
         return runner.outcomes
 
     def path(self, key):

@@ -11,6 +11,7 @@ from tokassets.assets.home import is_ours
 from tokassets.assets.names import Namespace
 from tokassets.assets.records import Recorded
 from tokassets.assets.steps import define_asset
+from tokassets.base.findings import QuestionError
 from tokassets.recipe.runner import Runner
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -71,4 +72,9 @@ def launch(
         run_config=_QUIET,
         raise_on_error=False,
     )
-    return Launch(result.run_id, due, None if result.success else list(failures.values()))
+    if result.success:
+        return Launch(result.run_id, due, None)
+    errors = [error for error in failures.values() if not isinstance(error, QuestionError)]
+    if len(errors) < len(failures):
+        errors.append(QuestionError(runner.look_ahead(keys)))
+    return Launch(result.run_id, due, errors)

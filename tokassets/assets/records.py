@@ -117,6 +117,8 @@ def metadata_by_partition(
         totals |= {
             name: details.pop(name) for name in ("dagster/row_count", "dropped") if name in details
         }
+    if notes := outcome.findings.notes:
+        details = {"noted": notes} | details
     if warnings := outcome.warnings:
         details = {"warnings": warnings} | details
     shared = _for_dagster(totals | {"seconds": round(outcome.seconds, 3)} | details, shown)

@@ -101,7 +101,7 @@ def _built_elsewhere(
     manifest = reusable(context, stage, resolved)
     if manifest is None or manifest.fingerprint != fingerprint_of(graph, key):
         return []
-    outcome = outcome_of(stage, resolved, Made(manifest, new_units=()), partitions)
+    outcome = outcome_of(context, stage, resolved, Made(manifest, new_units=()), partitions)
     outcome.facts = context.ref(stage).facts
     metadata = metadata_by_partition(stage, context, outcome, partitions)
     return materializations(names, stage, metadata, whole_tags(names, outcome.manifest.fingerprint))

@@ -18,6 +18,7 @@ from tokassets.assets.records import (
 )
 from tokassets.assets.resource import runner_of
 from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.base.findings import QuestionError, listed_questions
 from tokassets.base.printable import message_of
 from tokassets.recipe.outcome import Outcome
 from tokassets.recipe.runner import CheckError, Runner
@@ -26,6 +27,8 @@ from tokassets.recipe.stage import AnyStage
 # The executors under which one runner serves every step, so that their tasks can overlap.
 _ONE_PROCESS = ("in_process", "execute_in_process_executor")
 _UP_TO_DATE = "What the store holds is what the recipe and its sources give now."
+ANSWERED = "questions_answered"
+_ANSWERED = "The recipe settles all that the data leaves open to two readings."
 _UNJUDGED = "Not judged, since other partitions are not built."
 
 
@@ -51,7 +54,7 @@ def define_asset(
         dg.AssetCheckSpec(check.__name__, asset=key, description=check.__doc__, blocking=True)
         for check in stage.checks
     ]
-
+    checks.append(dg.AssetCheckSpec(ANSWERED, asset=key, description=_ANSWERED, blocking=True))
     asset = partial(
         dg.asset,
         key=key,
@@ -79,6 +82,14 @@ def define_asset(
         message = message_of(failure, stage.project.redact)
         if isinstance(failure, CheckError):
             yield from _check_results(names, failure.problems)
+        if isinstance(failure, QuestionError):
+            lines = [*map(names.shown, listed_questions(failure.questions))]
+            yield dg.AssetCheckResult(
+                check_name=ANSWERED,
+                passed=False,
+                description=" ".join(lines),
+                metadata={"questions": dg.MetadataValue.json(lines)},
+            )
         if "`tokassets build" in message:
             message += f" In the UI, launch the job {names.update_job}."
         # Raised out here, so that no cause, which might hold a credential, is logged with it.
@@ -116,6 +127,7 @@ def _materialize(
         context.add_asset_metadata(entries, partition_key=str(partition))
     is_judged = outcome.is_complete or stage.follows_partitions
     problems = {check.__name__: None if is_judged else _UNJUDGED for check in stage.checks}
+    problems[ANSWERED] = None if outcome.is_complete else _UNJUDGED
     return dg.MaterializeResult(
         metadata=None if is_keyed else metadata[asked[-1]],
         tags=tags,

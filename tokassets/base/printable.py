@@ -30,3 +30,9 @@ def message_of(error: Exception, redact: Callable[[str], str] = str) -> str:
     """
     has_lines = any(isinstance(argument, Lines) for argument in error.args)
     return (harmless if has_lines else spelled)(redact(str(error)))
+
+
+def some(names: list[str], most: int = 8) -> str:
+    """Return the first few names, and how many more there are."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -10,19 +10,20 @@ from typing import Any
 
 from tokassets.assets.home import dagster_home
 from tokassets.base.errors import DataError, RecipeError, TokassetsError
-from tokassets.base.printable import Lines, message_of, spelled
+from tokassets.base.findings import QuestionError
+from tokassets.base.printable import Lines, message_of, some, spelled
 from tokassets.commands.diff import differing_settings
 from tokassets.commands.like import rebuild_of, require_inputs
 from tokassets.commands.progress import showing_progress
 from tokassets.commands.terminal import in_bytes, in_time, print_json, tabulate, warn
 from tokassets.continuation.builds import Build, find_build, find_build_or_copy
 from tokassets.exports.format import ExportManifest
+from tokassets.reading.stage import IndexStage
 from tokassets.recipe.api import figures_of
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.runner import Runner
 from tokassets.recipe.stage import of_kind
 from tokassets.shards.stage import ShardsStage
-from tokassets.sources.listing.folders import some
 
 _SAME_SETTINGS = "Its settings are the same, so another release may have read the files otherwise"
 _FEW = 8  # assets of one kind that each get a line
@@ -49,6 +50,9 @@ def run_build(
         atexit.register(gc.freeze)  # nor is there any need to collect on the way out
         with open_instance(home) as instance:
             launched = launch(runner, selected, instance)
+        failures = launched.failures and [
+            _with_sampled(runner, selected, error) for error in launched.failures
+        ]
     outcomes = runner.outcomes
     warnings = {key: outcome.warnings for key, outcome in outcomes.items()}
     said: set[str] = set()
@@ -56,8 +60,8 @@ def run_build(
         for warning in (warning for warning in of_asset if warning not in said):
             warn(f"{key}: {warning}")
         said.update(of_asset)
-    if launched.failures is not None:
-        _raise_failures(launched.failures)
+    if failures is not None:
+        _raise_failures(failures)
     if model:
         _require_same(graph, model)
     assets = {key: figures_of(graph.stages[key], outcomes[key]) for key in selected}
@@ -73,6 +77,19 @@ def run_build(
     else:
         usages = {key: graph.stages[key].usage(outcomes[key].manifest) for key in selected}
         _print_summary(graph, assets, summary, usages)
+
+
+def _with_sampled(runner: Runner, keys: list[str], error: Exception) -> Exception:
+    """Add to some open questions those that samples show of the stages behind them."""
+    stages = [runner.graph.stages[key] for key in keys]
+    stages = [stage for stage in stages if isinstance(stage, ShardsStage | IndexStage)]
+    if not isinstance(error, QuestionError) or all(map(runner.context.has, stages)):
+        return error
+    from tokassets.commands.plan.estimate import sampled_questions
+
+    sampled = sampled_questions(runner.graph, runner.context.pool)
+    unseen = [key for key in keys if not runner.context.has(runner.graph.stages[key])]
+    return QuestionError([*error.questions, *(q for key in unseen for q in sampled.get(key, []))])
 
 
 def _raise_failures(failures: list[Exception]) -> None:

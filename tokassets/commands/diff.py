@@ -16,6 +16,7 @@ from tokassets.compute.pool import LocalPool, Pool
 from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.continuation.builds import Build, find_build_or_copy
 from tokassets.exports.format import ExportManifest
+from tokassets.exports.resolved import with_digests
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.match_keys import are_among, repeat_previous, text_keys
 from tokassets.mixtures.text_lists import IndexFile
@@ -45,17 +46,23 @@ def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from _flat(item, f"{path}.{key}".lstrip("."))
 
 
-def _settings(store: Store, build: Build) -> dict[str, Any]:
+def _settings(store: Store, build: Build, are_values_known: bool) -> dict[str, Any]:
+    """Return a build's settings. An export has only digests of the values of conditions."""
     if isinstance(build.manifest, ExportManifest):
         settings = build.manifest.settings.plain()
         for credit in settings["sources"].values():
             for name in _FIGURES:
                 del credit[name]
+            credit["reading"] = with_digests(credit["reading"])
+        is_stored = are_values_known and (indexes := build.indexes(store))
+        settings["mixture"] = indexes[-1].settings.plain() if is_stored else settings["mixture"]
     else:
         *packings, mixture = build.indexes(store)
         settings = {"mixture": mixture.settings.plain(), "packing": None}
         settings |= {"packing": packings[0].settings.plain()} if packings else {}
         settings["tokenizer"] = {"content": mixture.stream(store).table.tokenizer.text_key}
+    if not are_values_known:
+        settings["mixture"] = with_digests(settings["mixture"])
     if declared := settings["mixture"].pop("declared", None):
         settings["mixture"]["buckets"] = declared
     flat = dict(_flat(settings, ""))
@@ -65,7 +72,8 @@ def _settings(store: Store, build: Build) -> dict[str, Any]:
 
 def differing_settings(store: Store, a: Build, b: Build) -> list[dict[str, Any]]:
     """Return the settings that differ. An export and an index are compared on the index's."""
-    ours, theirs = _settings(store, a), _settings(store, b)
+    are_stored = bool(a.indexes(store) and b.indexes(store))
+    ours, theirs = _settings(store, a, are_stored), _settings(store, b, are_stored)
     names = list(ours | theirs)
     if isinstance(a.manifest, ExportManifest) != isinstance(b.manifest, ExportManifest):
         names = [n for n in names if n.startswith(("mixture", "packing", "tokenizer.content"))]

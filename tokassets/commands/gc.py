@@ -72,8 +72,22 @@ def collect(graph: Graph, *, delete: bool, products: bool) -> GarbageReport:
             ) from error
         for item in report.garbage if delete else []:
             store.remove(*item.files)
+            _require_gone(store, item.files)
             _remove_empty_folders(store, item.files)
     return report
+
+
+def _require_gone(store: Store, names: list[str]) -> None:
+    """Refuse to go on where files remain. S3 answers a refused deletion of several with success."""
+    if store.is_local:
+        return
+    for folder in {name.partition("/")[0] for name in names}:
+        inside = [name for name in names if name.startswith(f"{folder}/")]
+        if left := sorted(store.sizes_of(folder, inside).keys() & set(inside)):
+            raise DataError(
+                f"{len(left):,} files could not be deleted, such as {store.location(left[0])}. "
+                "Check that you may delete there, and that no lock holds them."
+            )
 
 
 def _survey(graph: Graph, products: bool) -> GarbageReport:

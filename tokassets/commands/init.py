@@ -11,9 +11,12 @@ from typing import Any
 
 from tokassets import demo
 from tokassets.base.errors import RecipeError, TokassetsError
+from tokassets.base.findings import listed_questions
 from tokassets.base.printable import spelled
+from tokassets.commands.plan.estimate import sampled_questions
 from tokassets.commands.terminal import warn
-from tokassets.commands.trial import try_source
+from tokassets.commands.trial import Trial, try_source
+from tokassets.compute.pool import InlinePool
 from tokassets.documents.kinds import kind_of
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.recipe_file import DEFAULT_RECIPE, RECIPE_VARIABLE
@@ -51,12 +54,18 @@ _TEXT_TAIL = """
 exports:
   train: {from: all, format: megatron}  # or huggingface, or jsonl
 """
+_BEGIN_DOCUMENT = "    begin_document: bos  # as the tokenizer puts it before a prompt; or null\n"
+_LEAST_SEQ_LEN = 4096
 _CHAT_TAIL = """
 packings:
-  blocks: {from: all, seq_len: 4096, method: whole}  # longer documents are dropped and counted
+  blocks:
+    from: all
+    seq_len: {seq_len}  # holds each of the first rows
+    method: whole
+    overlong: {overlong}  # a longer chat is left out, and counted; or truncate
 
 exports:
-  train: {from: blocks, format: huggingface}  # with labels; Megatron reads no loss mask
+  train: {{from: blocks, format: huggingface}}  # with labels; Megatron reads no loss mask
 """
 
 
@@ -87,6 +96,8 @@ def write_recipe(
     print(spelled(f"Wrote {file}. Build it with either of:"), end="\n\n")
     for command in (f"tokassets build{option}", variable + graph.materialize_command()):
         print(f"  {spelled(command)}")
+    if not is_demo:
+        _print_questions(file)
 
 
 def _flow(value: Any) -> str:
@@ -101,10 +112,7 @@ def _flow(value: Any) -> str:
 
 
 def _propose(paths: list[str], tokenizer: str | None, choice: Choice, folder: Path) -> str:
-    warnings: list[str] = []
-    sources = propose_sources(paths, folder, choice, warnings)
-    for warning in warnings:
-        warn(warning)
+    sources = propose_sources(paths, folder, choice)
     kinds = [kind_of(name, Source.model_validate(settings)) for name, settings in sources.items()]
     pairs = [kind.name for kind in kinds if kind.is_pair]
     if 0 < len(pairs) < len(kinds):
@@ -125,11 +133,12 @@ def _propose(paths: list[str], tokenizer: str | None, choice: Choice, folder: Pa
         has_chats = any(kind.source.chat or kind.is_pair for kind in kinds)
         tokenizer = _CHAT_TOKENIZER if has_chats else _TEXT_TOKENIZER
         print(f"Using the tokenizer {tokenizer}; choose another with --tokenizer.", file=sys.stderr)
-    takes_markers = any(kind.takes_markers for kind in kinds)
     name = re.sub(r"[^a-z0-9]+", "_", Path(tokenizer).name.lower().removesuffix(".json"))
     name = name.lstrip("0123456789_").rstrip("_") or "main"
     sources |= {source: sources[source] | {"tokenizer": name} for source in imports}
-    marker = _try(sources, tokenizer, takes_markers, folder)
+    marker, adds_bos, trials = _try(sources, tokenizer, folder)
+    sources |= {source: sources[source] | trial.answers for source, trial in trials.items()}
+    kinds = [kind_of(source, Source.model_validate(sources[source])) for source in sources]
     if os.path.exists(tokenizer) and not os.path.isabs(tokenizer):
         tokenizer = os.path.relpath(tokenizer, folder)
     head = _HEAD.format(
@@ -138,27 +147,49 @@ def _propose(paths: list[str], tokenizer: str | None, choice: Choice, folder: Pa
         sources="\n".join(f"  {name}: {_flow(settings)}" for name, settings in sources.items()),
         names=", ".join(map(_flow, sources)),
     )
-    tail = _CHAT_TAIL if any(kind.has_mask for kind in kinds) else _TEXT_TAIL
-    return (
-        head
-        + _END_DOCUMENT.format(marker or "null") * takes_markers
-        + (_PAIR_TAIL if pairs else tail)
-    )
+    if any(kind.takes_markers for kind in kinds):
+        is_begun = adds_bos or any(trial.has_both_markers for trial in trials.values())
+        head += (_BEGIN_DOCUMENT if is_begun else "") + _END_DOCUMENT.format(marker or "null")
+    if pairs:
+        return head + _PAIR_TAIL
+    if not any(kind.has_mask for kind in kinds):
+        return head + _TEXT_TAIL
+    longest = max((trial.longest + 2 for trial in trials.values()), default=0)  # with markers
+    seq_len = max(_LEAST_SEQ_LEN, 1 << (longest - 1).bit_length())
+    overlong = "drop" if all(kind.has_mask for kind in kinds) else "split"
+    return head + _CHAT_TAIL.format(seq_len=seq_len, overlong=overlong)
 
 
-def _try(sources: dict[str, Row], tokenizer: str, takes_markers: bool, folder: Path) -> str | None:
-    """Print each source's first document. Return an end marker that the tokenizer has."""
+def _try(
+    sources: dict[str, Row], tokenizer: str, folder: Path
+) -> tuple[str | None, bool, dict[str, Trial]]:
+    """Print each source's first document.
+
+    Return an end marker that the tokenizer has, whether it adds BOS, and each source's trial.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         store = Store(scratch)
         try:
             manifest, _ = freeze(request_for(Tokenizer(path=tokenizer), Path.cwd()), store)
         except TokassetsError as error:
             warn(f"{error} The recipe names it all the same, and is untried.")
-            return "eos"
+            return "eos", False, {}
         frozen = Frozen.of(store, manifest)
         marker = next((name for name in ("eos", "sep") if frozen.specials[name] is not None), None)
-        if marker is None and takes_markers:
+        kinds = (kind_of(name, Source.model_validate(one)) for name, one in sources.items())
+        if marker is None and any(kind.takes_markers for kind in kinds):
             warn("The tokenizer names no EOS, so nothing will part documents. Set `end_document`.")
+        trials = {}
         for name, settings in sources.items():
-            print(try_source(name, settings, folder, tokenizer, frozen, marker), end="\n\n")
-    return marker
+            trials[name] = try_source(name, settings, folder, tokenizer, frozen, marker)
+            print(trials[name].report, end="\n\n")
+    return marker, frozen.adds_bos, trials
+
+
+def _print_questions(file: Path) -> None:
+    """Print what a sample shows that only the user can answer. It leaves the store as it is."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = sampled_questions(Graph(file, {"store": scratch}), InlinePool())
+    if lines := listed_questions([question for key in found for question in found[key]]):
+        heading = "\nA build will stop until the recipe answers these:"
+        print(heading, *lines, sep="\n", file=sys.stderr)

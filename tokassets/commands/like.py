@@ -29,7 +29,7 @@ def inputs_of(store: Store, build: Build) -> InputList:
     if record := manifest.files.get(INPUTS):
         content = read_listed(build.root, build.folder, INPUTS, record)
         listed: InputList = adapter_of(InputList).validate_json(content)
-        return listed
+        return listed.with_names(_stored_paths(store, build))
     mixture = next((m for m in build.indexes(store) if isinstance(m, MixtureManifest)), None)
     if mixture is None:
         raise DataError(
@@ -52,9 +52,20 @@ def inputs_of(store: Store, build: Build) -> InputList:
     return InputList(sources)
 
 
+def _stored_paths(store: Store, build: Build) -> Iterator[str]:
+    """Yield the names of a build's input files, as far as this store has them."""
+    for index in build.indexes(store):
+        if isinstance(index, MixtureManifest):
+            yield from (path for entry in index.table(store).shards for path in entry.pieces)
+    for key, folder in build.pin.folders.items() if build.pin else ():
+        if key.startswith(f"{SourceStage.prefix}/") and (raw := SourceManifest.read(store, folder)):
+            yield from (piece.path for piece in raw.details.all_pieces)
+
+
 def file_changes(then: InputList, now: InputList) -> Iterator[tuple[str, str]]:
     """Yield each file that differs, and whether it is `new`, `gone` or `changed`."""
-    nothing = SourceInputs({})
+    nothing, paths = SourceInputs({}), then.paths | now.paths
+    then, now = then.with_names(paths), now.with_names(paths)
     for source in then.sources | now.sources:
         old, new = (listed.sources.get(source, nothing).files for listed in (then, now))
         for path in sorted(old | new):
@@ -91,6 +102,7 @@ def require_inputs(project: Project, build: Build, pool: Pool) -> None:
         )
         present = {(piece.path, piece.identity) for piece in inventory.pieces}
         paths = {path for path, _ in present}
+        listed = InputList({name: listed}).with_names(paths).sources[name]
         problems += [
             f"{name}/{path} {'changed' if path in paths else 'is gone'}"
             for path, pieces in listed.files.items()

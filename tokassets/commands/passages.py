@@ -2,9 +2,8 @@
 
 from rich.text import Text
 
-from tokassets.base.printable import spelled
+from tokassets.base.printable import some, spelled
 from tokassets.commands.terminal import console
-from tokassets.sources.listing.folders import some
 
 MOST_SHOWN = 20
 MOST_NUMBERS = 12

@@ -1,17 +1,15 @@
 """Tries a proposed source on its first rows, and shows a document as it will be trained."""
 
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 
 from tokassets.base.errors import DataError
-from tokassets.base.printable import harmless, spelled
-from tokassets.commands.terminal import warn
+from tokassets.base.printable import harmless, some, spelled
+from tokassets.documents.id_rows import ids_of
 from tokassets.shards.tasks import encode_batch
 from tokassets.sources.imports import scheme_of
-from tokassets.sources.listing.folders import some
-from tokassets.sources.notes import warnings_of
+from tokassets.sources.notes import BEGUN, ENDED
 from tokassets.sources.pieces import Row
 from tokassets.sources.proposal import SAMPLE_ROWS, list_source
 from tokassets.sources.reader import Batch, PieceReader
@@ -23,11 +21,19 @@ _SAMPLE_CHARACTERS = 1 << 17
 _SHOWN_CHARACTERS = 600
 
 
+@dataclass(frozen=True)
+class Trial:
+    report: str
+    answers: Row  # the settings that its first rows call for
+    longest: int  # of its documents with a mask, in tokens
+    has_both_markers: bool  # its rows are ids, with BOS and EOS
+
+
 def try_source(
     name: str, settings: Row, folder: Path, tokenizer: str, frozen: Frozen, marker: str | None
-) -> str:
-    """Return a report on a source's first rows. Refuse a source if they would stop a build."""
-    corpus, pieces, warnings = list_source(name, settings, folder)
+) -> Trial:
+    """Try a source's first rows. Refuse it if they are malformed."""
+    corpus, pieces = list_source(name, settings, folder)
     if corpus.source.tokenizer:
         corpus = replace(corpus, scheme=scheme_of(name, corpus.source, frozen))
     kind, batch, size = corpus.kind, Batch(), 0
@@ -50,8 +56,6 @@ def try_source(
     if not encoded.lengths.any():
         raise DataError(f"Source {name!r}: its first rows give no tokens. Check their fields.")
     first = int(encoded.lengths.nonzero()[0][0])
-    for warning in [*warnings, *warnings_of(Counter(encoded.notes) + reader.notes)]:
-        warn(f"{name}: {warning}")
     end = frozen.marker(marker, "end_document") if kind.takes_markers else None
     text = _first_document(encoded, int(encoded.lengths[first]), frozen, kind.is_pair)
     text += "" if end is None else f"⟨{frozen.decode([end])}⟩"
@@ -62,7 +66,16 @@ def try_source(
     read = {field.partition(".")[0] for field in corpus.wanted} | {*corpus.wanted}
     if unread := [field for field in next(whole.records()) if field not in read]:
         lines.append(f"Not read: {spelled(some(unread))}")
-    return harmless("\n".join(lines))
+    notes = encoded.notes + reader.notes
+    answers: Row = {}
+    for note, count in notes.items():
+        kind_of_note, _, detail = note.partition(":")
+        if kind_of_note == "other_end_marker" and count == len(batch.rows):
+            answers["end_document"] = frozen.decode([int(detail.split()[0])])
+    if "markers_inside" in notes and len({len(ids_of(one)) for one in batch.documents[:-1]}) == 1:
+        answers |= {"begin_document": None, "end_document": None}  # packed blocks
+    longest = int(encoded.lengths.max()) if kind.has_mask else 0
+    return Trial(harmless("\n".join(lines)), answers, longest, BEGUN in notes and ENDED in notes)
 
 
 def _first_document(encoded: Encoded, length: int, frozen: Frozen, is_pair: bool) -> str:

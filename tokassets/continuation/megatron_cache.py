@@ -17,14 +17,13 @@ from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.errors import DataError, RecipeError
-from tokassets.base.printable import Lines, spelled
+from tokassets.base.printable import Lines, some, spelled
 from tokassets.continuation.builds import find_build
 from tokassets.exports.format import FORMATS, ExportManifest, Part
 from tokassets.exports.formats.megatron import Megatron
 from tokassets.reading.spans import SPAN, joined, ranges
 from tokassets.reading.stream import Stream
 from tokassets.recipe.stage import Project
-from tokassets.sources.listing.folders import some
 from tokassets.store.files import Store
 from tokassets.store.manifest import Manifest
 

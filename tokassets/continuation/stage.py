@@ -10,6 +10,8 @@ import numpy as np
 
 from tokassets.base.arrays import Integers
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import Findings, Question
+from tokassets.base.printable import some
 from tokassets.base.settings import SettingError, locate, no_such
 from tokassets.compute.pool import Pool, grouped
 from tokassets.compute.shuffle import Dealer, Group, shuffle
@@ -31,7 +33,6 @@ from tokassets.reading.text_hashes import with_hashes
 from tokassets.recipe.outcome import Made, StoredUnit
 from tokassets.recipe.pages import Metadata, Table, code
 from tokassets.recipe.stage import AnyStage, Context
-from tokassets.sources.listing.folders import some
 from tokassets.store.files import Store
 from tokassets.store.manifest import Amount, FileRecord, fingerprint, record_of
 from tokassets.store.scratch import scratch_folder
@@ -274,14 +275,18 @@ class ReadStage(ContinuationStage[EarlierRun]):
     def explain(self, resolved: EarlierRun, manifest: UsageManifest) -> list[str]:
         return [f"{self._build} is another build now, or its cache belongs to a different run"]
 
-    def warnings(self, resolved: EarlierRun, manifest: UsageManifest) -> list[str]:
+    def entry_for(self, question: Question) -> AnyStage:
+        return self.project.entries(MixtureStage)[self.name]
+
+    def findings(self, context: Context, resolved: EarlierRun, manifest: UsageManifest) -> Findings:
         if not self.inputs or self.settings.rows is None:
-            return manifest.warnings
-        return [
-            *manifest.warnings,
-            f"`after` counts rows of whatever {self._build} is now, and a new file or weight "
-            f"changes those. Run `tokassets pin {self._build} NAME`, and write {self._build}@NAME.",
-        ]
+            return manifest.findings
+        question = Question(
+            "replanning",
+            f"`after` counts rows of whatever {self._build} is now, and a new file changes those",
+            f"Run `tokassets pin {self._build} NAME`, and write {self._build}@NAME.",
+        )
+        return manifest.findings + Findings([], [question])
 
     def _record(
         self, pool: Pool, build: Build, cache: MegatronCache | None, manifest: UsageManifest
@@ -294,7 +299,7 @@ class ReadStage(ContinuationStage[EarlierRun]):
             job = _ReadJob(indexes[0].address(store), np.array([g[0][0] for g in groups]))
             due = None
             if cache:
-                passages, due = self._sampled(cache, scratch, manifest.warnings)
+                passages, due = self._sampled(cache, scratch, manifest.findings)
             else:
                 passages = self._in_order(build, indexes[0], mixture)
             deal = partial(_deal_spans, job)
@@ -346,7 +351,7 @@ class ReadStage(ContinuationStage[EarlierRun]):
         ]
 
     def _sampled(
-        self, cache: MegatronCache, scratch: str, warnings: list[str]
+        self, cache: MegatronCache, scratch: str, findings: Findings
     ) -> tuple[list[_Passage], int]:
         """Return the passages that Megatron's samples read, and how many tokens they must hold."""
         after, count = self.settings, self.settings.sample_count or 0
@@ -364,10 +369,11 @@ class ReadStage(ContinuationStage[EarlierRun]):
                 passages.append(_Passage(part.epoch, part.start, part.stop, slices=name))
         if others := [member for member in members if not member.part]:
             prefixes = some([member.prefix for member in others], 3)
-            warnings.append(
+            problem = (
                 f"{sum(member.samples for member in others):,} of the {count:,} samples are of "
-                f"other data ({prefixes}), and what they read is not counted."
+                f"other data ({prefixes}), and what they read is not counted"
             )
+            findings.questions.append(Question("other_data", problem))
         return passages, sum(member.tokens for member in members if member.part)
 
     def metadata(self, context: Context, manifest: UsageManifest) -> Metadata:

@@ -7,10 +7,9 @@ and a scan looks at every third, so it meets every shared run of 15 + 3 * `step`
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby, pairwise
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -19,26 +18,24 @@ from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, starts_of
 from tokassets.base.errors import DataError
-from tokassets.decontamination.letters import WEIGHTS, speller_of, words_of
+from tokassets.decontamination.benchmark_rows import ItemsJob, item_rows, printed_documents
+from tokassets.decontamination.letters import WEIGHTS, words_of
 from tokassets.decontamination.manifest import TOO_SHORT, ItemsManifest, ListedFiles
-from tokassets.decontamination.parts import in_parts, parts_of
-from tokassets.sources.pieces import Piece
-from tokassets.sources.reader import Corpus, PieceReader
-from tokassets.store.files import Store
+from tokassets.decontamination.stems import question_numbers, stem_of, telling_bytes
+from tokassets.decontamination.whole_items import WHOLE_KEY, WholeItems, keys_of
 from tokassets.store.manifest import Amount, record_of
-from tokassets.tokenizers.encoder import text_encoder
-from tokassets.tokenizers.frozen import Frozen
 
 MAX_ITEMS = 2_000_000
 MAX_LETTER_BYTES = 400_000_000
 LEAST_LETTERS = 32  # that a document must share with an item
 LEAST_OWN_LETTERS = 16
+LEAST_TELLING_LETTERS = 4  # outside quiz words, without which a question needs its options
 SEED_BYTES = 16
 SCAN_STEP = 3
 LONGEST_STEP = 4
 MARGIN = 32  # bytes of nothing at both ends of a text, so that looking around needs no test
 STOCK_BYTES = 32  # a run this long is no item's own,
-STOCK_ITEMS = 4  # if this many items have it
+STOCK_ITEMS = 4  # if this many questions have it
 
 ITEM = np.dtype(
     [
@@ -72,6 +69,10 @@ def hashes_of(text: bytes | NDArray[np.uint8], size: int, step: int = 1) -> Hash
     return hashes
 
 
+def _bits(packed: NDArray[np.uint8], start: int, stop: int) -> NDArray[np.uint8]:
+    return np.unpackbits(packed[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
+
+
 class ItemIndex:
     """The index of one benchmark.
 
@@ -84,6 +85,8 @@ class ItemIndex:
         self.items = np.frombuffer(files.mapped("index.items"), ITEM)
         self.starts = self.items["start"].copy()
         self._own = np.frombuffer(files.mapped("index.own"), np.uint8)
+        self._telling = np.frombuffer(files.mapped("index.telling"), np.uint8)
+        self.whole = WholeItems(np.frombuffer(files.mapped("index.whole"), WHOLE_KEY))
         self._seeds = np.frombuffer(files.mapped("index.seeds"), np.uint64)
         bits = min(27, max(16, len(self._seeds).bit_length() + 5))
         self._shift = np.uint64(64 - bits)
@@ -94,9 +97,13 @@ class ItemIndex:
     def weights(self, item: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """Return what each of its bytes counts for: among all its letters, and among its own."""
         start, _, stop, *_ = self.items[item].tolist()
-        is_own = np.unpackbits(self._own[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
         weights = WEIGHTS[self.text[start:stop]]
-        return weights, weights * is_own
+        return weights, weights * _bits(self._own, start, stop)
+
+    def telling(self, item: int) -> NDArray[np.uint8]:
+        """Return for each of its bytes whether it is outside the words that any quiz has."""
+        start, _, stop, *_ = self.items[item].tolist()
+        return _bits(self._telling, start, stop)
 
     def look_up(self, hashes: Hashes, edges: Integers) -> tuple[Integers, Integers]:
         """Return each seed that has one of the hashes: which hash, and its position in `text`.
@@ -122,75 +129,48 @@ class ItemIndex:
 index_of = lru_cache(64)(ItemIndex)
 
 
-@dataclass(frozen=True)
-class ItemsJob:
-    store: Store
-    corpus: Corpus
-    pieces: list[Piece]
-    frozen: Frozen
-    engine: str
+class _Gathered(NamedTuple):
+    """The distinct items of a benchmark."""
+
+    text: NDArray[np.uint8]  # their letters, end to end
+    telling: NDArray[np.uint8]  # a bit for each byte of it
+    items: NDArray[np.void]
+    part_ends: Integers
+    questions: Integers  # of each item; the options of one question have the same
 
 
-def _read(job: ItemsJob, manifest: ItemsManifest) -> Iterator[tuple[int, int, bytes, list[int]]]:
-    """Yield each row's file, number and letters, and where its parts end among those.
-
-    They pass through the tokenizer, so they lose whatever the corpus's text has lost.
-    """
-    corpus, fields = in_parts(job.corpus), set[str]()
-    encoder, speller = text_encoder(job.frozen, job.engine), speller_of(job.frozen)
-    for path, pieces in groupby(job.pieces, key=lambda piece: piece.path):
-        file, first_row = manifest.details.paths.index(path), 0
-        for reader in (PieceReader(corpus, piece) for piece in pieces):
-            for batch in reader:
-                parts = [parts_of(document) for document in batch.documents]
-                encoded = encoder.encode_uncounted(
-                    [part for row_parts in parts for part in row_parts]
-                )
-                letters = speller.letters(encoded.ids)
-                edges = letters.starts(starts_of(encoded.lengths)).tolist()
-                firsts = starts_of(np.array([*map(len, parts)])).tolist()
-                for row, (first, last) in zip(batch.rows, pairwise(firsts), strict=True):
-                    if reasons := [r for at, r in encoded.refused.items() if first <= at < last]:
-                        raise DataError(f"{reader.where(row)}: {reasons[0]}")
-                    ends = [edge - edges[first] for edge in edges[first + 1 : last + 1]]
-                    yield file, first_row + row, letters.text[edges[first] : edges[last]], ends
-            first_row += reader.rows
-            fields.update(reader.fields)
-            manifest.ledger.read += Amount(reader.rows)
-            for reason, rows in reader.dropped.items():
-                manifest.ledger.drop(reason, Amount(rows))
-    if sum(manifest.ledger.dropped.values(), Amount()) == manifest.ledger.read:
-        drops = ", ".join(f"{n.rows:,} {reason}" for reason, n in manifest.ledger.dropped.items())
-        raise DataError(
-            f"It has no items ({drops or 'its files have no rows'}). "
-            + (f"Its rows have: {', '.join(sorted(fields))}. " if fields else "")
-            + "Set its `text`, `template` or `chat`, and check its `keep` and `drop`."
-        )
-
-
-def _gather(job: ItemsJob, manifest: ItemsManifest) -> tuple[Any, NDArray[np.void], Integers]:
-    """Return the distinct items' letters end to end, the items, and the end of every part."""
-    text, seen, copies = bytearray(MARGIN), set[int](), 0
-    places, part_ends = array("q"), array("q")
-    for file, row, letters, ends in _read(job, manifest):
+def _gather(job: ItemsJob, manifest: ItemsManifest) -> _Gathered:
+    text, telling, seen, copies = bytearray(MARGIN), bytearray(MARGIN), set[int](), 0
+    places, part_ends, stems = array("q"), array("q"), array("q")
+    for file, row, parts, spelt in item_rows(job, manifest):
+        letters = b"".join(spelt)
         if (digest := xxhash.xxh3_128_intdigest(letters)) in seen and len(letters) >= LEAST_LETTERS:
             copies += 1
             continue
         seen.add(digest)
-        part_ends.extend(len(text) + end for end in ends)
         places.extend((len(text), len(text) + len(letters), row, file))
-        text += letters
-        if len(places) > 4 * MAX_ITEMS or len(text) > MAX_LETTER_BYTES + MARGIN:
+        stems.append(stem_of(parts))
+        for part, part_letters in zip(parts, spelt, strict=True):
+            text += part_letters
+            telling += telling_bytes(part, part_letters)
+            part_ends.append(len(text))
+        if len(stems) > MAX_ITEMS or len(text) > MAX_LETTER_BYTES + MARGIN:
             raise DataError(
                 f"A benchmark has at most {MAX_ITEMS:,} items and {MAX_LETTER_BYTES:,} bytes of "
                 "letters. Divide it among several sources, or use `exclude` for whole texts."
             )
     manifest.ledger.drop("duplicate", Amount(copies))
-    items = np.zeros(len(places) // 4, ITEM)
+    items = np.zeros(len(stems), ITEM)
     for column, name in enumerate(("start", "stop", "row", "file")):
         items[name] = np.asarray(places)[column::4]
     text += bytes(MARGIN)
-    return np.frombuffer(text, np.uint8), items, np.asarray(part_ends)
+    return _Gathered(
+        np.frombuffer(text, np.uint8),
+        np.packbits(np.frombuffer(telling, np.uint8)),
+        items,
+        np.asarray(part_ends),
+        question_numbers(np.asarray(stems)),
+    )
 
 
 def _chunks(items: NDArray[np.void]) -> Iterator[tuple[slice, int, int]]:
@@ -204,13 +184,14 @@ def _per_byte(items: NDArray[np.void], values: NDArray[Any]) -> NDArray[Any]:
     return np.repeat(values, items["stop"] - items["start"])
 
 
-def _own_bytes(text: NDArray[np.uint8], items: NDArray[np.void]) -> NDArray[np.uint8]:
+def _own_bytes(gathered: _Gathered) -> NDArray[np.uint8]:
     """Return a bit a byte: whether it is outside every stock run. Windows are sorted in shares."""
+    text, items, questions = gathered.text, gathered.items, gathered.questions.astype(np.uint64)
     is_own, shares = np.ones(len(text), np.bool_), -(-len(text) // _WINDOWS_AT_ONCE)
     ends = np.append(items["stop"][:-1], len(text))
 
     def windows(share: int) -> Iterator[tuple[Integers, Hashes]]:
-        """Yield the windows' positions, and keys that hold their hashes above their items."""
+        """Yield the windows' positions, and keys that hold their hashes above their questions."""
         for chunk, start, stop in _chunks(items):
             hashes = hashes_of(text[start:stop], STOCK_BYTES)
             low, high = (np.uint64((2**64 - 1) * n // shares) for n in (share, share + 1))
@@ -218,7 +199,7 @@ def _own_bytes(text: NDArray[np.uint8], items: NDArray[np.void]) -> NDArray[np.u
             places = np.flatnonzero(hashes - low < high - low)
             item = chunk.start + ends[chunk].searchsorted(start + places, "right")
             is_inside = start + places + STOCK_BYTES <= ends[item]
-            keys = hashes[places] >> _ITEM_BITS << _ITEM_BITS | item.astype(np.uint64)
+            keys = hashes[places] >> _ITEM_BITS << _ITEM_BITS | questions[item]
             yield start + places[is_inside], keys[is_inside]
 
     for share in range(shares):
@@ -254,20 +235,22 @@ def _is_among(keys: Hashes, known: Hashes) -> NDArray[np.bool_]:
     return among
 
 
-def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any) -> Hashes:
+def _seed(gathered: _Gathered, own_bits: NDArray[np.uint8]) -> Hashes:
     """Set each item's `question` and `step`, and return the sorted seeds.
 
     The question ends with the first part that gives it enough letters to be judged.
     """
+    text, telling, items, part_ends, _ = gathered
     seeds = array("Q")
     for chunk, start, stop in _chunks(items):
         some, weights = items[chunk], WEIGHTS[text[start:stop]]
-        is_own = np.unpackbits(own_bits[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
+        is_own = _bits(own_bits, start, stop)
         sums, own_sums = starts_of(weights), starts_of(weights * is_own)
+        told = starts_of(weights * is_own * _bits(telling, start, stop))
         begins = some["start"] - start
         enough = start + np.maximum(
             sums.searchsorted(sums[begins] + LEAST_LETTERS),
-            own_sums.searchsorted(own_sums[begins] + LEAST_OWN_LETTERS),
+            told.searchsorted(told[begins] + LEAST_TELLING_LETTERS),
         )
         is_long = enough <= some["stop"]
         some["question"] = some["start"]
@@ -280,7 +263,9 @@ def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any
         is_seed = (places & (steps - 1) == 0) & _per_byte(some, is_long)
         is_seed &= places + SEED_BYTES <= _per_byte(some, some["stop"])
         at = np.flatnonzero(is_seed)
-        at = at[is_own[at + SEED_BYTES // 2] > 0]
+        is_sparse = _per_byte(some, letters < LEAST_OWN_LETTERS) & in_question
+        has_own = own_sums[at + SEED_BYTES] > own_sums[at]
+        at = at[(is_own[at + SEED_BYTES // 2] > 0) | (is_sparse[at] & has_own)]
         hashes = hashes_of(text[start:stop], SEED_BYTES)[at]
         seeds.frombytes((hashes >> _HALF << _HALF | (start + at).astype(np.uint64)).tobytes())
     keys = np.asarray(seeds, np.uint64)
@@ -288,7 +273,7 @@ def _seed(text: Any, items: NDArray[np.void], part_ends: Integers, own_bits: Any
     return keys
 
 
-def _telling(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[np.bool_]]:
+def _uncrowded(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[np.bool_]]:
     """Return the seeds less the commonest, and which items' questions a scan is still sure to
     meet.
     """
@@ -306,11 +291,23 @@ def _telling(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[np
     return seeds[:kept], np.logical_and.reduce(phases, axis=1)
 
 
+def _whole_keys(job: ItemsJob, gathered: _Gathered, is_short: NDArray[np.bool_]) -> NDArray[Any]:
+    """Return the keys by which a document is known to be one of the short items."""
+    items, keys = gathered.items, list[tuple[int, int, int]]()
+    rows = items[is_short][["file", "row"]].tolist()
+    short = dict(zip(rows, np.flatnonzero(is_short).tolist(), strict=True))
+    for file, row, document in printed_documents(job) if short else ():
+        if (item := short.get((file, row))) is not None:
+            letters = gathered.text[items["start"][item] : items["stop"][item]].tobytes()
+            keys += keys_of(item, letters, document)
+    return np.array(keys, WHOLE_KEY)
+
+
 def index_items(job: ItemsJob, manifest: ItemsManifest) -> ItemsManifest:
     """Write the object's files, and return its manifest with them and its ledger."""
-    text, items, part_ends = _gather(job, manifest)
-    own_bits = _own_bytes(text, items)
-    seeds, is_sure = _telling(_seed(text, items, part_ends, own_bits), items)
+    gathered = _gather(job, manifest)
+    items, own_bits = gathered.items, _own_bytes(gathered)
+    seeds, is_sure = _uncrowded(_seed(gathered, own_bits), items)
     items["step"][~is_sure] = 0
     paths = manifest.details.paths
     short = (
@@ -318,7 +315,9 @@ def index_items(job: ItemsJob, manifest: ItemsManifest) -> ItemsManifest:
         for file, row in items[~is_sure][["file", "row"]].tolist()
     )
     manifest.put(job.store, TOO_SHORT, b"".join(short))
-    for name, content in {"text": text, "items": items, "own": own_bits, "seeds": seeds}.items():
+    contents = {"text": gathered.text, "items": items, "own": own_bits, "seeds": seeds}
+    contents |= {"telling": gathered.telling, "whole": _whole_keys(job, gathered, ~is_sure)}
+    for name, content in contents.items():
         with job.store.writing(f"{manifest.folder}/index.{name}") as file:
             file.write_bytes(content.view(np.uint8).data)
             manifest.files[f"index.{name}"] = record_of(file)

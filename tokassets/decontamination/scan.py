@@ -41,6 +41,7 @@ SECTION_OVERLAP = 1 << 16  # each of which runs so far into the next
 _RESUME_BYTES = 6  # that must agree for a match to go on after a difference
 _MOST_ITEM_GAP = 24
 _MOST_DOCUMENT_GAP = 64
+_MOST_MARKUP = 8  # letters, such as those of `&quot;<br>`
 _HITS_A_TABLE = 1 << 12
 _REACH = SCAN_STEP * LONGEST_STEP - 1
 
@@ -57,7 +58,8 @@ class Hit(NamedTuple):
     row: int  # in the piece
     text_hash: int
     item: int
-    runs: list[tuple[int, int]]  # the item's bytes that the document has
+    runs: list[tuple[int, int]]  # the item's bytes that the document has; none if it is the item
+    inserted: int  # the document's bytes between the runs of the question
     before: str
     text: str
     after: str
@@ -77,13 +79,19 @@ def _followed(document: bytes, item: bytes, at: int, place: int) -> Iterator[Sha
                 at = resumed
                 break
         else:
+            rest = item[gap:]  # too short to resume on, but markup may stand before it
+            resumed = document.find(rest, at, at + len(rest) + _MOST_MARKUP)
+            if 0 < len(rest) < _RESUME_BYTES and resumed >= 0:
+                yield SharedRun(resumed, gap, len(rest))
             return
 
 
-def shared_runs(document: bytes, item: bytes, seeds: list[tuple[int, int]]) -> list[SharedRun]:
+def shared_runs(
+    document: bytes, item: bytes, question: int, seeds: list[tuple[int, int]]
+) -> list[SharedRun]:
     """Return the runs around the seeds, the longest first.
 
-    No byte of either text is in two of them.
+    No byte of either text is in two of them. `question` is where the item's question ends.
     """
     runs: list[SharedRun] = []
     recent: list[SharedRun] = []
@@ -95,9 +103,13 @@ def shared_runs(document: bytes, item: bytes, seeds: list[tuple[int, int]]) -> l
         earlier = _followed(behind, item[:place][::-1], 0, 0)
         nearest, *earlier_runs = (SharedRun(at - d - n, place - i - n, n) for d, i, n in earlier)
         first, *later_runs = _followed(document, item, at, place)
+        if place < question:  # its last word may be all that is left, with no answer after it
+            later_runs += [*_followed(document, item[:question], at, place)][1:][-1:]
         new_runs = [*earlier_runs, nearest._replace(size=nearest.size + first.size), *later_runs]
         recent += new_runs
-        if sum(run.size for run in new_runs) >= LEAST_LETTERS:  # phrases far apart do not add up
+        if (
+            sum(run.size for run in set(new_runs)) >= LEAST_LETTERS
+        ):  # phrases far apart do not add up
             runs += new_runs
     used, covered, kept = bytearray(len(document)), bytearray(len(item)), []
     # Of equal runs, a document's first copy of the item gives all.
@@ -105,7 +117,10 @@ def shared_runs(document: bytes, item: bytes, seeds: list[tuple[int, int]]) -> l
         taken = int.from_bytes(used[at : at + size]) | int.from_bytes(covered[place : place + size])
         flags = taken.to_bytes(size)
         start, stop = flags.find(0), flags.rfind(0) + 1
-        if stop - start >= _RESUME_BYTES and 1 not in flags[start:stop]:
+        is_an_end = stop - start == size > 0 and (
+            place == 0 or place + size in (question, len(item))
+        )
+        if (is_an_end or stop - start >= _RESUME_BYTES) and 1 not in flags[start:stop]:
             used[at + start : at + stop] = b"\1" * (stop - start)
             covered[place + start : place + stop] = b"\1" * (stop - start)
             kept.append(SharedRun(at + start, place + start, stop - start))
@@ -174,41 +189,58 @@ def scan(shard: Shard, frozen: Frozen, indexes: Sequence[ItemIndex]) -> Iterator
         padded = np.frombuffer(b"".join([bytes(MARGIN), letters.text, bytes(MARGIN)]), np.uint8)
         for place, index in enumerate(indexes):
             seeds = _seeds(index, padded, hashes, edges).tolist()
+            matches: list[tuple[int, int, list[SharedRun], int, int]] = []
             for (section, item), item_seeds in groupby(seeds, key=itemgetter(0, 1)):
                 start, stop = edges[section : section + 2].tolist()
                 runs = _matched(
                     index, item, letters.text, start, stop, [*map(itemgetter(2, 3), item_seeds)]
                 )
-                if not runs:
-                    continue
-                document = first + section
-                begin, end = (base + at for at in letters.tokens(*_extent(runs)))
-                around = (int(starts[document]), begin, end, int(starts[document + 1]))
+                if runs:
+                    begin, end = (base + at for at in letters.tokens(*_extent(runs)))
+                    matches.append((first + section, item, runs, begin, end))
+            if bounds[0] == starts[first] and bounds[1] == starts[first + 1]:  # not a section
+                contents = entries["hash_high"][first : first + len(bounds) - 1]
+                for section, item in index.whole.among(letters.text, edges, contents):
+                    begin, end = bounds[section : section + 2].tolist()
+                    matches.append((first + section, item, [], begin, end))
+            for document, item, runs, begin, end in sorted(matches):
                 covered = sorted((run.in_item, run.in_item + run.size) for run in runs)
+                inserted = _inserted(index, item, runs)
+                around = (int(starts[document]), begin, end, int(starts[document + 1]))
                 row, text_hash = entries[document].tolist()[:2]
                 if not text_hash:  # imported ids, which tell documents apart as well
                     text_hash = xxh3_64_intdigest(shard.ids(around[0], around[-1]).tobytes())
-                yield place, Hit(row, text_hash, item, covered, *passage(frozen, shard, *around))
+                yield (
+                    place,
+                    Hit(row, text_hash, item, covered, inserted, *passage(frozen, shard, *around)),
+                )
 
 
 def _matched(
     index: ItemIndex, item: int, text: bytes, start: int, stop: int, seeds: list[tuple[int, int]]
 ) -> list[SharedRun]:
     """Return the runs of `text[start:stop]`, if they have enough letters for any score."""
-    begin, _, end, *_ = index.items[item].tolist()
+    begin, question, end, *_ = index.items[item].tolist()
     reach = 4 * (end - begin) + _MOST_DOCUMENT_GAP
     skipped = max(0, seeds[0][0] - reach)
     near = text[start + skipped : min(stop, start + seeds[-1][0] + reach)]
-    runs = shared_runs(near, index.content[begin:end], [(at - skipped, p) for at, p in seeds])
+    seeds = [(at - skipped, place) for at, place in seeds]
+    runs = shared_runs(near, index.content[begin:end], question - begin, seeds)
     if sum(run.size for run in runs) < LEAST_LETTERS:
         return []
     own_weights = index.weights(item)[1]
-    if (
-        sum(int(own_weights[place : place + size].sum()) for _, place, size in runs)
-        < LEAST_OWN_LETTERS
-    ):
+    own = sum(int(own_weights[place : place + size].sum()) for _, place, size in runs)
+    if own < min(LEAST_OWN_LETTERS, own_weights[: question - begin].sum()):
         return []
     return [run._replace(in_document=run.in_document + start + skipped) for run in runs]
+
+
+def _inserted(index: ItemIndex, item: int, runs: list[SharedRun]) -> int:
+    """Return how many more bytes the document has between the question's runs than the item."""
+    begin, question, *_ = index.items[item].tolist()
+    ordered = sorted((run for run in runs if run.in_item < question - begin), key=itemgetter(1))
+    shifts = [run.in_document - run.in_item for run in ordered]
+    return sum(min(b - a, _MOST_DOCUMENT_GAP) for a, b in pairwise(shifts) if b > a)
 
 
 def _extent(runs: list[SharedRun]) -> tuple[int, int]:

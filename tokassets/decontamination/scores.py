@@ -1,6 +1,7 @@
 """From hits to the documents that are left out. It reads no token, so a new threshold is quick."""
 
 import heapq
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ import orjson
 from numpy.typing import NDArray
 
 from tokassets.base.arrow import table_from
-from tokassets.decontamination.items import LEAST_LETTERS, LEAST_OWN_LETTERS, index_of
+from tokassets.decontamination.evidence import SharedText
+from tokassets.decontamination.items import LEAST_OWN_LETTERS, index_of
 from tokassets.decontamination.manifest import (
     DROPPED,
     CheckedBenchmark,
@@ -34,6 +36,7 @@ from tokassets.store.manifest import Amount, record_of
 COMMON_DOCUMENTS = 10  # distinct ones that have a passage without the rest of its question
 EVERYWHERE = (1000, 10_000)  # or so many that have it at all, and one in so many of the corpus
 _BOILERPLATE_LETTERS = 64  # a shorter common phrase is no evidence, but stays part of its item
+_MARKUP = re.compile(r"<\w|\]\(|\\\w+\{")  # HTML, Markdown or LaTeX, whose letters are no words
 _EXAMPLES = 5  # of each benchmark in each source
 _MOST_EXAMPLES = 50
 _MOST_ITEMS_NAMED = 5
@@ -102,13 +105,16 @@ class BenchmarkJudge:
 
         A copy of a whole question is spared only where that question is everywhere.
         """
+        if not hit.runs:
+            return 1.0, 1.0
         weights, own_weights, covered, question, is_partial = self._laid_out(hit)
+        telling = self._index.telling(hit.item)
+
+        inserted = 0 if _MARKUP.search(hit.text) else hit.inserted
 
         def score(counted: Any, covered_bytes: Any) -> float:
-            return max(
-                _share(weights[:n], counted[:n], covered_bytes[:n])
-                for n in (question, len(own_weights))
-            )
+            match = SharedText(weights, counted, telling, covered_bytes, inserted)
+            return max(match.first(question).share(), match.share())
 
         def without(common: NDArray[np.bool_]) -> float:
             if not common.any():
@@ -126,15 +132,6 @@ class BenchmarkJudge:
         )
         rare = without(everywhere | self._apart.crowded(hit.item, len(own_weights)))
         return rare if is_partial else max(rare, without(everywhere)), plain
-
-
-def _share(weights: Any, counted: Any, covered: NDArray[np.bool_]) -> float:
-    """Return the covered share of the counted letters; 0 if too few agree to be more than
-    chance.
-    """
-    total, shared = int(counted.sum()), int(counted[covered].sum())
-    is_enough = shared >= max(LEAST_OWN_LETTERS, min(LEAST_LETTERS, total))
-    return shared / total if is_enough and weights[covered].sum() >= LEAST_LETTERS else 0.0
 
 
 @dataclass(frozen=True)
@@ -198,7 +195,7 @@ class _Tallies:
                 self.spared[name].update(common)
                 sighting.spared += 1
 
-    def warning(self, name: str) -> str:
+    def note(self, name: str) -> str:
         count = sum(one.spared for one in self.sightings.values() if one.benchmark == name)
         places = [
             "{1}, row {0:,} ({2:,})".format(*self.judges[name].place_of(item), documents)
@@ -252,5 +249,5 @@ def judge_hits(job: ScoreJob) -> OverlapsManifest:
             items_seen=len(seen),
             documents_dropped=sum(s.documents for s in details.sightings if s.benchmark == name),
         )
-    manifest.warnings += map(tallies.warning, tallies.spared)
+    manifest.findings.notes += map(tallies.note, tallies.spared)
     return manifest

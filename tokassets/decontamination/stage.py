@@ -6,9 +6,11 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tokassets.base.findings import NOTABLE_SHARE, Findings, Question
 from tokassets.base.printable import spelled
 from tokassets.base.settings import SettingError, Settings
-from tokassets.decontamination.items import LEAST_LETTERS, ItemsJob, index_items
+from tokassets.decontamination.benchmark_rows import UNREAD, ItemsJob
+from tokassets.decontamination.items import LEAST_LETTERS, index_items
 from tokassets.decontamination.manifest import (
     TOO_SHORT,
     Decontamination,
@@ -31,10 +33,10 @@ from tokassets.sources.stage import SourceStage
 from tokassets.store.manifest import fingerprint
 from tokassets.tokenizers.stage import TokenizerStage
 
-_METHOD = (1, unicodedata.unidata_version)  # raise it when an index or a hit could change
-_SCORING = 1  # likewise, a score
+_METHOD = (2, unicodedata.unidata_version)  # raise it when an index or a hit could change
+_SCORING = 2  # likewise, a score
 _MOST_LISTED = 100
-_UNREAD = ("missing_field", "null", "empty", "malformed")
+_MOST_SHORT_SHARE = 0.25
 
 
 Indexing = tuple[ItemsJob, ItemsManifest]  # the manifest has no files yet
@@ -90,23 +92,38 @@ class ItemsStage(Stage[ItemsManifest, Indexing]):
     def units(self, manifest: ItemsManifest) -> list[StoredUnit]:
         return [StoredUnit(manifest.fingerprint, 0, manifest.ledger.written.rows, 0, manifest.size)]
 
-    def warnings(self, resolved: Indexing, manifest: ItemsManifest) -> list[str]:
-        warnings = [*manifest.warnings]
-        rows, dropped = manifest.ledger.read.rows, manifest.ledger.dropped
-        if manifest.too_short:
-            listing = self.location(f"{manifest.folder}/{TOO_SHORT}")
-            warnings.append(
-                f"{manifest.too_short:,} of {rows:,} items are too short to judge, and are not "
-                f"looked for: an item needs {LEAST_LETTERS} letters or digits that the tokenizer "
-                f"knows, and some that few others have. Add their answers with `template:`. They "
-                f"are listed in {listing}."
+    def entry_for(self, question: Question) -> AnyStage:
+        return self.source
+
+    def findings(self, context: Context, resolved: Indexing, manifest: ItemsManifest) -> Findings:
+        findings, dropped, short = Findings(), manifest.ledger.dropped, manifest.too_short
+        items = manifest.ledger.written.rows + short
+        if short:
+            problem = (
+                f"{short:,} of {items:,} items are too short to be found inside a text, so only a "
+                "document that is one of them is left out"
             )
-        if unread := [f"{dropped[why].rows:,} {why}" for why in _UNREAD if why in dropped]:
-            warnings.append(
-                f"Some of its {rows:,} rows gave no item, and are not looked for "
-                f"({', '.join(unread)}). Check the fields that source {self.name!r} names."
-            )
-        return warnings
+            if short > _MOST_SHORT_SHARE * items:
+                first = next(lines_in(self.store, manifest, TOO_SHORT))
+                remedy = (
+                    f"An item needs {LEAST_LETTERS} letters or digits that the tokenizer knows, "
+                    "and "
+                    "some that few others have. Add the answers or options with `template`."
+                )
+                example = "{file}, row {row:,}".format(**first)
+                findings.questions.append(Question("short_items", problem, remedy, example))
+            else:
+                findings.notes.append(f"{problem}.")
+        unread = {why: dropped[why].rows for why in UNREAD if why in dropped}
+        if lost := sum(unread.values()):
+            causes = ", ".join(f"{count:,} {why}" for why, count in unread.items())
+            problem = f"{lost:,} rows give no item, and are not looked for ({causes})"
+            if lost > NOTABLE_SHARE * (items + lost):
+                remedy = "Check the fields that it names."
+                findings.questions.append(Question("unread_items", problem, remedy))
+            else:
+                findings.notes.append(f"{problem}.")
+        return findings
 
     def metadata(self, context: Context, manifest: ItemsManifest) -> Metadata:
         short = list(islice(lines_in(self.store, manifest, TOO_SHORT), _MOST_LISTED))

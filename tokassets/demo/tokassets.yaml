@@ -4,9 +4,7 @@ store: ./store
 partitions: 4
 
 tokenizers:
-  smol:
-    path: HuggingFaceTB/SmolLM2-135M-Instruct
-    loader: auto # the ids of AutoTokenizer
+  smol: HuggingFaceTB/SmolLM2-135M-Instruct
 
 sources:
   core:

@@ -2,18 +2,21 @@
 
 from collections import Counter
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 from tokassets.documents.turns import Turn, parsed, turns_of
 from tokassets.sources.fields import cleaned
+from tokassets.sources.notes import UNDESIRABLE
 from tokassets.sources.pieces import BadRow, Dropped, Row
 from tokassets.sources.settings import RESERVED_VARIABLES
 from tokassets.tokenizers.chat.messages import Chat, wrapped
 
 _SYSTEMS = ("system", "system_prompt", "system_instruction", "systemInstruction")
 _TOOLS = ("tools", "functions", "tool_defs", "available_tools")
+_NOTHING = ("", "none", "null", "nan")  # as tables spell no value
 _OF_A_TOOL = {"function", "parameters", "input_schema", "description"}
-VERDICTS = ("label", "kto_tag")  # false on a reply that KTO is to avoid
+VERDICTS = ("label", "kto_tag", "desirable", "trainable", "train")  # false on a reply to avoid
 _VARIABLES = ("chat_template_kwargs", "enable_thinking", "documents")
 ROW_FIELDS = (*_SYSTEMS, *_TOOLS, *VERDICTS, *_VARIABLES, "history")
 
@@ -76,8 +79,21 @@ def exchange_of(texts: dict[str, str], row: Row, notes: Counter[str]) -> Chat:
 
 
 def note_verdict(row: Row, notes: Counter[str]) -> None:
-    if any(str(row.get(name)).lower() == "false" for name in VERDICTS):
-        notes["undesirable_replies"] += 1
+    for name in VERDICTS:
+        if name in row and (verdict := str(row[name]).lower()) in ("false", "0"):
+            notes[f"{UNDESIRABLE}:{name}={verdict}"] += 1
+
+
+def note_turn_masks(chat: Chat, row: Row, notes: Counter[str]) -> None:
+    """Note the lists beside a chat that have a flag for each turn, and turn a reply off."""
+    for name, flags in row.items():
+        if not (isinstance(flags, list) and all(flag in (0, 1) for flag in flags)):
+            continue
+        are_replies = [message["role"] == "assistant" for message in chat.messages]
+        if len(flags) == len(are_replies):
+            flags = list(compress(flags, are_replies))
+        if len(flags) == sum(are_replies) and not all(flags):
+            notes[f"turn_mask:{name}"] += 1
 
 
 def turns_or_text(value: Any, role: str, notes: Counter[str]) -> list[Turn]:
@@ -160,7 +176,10 @@ def _variables(row: Row) -> dict[str, Any]:
 def _tools(row: Row, wrap: bool) -> list[Any]:
     tools: list[Any] = []
     for name in _TOOLS:
-        value = parsed(row[name] or [], "`tools`") if name == "tools" else row.get(name)
+        value = row.get(name)
+        if isinstance(value, str) and value.strip().lower() in _NOTHING:
+            continue
+        value = parsed(value or [], "`tools`") if name == "tools" else value
         listed = _structured(value) or []
         listed = listed if isinstance(listed, list) else [listed]
         if name == "tools":

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from tokassets.tokenizers.encoder import Encoded, TextEncoder
 
+ENDS_IN_CONTROL = "ends_in_control_token"  # which may be the mixture's end marker
+_LONGEST_CONTROL = 100
+
 
 class Completion(NamedTuple):
     prompt: str
@@ -30,6 +33,7 @@ class CompletionEncoder:
         encoded = self.plain.encode([self.text_of(document) for document in documents])
         prompts = self.plain.encode_uncounted([document.prompt for document in documents])
         encoded.mask = np.ones(len(encoded.ids), np.uint8)
+        encoded.notes[ENDS_IN_CONTROL] += sum(map(self._ends_in_control, documents))
         start = prompt_start = 0
         for length, prompt_length in zip(encoded.lengths, prompts.lengths, strict=True):
             shared = min(length, prompt_length)
@@ -38,6 +42,10 @@ class CompletionEncoder:
             start += length
             prompt_start += prompt_length
         return encoded
+
+    def _ends_in_control(self, item: Completion) -> bool:
+        end = item.completion.rstrip()[-_LONGEST_CONTROL:]
+        return any(match.end() == len(end) for match in self.plain.controls.finditer(end))
 
     def content(self, item: Completion) -> bytes:
         return item.canonical()

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from tokassets.base.errors import DataError
 from tokassets.documents.id_rows import IdRows, MaskedIds, ids_of, without
+from tokassets.sources.notes import BEGUN, ENDED, INEXACT_COPIES, PAIRS_JUDGED, PAIRS_STRANGE
 from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.encoder import Encoded, TextEncoder, text_encoder
 from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen, vocabulary
 
-BEGUN, ENDED = "begin_markers_removed", "end_markers_removed"
-_SAMPLE = (8, 128)  # documents, and ids of each
+_SAMPLE = (1024, 128)  # ids in all, and of each document
 _FOREIGN_SHARE = 0.1  # of neighbouring ids, that the tokenizer would not put side by side
 _LEAST_PAIRS = 200
 
@@ -49,32 +49,37 @@ class IdScheme:
         )
 
     def doubt(self, documents: Sequence[Any], notes: Counter[str], may_refuse: bool) -> str | None:
-        """Return why a sample shows that another tokenizer made them. A weaker sign is only noted.
+        """Return why a sample shows that another tokenizer made them. A weaker sign is counted.
 
         A tokenizer encodes the text of its own ids to those ids again, and not another's.
         """
-        count, length = _SAMPLE
+        total, length = _SAMPLE
         decoder = text_decoder(self.frozen)
-        whole = [ids_of(item) for item in documents[:: -(-len(documents) // count)]]
+        typical = min(length, sum(len(ids_of(item)) for item in documents[:8]) // 8 + 1)
+        whole = [ids_of(item) for item in documents[:: -(-len(documents) * typical // total)]]
         sample = [ids[:length] for ids in whole if not self.foreign(ids[:length])]
         pairs = strange = 0
         for ids in sample:
             again = set(pairwise(decoder.encoded(decoder.text(ids))))
             strange += sum(pair not in again for pair in pairwise(ids.tolist()))
             pairs += len(ids) - 1
-        if pairs < _LEAST_PAIRS or strange < _FOREIGN_SHARE * pairs:
+        if not sample:
             return None
-        marked = sum(ids[0] == self.begin or ids[-1] == self.end for ids in whole)
+        is_marked = 2 * sum(ids[0] == self.begin or ids[-1] == self.end for ids in whole) > len(
+            whole
+        )
         counts = np.sort(np.unique(np.concatenate(sample), return_counts=True)[1])
         is_language = len(counts) > 50 and counts[-len(counts) // 10 :].sum() > 0.3 * pairs
-        if not may_refuse or 2 * marked > len(whole) or not is_language:
-            notes["unlike_tokenizer"] += 1
+        if is_language or not is_marked:  # else they were drawn at random, for this tokenizer
+            notes.update({PAIRS_JUDGED: pairs, PAIRS_STRANGE: strange})
+        is_foreign = pairs >= _LEAST_PAIRS and strange >= _FOREIGN_SHARE * pairs
+        if not (may_refuse and is_foreign and is_language) or is_marked:
             return None
         return (
             f"its ids are not those of tokenizer {self.tokenizer!r}, which would not put "
             f"{strange / pairs:.0%} of them side by side, and its documents lack that tokenizer's "
             f"markers. Set `tokenizer:` on source {self.source!r} to the one that made the file; "
-            "if it is this one, confirm that by giving the source `end_document`"
+            "if it is this one, give the source `accept: [unlike_tokenizer]`"
         )
 
     def bare(self, ids: NDArray[Any]) -> NDArray[Any]:
@@ -141,9 +146,26 @@ class IdsEncoder:
             others = ids[stops[~ended] - 1]
             for id_ in others[self._decoder.is_control[others]].tolist():
                 notes[f"other_end_marker:{scheme.shown(id_)}"] += 1
+            if ended.any() and not ended.all():
+                notes["unended"] += int((~ended).sum())
+            if not ended.all():
+                notes["markers_inside"] += self._with_inner_markers(ids, inner, ~ended)
+        if not has_mask:
+            last = ids[stops - 1]
+            is_run = (lengths > 2) & (ids.take(stops - 2, mode="clip") == last)
+            is_run &= ids.take(stops - 3, mode="clip") == last
+            notes["trailing_padding"] += int((is_run & self._decoder.is_control[last]).sum())
         if self._decoder.is_lossy:
-            notes["inexact_copies" if self._is_own else "inexact_text"] += len(documents)
+            notes[INEXACT_COPIES if self._is_own else "inexact_text"] += len(documents)
         return encoded
+
+    def _with_inner_markers(
+        self, ids: NDArray[Any], inner: NDArray[Any], asked: NDArray[Any]
+    ) -> int:
+        """Count the `asked` rows with a marker in their bodies, whose edges are `inner`."""
+        places = np.flatnonzero((ids == self._scheme.end) | (ids == self._scheme.begin))
+        counts = np.diff(places.searchsorted(inner))[::2]
+        return int((asked & (counts > 0)).sum())
 
     def _require_known(self, rows: IdRows) -> None:
         if reason := self._scheme.foreign(rows.ids):

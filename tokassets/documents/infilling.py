@@ -2,9 +2,11 @@
 
 PSM    PREFIX prefix SUFFIX suffix MIDDLE middle
 SPM    PREFIX SUFFIX suffix MIDDLE prefix middle
+
+Of a text with control tokens, only one stretch between two of those is rearranged.
 """
 
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Self
 
 import numpy as np
@@ -135,7 +137,7 @@ class InfillEncoder:
         return encoded
 
     def _plans(self, texts: list[str]) -> list[tuple[list[str], bool]]:
-        """Return, for each text, itself or its three parts, and whether the suffix goes first."""
+        """Return, for each text, itself or its five parts, and whether the suffix goes first."""
         seed = derive_seed("fim", self._fim.seed)
         hashes = np.array([xxh3_64_intdigest(text.encode(), seed) for text in texts], np.uint64)
         draws = random_keys(hashes[:, None], np.tile(np.arange(4), (len(texts), 1))).tolist()
@@ -143,19 +145,31 @@ class InfillEncoder:
         for text, (whether, order, *places) in zip(texts, draws, strict=True):
             parts = [text]
             if whether < self._fim.rate * 2**64:
-                cuts = [0, *sorted(place % (len(text) + 1) for place in places), len(text)]
-                parts = [self._lead * (0 < a < b) + text[a:b] for a, b in pairwise(cuts)]
+                start, stop = self._stretch(text, places[0] % (len(text) + 1))
+                inner = sorted(start + place % (stop - start + 1) for place in places)
+                cuts = [0, start, *inner, stop, len(text)]
+                parts = [(self._lead if 0 < a < b else "") + text[a:b] for a, b in pairwise(cuts)]
             plans.append((parts, order < self._fim.spm_rate * 2**64))
         return plans
 
+    def _stretch(self, text: str, place: int) -> tuple[int, int]:
+        """Return the stretch between control tokens that has `place`, or else the longest."""
+        if self.plain.frozen.specials_as_text or not self.plain.count_controls([text]):
+            return 0, len(text)
+        spans = (match.span() for match in self.plain.controls.finditer(text))
+        edges = [0, *chain.from_iterable(spans), len(text)]
+        stretches = [*zip(edges[::2], edges[1::2], strict=True)]
+        around = ((start, stop) for start, stop in stretches if start <= place < stop)
+        return next(around, max(stretches, key=lambda stretch: stretch[1] - stretch[0]))
+
     def _arranged(self, parts: list[str], ids: list[Ids], is_spm: bool) -> Ids | None:
-        for place in (1, 2):
+        for place in range(1, len(parts)):
             if self._lead and parts[place] and any(parts[:place]):
                 lead, ids[place] = np.split(ids[place], [len(self._lead_ids)])
                 if not np.array_equal(lead, self._lead_ids):
                     return None
-        (prefix, middle, suffix), (opening, before, after) = ids, self._markers
+        (head, prefix, middle, suffix, tail), (opening, before, after) = ids, self._markers
         order = [before, suffix, after, prefix] if is_spm else [prefix, before, suffix, after]
-        row: Ids = np.concatenate([opening, *order, middle])
+        row: Ids = np.concatenate([head, opening, *order, middle, tail])
         is_marker = (row == opening) | (row == before) | (row == after)
         return row if np.count_nonzero(is_marker) == len(self._markers) < len(row) else None

@@ -14,19 +14,20 @@ from tokassets.documents.chats import (
     VERDICTS,
     chat_of,
     exchange_of,
+    note_turn_masks,
     note_verdict,
     prompt_of,
 )
 from tokassets.documents.completions import Completion, CompletionEncoder
-from tokassets.documents.id_rows import IDS, LABELS, MaskedIds, ids_of
+from tokassets.documents.id_rows import ATTENTION, IDS, LABELS, MaskedIds, ids_of
 from tokassets.documents.imported import IdScheme, IdsEncoder
 from tokassets.documents.infilling import InfillEncoder, check_infilling
 from tokassets.documents.pairs import pair_of
-from tokassets.documents.token_rows import BESIDE_IDS, ids_document
+from tokassets.documents.token_rows import ids_document
 from tokassets.sources.fields import Decoded, cleaned, encodable
 from tokassets.sources.pieces import BadRow, Dropped, Row
-from tokassets.sources.settings import AUTO, ChatFields, PairFields, Source
-from tokassets.tokenizers.chat.messages import Chat, ChatPair, Pair, strings_in
+from tokassets.sources.settings import ChatFields, PairFields, Source
+from tokassets.tokenizers.chat.messages import PREFILL, Chat, ChatPair, Pair, strings_in
 from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.encoder import Encoder, text_encoder
 from tokassets.tokenizers.frozen import Frozen
@@ -45,6 +46,7 @@ class DocumentKind(ABC):
     takes_markers: ClassVar[bool]
     is_pair: ClassVar[bool] = False  # then it is mixed with no other kind, and never packed
     is_bare_string: ClassVar[bool] = False  # a field that holds text is the document as it stands
+    looks_at_numbers = False  # `document` gets any field that holds a number or a list too
     scheme: IdScheme | None = None  # of a source of tokens, once it is pinned
 
     def __init__(self, name: str, source: Source) -> None:
@@ -58,13 +60,13 @@ class DocumentKind(ABC):
     def template_texts(self) -> dict[str, str]:
         """Return the Jinja for each part of the document, if it is not taken from `fields`."""
 
-    def templates(self) -> dict[str, "Template"]:
+    def templates(self, nulls_are_empty: bool = False) -> dict[str, "Template"]:
         if not (texts := self.template_texts()):
             return {}
         from tokassets.documents.templates import Template  # plain text needs no Jinja
 
         return {
-            part: Template(text, self.name, nulls_are_empty=part == "system")
+            part: Template(text, self.name, nulls_are_empty=nulls_are_empty or part == "system")
             for part, text in texts.items()
         }
 
@@ -192,6 +194,7 @@ class ChatKind(DocumentKind):
         super().__init__(name, source)
         completion = ["completion"] if source.chat == "prompt" and source.train_on != "none" else []
         self.other_fields = [*ROW_FIELDS, *completion]
+        self.looks_at_numbers = source.train_on != "none" and not source.has_templates
 
     def template_texts(self) -> dict[str, str]:
         chat = self.source.chat
@@ -210,6 +213,7 @@ class ChatKind(DocumentKind):
             values = values | {"completion": others["completion"]}
             notes["joined_completion"] += 1
         chat = chat_of(values, others, notes)
+        note_turn_masks(chat, others, notes)
         if len(values) > 1 and self.source.train_on == "all":
             chat.untrained.clear()
         return chat
@@ -227,7 +231,8 @@ class ChatKind(DocumentKind):
         from tokassets.tokenizers.chat.encoder import chat_encoder  # text needs no Jinja
 
         variables = json.dumps(self.source.chat_template_args)
-        return chat_encoder(frozen, engine, self.source.train_on, variables)
+        train_on = PREFILL if self.source.prefill else self.source.train_on
+        return chat_encoder(frozen, engine, train_on, variables)
 
     def encoding(self, frozen: Frozen) -> dict[str, Any]:
         return {"tokenizer": frozen.chat_key, "train_on": self.source.train_on}
@@ -255,7 +260,8 @@ class PairKind(DocumentKind):
         self._holder = ["input"] if self._pair.prompt == "input.messages" else []
         unnamed = ["prompt"] if self._pair.prompt is None else []
         of_a_chat = [name for name in ROW_FIELDS if name not in VERDICTS]
-        self.other_fields = [*of_a_chat, "margin", *unnamed, *self._holder]
+        alpaca = ["input", "context"] if self._pair.prompt == "instruction" else []
+        self.other_fields = [*of_a_chat, "margin", *unnamed, *alpaca, *self._holder]
 
     def template_texts(self) -> dict[str, str]:
         return {}
@@ -267,7 +273,7 @@ class PairKind(DocumentKind):
             if isinstance(holder, dict) and holder.get("tools"):
                 others["tools"] = holder["tools"]
         fields = {part: values[name] for part, name in self._pair.by_part.items()}
-        return pair_of(fields, others, notes, self._pair.as_turns)
+        return pair_of(fields, others, notes, self._pair)
 
     def size(self, document: Pair) -> int:
         texts = (
@@ -304,9 +310,8 @@ class IdsKind(DocumentKind):
         super().__init__(name, source)
         labels = LABELS if source.labels is True else source.labels
         self.fields = [source.ids or IDS, *([labels] if labels else [])]
-        self.other_fields = (
-            [*BESIDE_IDS, *([LABELS] if labels is None else [])] if source.ids else []
-        )
+        self.other_fields = [ATTENTION] if source.ids else []
+        self.looks_at_numbers = bool(source.ids)
 
     @property
     def _scheme(self) -> IdScheme:
@@ -318,7 +323,7 @@ class IdsKind(DocumentKind):
         return {}
 
     def document(self, values: Row, others: Row, notes: Counter[str], columnar: bool) -> Any:
-        return ids_document(values, others, notes)
+        return ids_document(values, others, notes, self._scheme)
 
     def size(self, document: Any) -> int:
         return 4 * len(ids_of(document)) + _ROW_WEIGHT
@@ -343,7 +348,9 @@ class IdsKind(DocumentKind):
         return {"tokenizer": frozen.text_key, "markers": markers}
 
     def inspect(self, documents: Sequence[Any], notes: Counter[str]) -> None:
-        if reason := self._scheme.doubt(documents, notes, self.source.end_document == AUTO):
+        if reason := self._scheme.doubt(
+            documents, notes, "unlike_tokenizer" not in self.source.accept
+        ):
             raise BadFile(reason)
 
 

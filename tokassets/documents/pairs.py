@@ -1,14 +1,18 @@
 """A row's preference pair, whether its prompt stands apart, is inside its sides, or both."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
-from tokassets.documents.chats import chat_from, history_of, holds_turns, turns_or_text
-from tokassets.documents.turns import Turn, turns_of
-from tokassets.sources.fields import Decoded, encodable
+from tokassets.documents.chats import ROW_FIELDS, chat_from, history_of, holds_turns, turns_or_text
+from tokassets.documents.turns import Turn, parsed, turns_of
+from tokassets.reading.pairs import SIDES
+from tokassets.sources.fields import Decoded, encodable, structure_in
+from tokassets.sources.notes import MARGIN
 from tokassets.sources.pieces import BadRow, Dropped, Row
+from tokassets.sources.settings import PairFields
 from tokassets.tokenizers.chat.messages import (
     COMMON_KEYS,
     REASONING_KEYS,
@@ -19,27 +23,72 @@ from tokassets.tokenizers.chat.messages import (
     strings_in,
 )
 
+_HOLDERS = ("messages", "conversations", "conversation")
 _SAID = ("tool_calls", "function_calls", *REASONING_KEYS)
 
 
-def pair_of(fields: Row, row: Row, notes: Counter[str], as_turns: bool) -> Pair:
+def pair_of(fields: Row, row: Row, notes: Counter[str], settings: PairFields) -> Pair:
     """Return a row's preference pair.
 
-    `fields` are `chosen`, `rejected` and perhaps `prompt`. `row` is as for a chat.
+    `fields` are `chosen` and `rejected`, or `ranked`, and perhaps `prompt`. `row` is as for a chat.
     """
     if row.pop("margin", None) is not None:
-        notes["unused_margin"] += 1
-    unnamed = row.pop("prompt", None)
-    values = {part: _value(part, value) for part, value in fields.items()}
-    if as_turns or any(not isinstance(v, str) or holds_turns(v) for v in values.values()):
-        pair: Pair = _chat_pair(values, row, notes)
-    else:
-        texts = {part: encodable(text, notes) for part, text in values.items()}
-        pair = _text_pair(texts.get("prompt"), texts["chosen"], texts["rejected"], notes)
-        notes.update(f"unused_in_pair:{name}" for name in row if row[name])
-    if unnamed and not _holds(pair, unnamed):
-        notes["unnamed_prompt"] += 1
-    return pair
+        notes[MARGIN] += 1
+    if "ranked" in fields:
+        fields = fields | _by_rank(fields.pop("ranked"))
+    values = {part: _value(part, unwrapped(value, row)) for part, value in fields.items()}
+    if (detail := row.pop("input", None)) and isinstance(values["prompt"], str):
+        values["prompt"] += f"\n{detail}"  # as Alpaca's trainers put it
+    if row.pop("context", None):
+        notes["unused:context"] += 1
+    if unnamed := row.pop("prompt", None):
+        with suppress(Dropped):
+            if _holds(_pair(values, row, Counter(), settings), unnamed):
+                return _pair(values, row, notes, settings)
+        values["prompt"] = _value("prompt", unnamed)
+    return _pair(values, row, notes, settings)
+
+
+def _pair(values: Row, row: Row, notes: Counter[str], settings: PairFields) -> Pair:
+    are_texts = all(isinstance(value, str) and not holds_turns(value) for value in values.values())
+    if are_texts and settings.prompt_in_sides is not False:
+        values = _without_repeated_prompt(values, notes, settings.as_turns)
+    if settings.as_turns or not are_texts:
+        return _chat_pair(values, row, notes)
+    texts = {part: encodable(text, notes) for part, text in values.items()}
+    notes.update(f"unused_in_pair:{name}" for name in row if row[name])
+    return _text_pair(texts.get("prompt"), texts["chosen"], texts["rejected"], notes)
+
+
+def _without_repeated_prompt(texts: Row, notes: Counter[str], as_turns: bool) -> Row:
+    prompt = texts.get("prompt")
+    if not (prompt and all(texts[side].startswith(prompt) for side in SIDES)):
+        return texts
+    notes["prompt_in_sides"] += 1
+    replies = {side: texts[side][len(prompt) :] for side in SIDES}
+    return texts | {side: text.lstrip() if as_turns else text for side, text in replies.items()}
+
+
+def unwrapped(value: Any, row: Row) -> Any:
+    """Return the turns of an object such as `{messages, tools}`. Its other members join `row`."""
+    members = structure_in(value) if isinstance(value, str) else value
+    for key in _HOLDERS if isinstance(members, dict) else ():
+        if holds_turns(members.get(key)):
+            row.update({name: members[name] for name in ROW_FIELDS if members.get(name)})
+            return members[key]
+    return value
+
+
+def _by_rank(listed: Any) -> Row:
+    listed = parsed(listed, "`ranked`")
+    try:
+        better, worse = sorted(listed, key=lambda item: float(item["rank"]))
+        sides = {"chosen": better["completion"], "rejected": worse["completion"]}
+    except (TypeError, KeyError, ValueError):
+        raise BadRow("`ranked` is not two objects with `rank` and `completion`") from None
+    if better["rank"] == worse["rank"]:
+        raise Dropped("equal_ranks")
+    return sides
 
 
 def _holds(pair: Pair, prompt: Any) -> bool:
@@ -58,15 +107,15 @@ def _value(part: str, value: Any) -> Any:
 
 
 def _text_pair(prompt: str | None, chosen: str, rejected: str, notes: Counter[str]) -> TextPair:
+    stops_early = False  # one whole text is the start of the other, so its reply is the EOS alone
     if prompt is None:
         shared = commonprefix([chosen, rejected])  # noqa: RUF071
         prompt = shared.removesuffix(" ")  # as in TRL: a space belongs to the word after it
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
         if chosen == rejected and shared.strip():
             raise Dropped("equal_sides")
-    elif prompt and chosen.startswith(prompt) and rejected.startswith(prompt):
-        notes["prompt_in_sides"] += 1  # replies may echo a short prompt, so it is left as written
-    if not (chosen.strip() and rejected.strip()):
+        stops_early = bool(prompt.strip() and (chosen + rejected).strip())
+    if not (stops_early or (chosen.strip() and rejected.strip())):
         raise Dropped("empty")
     if chosen == rejected:
         raise Dropped("equal_sides")
@@ -93,7 +142,7 @@ def _chat_pair(values: Row, row: Row, notes: Counter[str]) -> ChatPair:
         else:
             notes["unused:history"] += 1
     if whole and (is_text or not prompt):
-        if given and all(turn.message["content"] != given for turn in whole[0]):
+        if given and all(given.strip() not in turn.message["content"] for turn in whole[0]):
             notes["unused_prompt"] += 1
         prompt = _implied(whole)
     sides = [_with_prompt(prompt, side) for side in sides]

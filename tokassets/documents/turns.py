@@ -2,13 +2,14 @@
 
 import ast
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokassets.sources.fields import Decoded, cleaned
 from tokassets.sources.pieces import BadRow
-from tokassets.tokenizers.chat.messages import REASONING_KEYS, Message
+from tokassets.tokenizers.chat.messages import COMMON_KEYS, REASONING_KEYS, Message
 
 _USERS = ("human", "user", "prompter")
 _ASSISTANTS = ("gpt", "assistant", "chatgpt", "bot", "model", "bard", "bing", "ai")
@@ -25,9 +26,16 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _OTHER_PARTS = ("thinking", "reasoning", "tool_use", "tool_result", "image", "image_url", "audio")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 # How much a turn counts in the loss: OpenAI, axolotl, ms-swift, verl, LLaMA-Factory.
-_WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_mask", "loss_weight")
+_WEIGHTS = (
+    *("weight", "train", "trainable", "training"),
+    *("loss", "loss_scale", "loss_mask", "loss_weight"),
+)
 _PARTIAL_MASKS = ("train_detail", "training_detail", "reasoning_training_detail")
 _FLAGS = {*_WEIGHTS, *_PARTIAL_MASKS, "masked"}  # torchtune's `masked` is the opposite
+_NO_FLAGS = {*_FLAGS, *COMMON_KEYS, *_CONTENT_KEYS, "type", "thought"}
+_A_COUNT = re.compile(r"(?i)(^|_)(id|idx|index|n|num|number|count|turn|step|round|seq|order|rank)$")
+_OF_THE_LOSS = re.compile("(?i)train|loss|mask|weight|learn|ignore|skip|supervis")
+_TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1")
 _MOST_REPR_CHARACTERS = 1 << 21  # Python's parser takes hundreds of bytes for each value
 
 
@@ -129,6 +137,9 @@ def _add_turn(turns: list[Turn], written: Message, place: int, notes: Counter[st
             turn.message[key] = _text_of(parts, place)
     if calls:
         turn.message["tool_calls"] = [_call(parsed(call, "a tool call")) for call in calls]
+    if role == "assistant":
+        for flagged in (rest, *(content if _are_parts(content, role) else ())):  # type: ignore[misc]
+            _note_unknown_flags(flagged, notes)
     if role == "assistant" and turn.weight not in (None, 0, 1):
         notes["turn_weights"] += 1
     elif role != "assistant" and turn.weight and "weight" not in rest:
@@ -180,8 +191,24 @@ def _weight(flagged: Any, place: int) -> float | None:
         except (ValueError, TypeError, OverflowError):
             raise BadRow(f"`{key}` of turn {place} is {value!r:.40}, not 0 or 1") from None
         if number == number:  # NaN is a null
-            weight = (1 if weight is None else weight) * (not number if key == "masked" else number)
+            factor = not number if key == "masked" else max(number, 0)
+            weight = (1 if weight is None else weight) * factor
     return weight
+
+
+def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
+    """Note the keys of a reply, or of a part of one, that might say whether it is trained."""
+    for key, value in flagged.items():
+        if isinstance(value, dict) and key not in COMMON_KEYS:
+            inner = {f"{key}.{name}": v for name, v in value.items() if _OF_THE_LOSS.search(name)}
+            _note_unknown_flags(inner, notes)
+        elif key in _NO_FLAGS or value is None or value != value or value in ("", []):
+            continue
+        elif isinstance(value, bool) or _OF_THE_LOSS.search(key):
+            notes[f"flag:{key}"] += 1
+        elif isinstance(value, int | float | str) and not _A_COUNT.search(key):
+            is_flag = value in (0, 1) or str(value)[:6].lower() in _TRUTH_WORDS
+            notes[f"flag:{key}" if is_flag else f"not_a_flag:{key}"] += 1
 
 
 def _kind(part: Any) -> str:

@@ -90,8 +90,8 @@ def other_splits(manifest: ExportManifest, shown: str | None = None) -> list[str
     return [f"# Beside train/, and read in the same way: {others}"] if others else []
 
 
-def eos_warnings(export: ResolvedExport, habit: str) -> list[str]:
-    """Return the warnings for a trainer that takes every EOS, and nothing else, for the end of a
+def eos_notes(export: ResolvedExport, habit: str) -> list[str]:
+    """Return the notes for a trainer that takes every EOS, and nothing else, for the end of a
     document.
     """
     mixture, packing = export.mixture, export.packing
@@ -107,8 +107,8 @@ def eos_warnings(export: ResolvedExport, habit: str) -> list[str]:
     return []
 
 
-def extra_token_warnings(packing: Packing | None, trainer: str, setting: str) -> list[str]:
-    """Return the warnings for a trainer whose windows have one token more than the length that
+def extra_token_notes(packing: Packing | None, trainer: str, setting: str) -> list[str]:
+    """Return the notes for a trainer whose windows have one token more than the length that
     `setting` gives.
     """
     # Training lengths are even, so an odd block has its extra token.
@@ -154,12 +154,10 @@ class FlatFormat(ExportFormat):
         return starts
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
         if packing is None or packing.method != "whole":
             return []
-        is_trained = packing.pad_multiple > 1 and not cls.keeps_mask
         return [
-            f"{cls.trainer} joins and re-cuts whatever it is given, which undoes `whole`"
-            f"{', and it will train on the padding' if is_trained else ''}. "
+            f"{cls.trainer} joins and re-cuts whatever it is given, which undoes `whole`. "
             f"Export the mixture {packing.mixture!r} instead."
         ]

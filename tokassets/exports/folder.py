@@ -124,7 +124,6 @@ class ExportInputs:
     tokenizer: TokenizerManifest
     settings: ResolvedExport
     croissants: dict[str, Any]  # by source
-    warnings: list[str]
     listed: InputList
 
     @property
@@ -189,10 +188,6 @@ class ExportFolder:
     @property
     def fingerprint(self) -> str:
         return self._job.fingerprint
-
-    def warnings(self, manifest: formats.ExportManifest) -> list[str]:
-        """Return those that come from the data files."""
-        return []
 
     def tasks(self, pool: Pool, partitions: Sequence[int]) -> Tasks[formats.ExportManifest]:
         job, earlier = self._job, self._earlier
@@ -290,7 +285,6 @@ class ExportFolder:
             needs=[inputs.origin.folder],
             files={name: record for r in receipts.values() for name, record in r.records.items()},
             ledger=ledger,
-            warnings=inputs.warnings,
             details=formats.ExportDetails(columns, max_id, list(receipts)),
         )
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import Entry
 from tokassets.base.settings import SettingError, Settings, Text
 from tokassets.compute.pool import Pool
 from tokassets.exports.resolved import ResolvedExport
@@ -72,7 +73,7 @@ class PartWindows:
         return self.windows
 
 
-class Export(Settings):
+class Export(Entry):
     """Files for a trainer."""
 
     always_hashed = "dtype drop_mask to"
@@ -157,8 +158,8 @@ class ExportFormat(ABC):
     file_tokens: ClassVar[tuple[int, int]] = (1, 1 << 26)  # the fewest and the most
     window_tokens: ClassVar[int] = 1 << 20
     checks: ClassVar[Sequence[FormatCheck]] = ()
-    # Takes the export's root, folder and manifest, `push_to` and `private`, and gives a commit.
-    push: ClassVar["staticmethod[[Store, str, ExportManifest, str, bool], str] | None"] = None
+    # Takes the export's root, folder and manifest and its settings, and gives a commit.
+    push: ClassVar["staticmethod[[Store, str, ExportManifest, Export], str] | None"] = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -185,8 +186,8 @@ class ExportFormat(ABC):
         return stream.column_names if self.keeps_mask else ["input_ids"]
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
-        """Return the traps that its trainer would meet in this packing, whose `method` is set."""
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
+        """Return what its usage lines must say of this packing, whose `method` is set."""
         return []
 
     @classmethod
@@ -194,8 +195,8 @@ class ExportFormat(ABC):
         """Return why it cannot hold these rows, and the remedy."""
         return None
 
-    def mixture_warnings(self) -> list[str]:
-        """Return the traps that show only in the mixture as built, whose markers are ids."""
+    def mixture_notes(self) -> list[str]:
+        """Return what they must say of the mixture as built, whose markers are ids."""
         return []
 
     def usage(self, manifest: "ExportManifest", folder: str) -> list[str]:

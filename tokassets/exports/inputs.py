@@ -1,10 +1,15 @@
-"""`inputs.json`: the files that an export was built from, so that a copy can say so."""
+"""`inputs.json`: the files that an export was built from, so that a copy can say so.
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+A file that may have given it no document stands there as a digest, since its name may say who was
+taken down.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tokassets.recipe.stage import View
+from tokassets.sources.pieces import UNNAMED_FILE, unnamed
 from tokassets.sources.stage import SourceDetails
 
 INPUTS = "inputs.json"
@@ -30,3 +35,27 @@ class SourceInputs:
 class InputList:
     sources: dict[str, SourceInputs]  # all that are upstream, trained on or not
     lists: dict[str, str] = field(default_factory=dict)  # by `MIXTURE.RULE`, each file's digest
+
+    def _renamed(self, rename: Callable[[str, str], str]) -> "InputList":
+        sources = {
+            name: replace(
+                one, files=dict(sorted((rename(name, p), v) for p, v in one.files.items()))
+            )
+            for name, one in self.sources.items()
+        }
+        return replace(self, sources=sources)
+
+    def naming_only(self, named: Collection[tuple[str, str]]) -> "InputList":
+        """Return it with a digest for each file that is not in `named`, by source and path."""
+        return self._renamed(
+            lambda source, path: path if (source, path) in named else unnamed(path)
+        )
+
+    def with_names(self, paths: Iterable[str]) -> "InputList":
+        """Return it with the names again of those files that are among `paths`."""
+        known = {unnamed(path): path for path in paths if not path.startswith(UNNAMED_FILE)}
+        return self._renamed(lambda source, path: known.get(path, path))
+
+    @property
+    def paths(self) -> set[str]:
+        return {path for source in self.sources.values() for path in source.files}

@@ -35,7 +35,7 @@ from tokassets.store.scratch import scratch_folder
 _GROUP_BYTES = (16 << 20, 256 << 20)  # of the pieces that one task reads: the least and the most
 _WINDOW_BYTES = 8 << 20
 _WINDOW_ROWS = 1 << 14
-_WARNINGS = b"tokassets.warnings"  # in the schema of every file
+_NOTES = b"tokassets.warnings"  # in the schema of every file
 PieceGroup = list[tuple[int, OriginalPiece]]  # each with its place among all pieces
 
 
@@ -66,7 +66,7 @@ def _answer(
     answers: Answers,
 ) -> Any:
     """Send their rows to the `missing` parts. Return the survey of all parts' rows in the group."""
-    from tokassets.exports.shapes import Survey  # an export of tokens may need no Arrow
+    from tokassets.exports.shapes import Survey, as_meant  # an export of tokens may need no Arrow
 
     fields = rows_job.job.format.export.options.get("fields")
     wanted, survey = requests.read(slice(None)), Survey()
@@ -79,7 +79,8 @@ def _answer(
             rows, which = np.unique(wanted["row"][in_piece], return_inverse=True)
             reader, spooled = original.reader(fields), []
             for _, row in original.rows(reader, set(rows.tolist())):
-                survey.see(row := {key: row[key] for key in fields or row if key in row})
+                row = as_meant({key: row[key] for key in fields or row if key in row}, original)
+                survey.see(row)
                 spooled.append((spool.tell(), spool.write(pickle.dumps(row))))
             _require_distinct(original, reader.parser.cursor.columns, fields)
             places[in_piece] = np.array(spooled, np.int64).reshape(-1, 2)[which]
@@ -174,11 +175,6 @@ class RawFolder(ExportFolder):
     def _schema(self, manifest: ExportManifest) -> Any:
         return schema_of(self._job.root, self._job.folder, manifest.details.parts[0])
 
-    def warnings(self, manifest: ExportManifest) -> list[str]:
-        if not manifest.details.parts:
-            return []
-        return list(orjson.loads(self._schema(manifest).metadata[_WARNINGS]))
-
     def _work(
         self, pool: Pool, parts: list[Part], missing: list[Part], stack: ExitStack
     ) -> tuple[Callable[[Any], Receipt], list[Any]]:
@@ -209,8 +205,8 @@ class RawFolder(ExportFolder):
         survey = Survey()
         for of_group in surveys:
             survey.merge(of_group)
-        schema, warnings = survey.schema(job.format.export.options.get("fields"))
-        schema = schema.with_metadata({_WARNINGS: orjson.dumps(warnings)})
+        schema, notes = survey.schema(job.format.export.options.get("fields"))
+        schema = schema.with_metadata({_NOTES: orjson.dumps(notes)})
         tasks = [(part, deliveries[numbers[part]]) for part in missing]
         return partial(_write, rows_job, schema), tasks
 
@@ -219,7 +215,8 @@ class RawFolder(ExportFolder):
         manifest.details = replace(
             manifest.details, columns=self._schema(manifest).names if receipts else []
         )
-        manifest.warnings = manifest.warnings + self.warnings(manifest)
+        if receipts:
+            manifest.findings.notes += orjson.loads(self._schema(manifest).metadata[_NOTES])
         return manifest
 
     def _croissant(self, manifest: ExportManifest) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """An export's settings as they were built: what decides its data files, and its provenance."""
 
+import re
 from typing import Any
 
 from pydantic import Field
@@ -7,6 +8,8 @@ from pydantic import Field
 from tokassets.base.settings import as_list
 from tokassets.mixtures.manifest import ResolvedMixture
 from tokassets.packings.manifest import ResolvedPacking
+from tokassets.sources.conditions import digested
+from tokassets.sources.pieces import digest
 from tokassets.store.manifest import Record, fingerprint
 
 
@@ -78,3 +81,21 @@ class ResolvedExport(Record):
         if self.packing:
             rows = f"Blocks of {self.packing.seq_len:,} tokens ({self.packing.method})"
         return f"{rows}, tokenized with {self.tokenizer.name} by tokassets."
+
+
+def with_digests(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a mixture's or a source's settings with no value or path of any condition.
+
+    Those may name who was taken down, and an export is made to be passed on.
+    """
+    cleared = dict(settings)
+    for verb in settings.keys() & {"keep", "drop"}:
+        cleared[verb] = {field: digested(rule) for field, rule in settings[verb].items()}
+    for key in settings.keys() & {"buckets", "declared"}:
+        cleared[key] = [*map(with_digests, settings[key])]
+    if isinstance(weights := settings.get("weights"), dict) and "file" not in weights:
+        cleared["weights"] = {
+            label if float(weight) or re.fullmatch("[0-9a-f]{32}", label) else digest(label): weight
+            for label, weight in weights.items()
+        }
+    return cleared

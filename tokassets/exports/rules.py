@@ -59,7 +59,7 @@ def wrong_pairs(window: Columns, layout: str, max_id: int) -> Faults:
         if any(rows.any() for rows in faults.values()):
             return wrong | faults
         rows = zip(_rows(ids), _rows(labels), strict=True)
-        prompts.append([row[row_labels == IGNORED_LABEL] for row, row_labels in rows])
+        prompts.append([row[: (row_labels != IGNORED_LABEL).argmax()] for row, row_labels in rows])
     return wrong | ({"has two prompts": ~_are_equal(*prompts)} if prompts else {})
 
 

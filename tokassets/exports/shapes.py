@@ -7,20 +7,54 @@ read which. Where no Parquet type holds a field's values as they are, they are k
 import json
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from tokassets.base.errors import DataError
-from tokassets.sources.listing.folders import some
+from tokassets.base.printable import some
+from tokassets.documents.chats import VERDICTS, holds_turns
+from tokassets.documents.turns import parsed
+from tokassets.shards.originals import OriginalPiece
+from tokassets.sources.conditions import TRUTHS
+from tokassets.sources.formats.base import SOURCE_FORMATS
+from tokassets.sources.pieces import BadRow
 
 _DEEPEST = 16  # Arrow's readers refuse a schema that nests much deeper
 _MOST_FIELDS = 10_000
 _NAMED_FIELDS = 8
 _TYPES = {"bool": pa.bool_(), "str": pa.string(), "int": pa.int64(), "float": pa.float64()}
 _TURN = {"role", "content"}  # their order is never printed, as that of a tool's arguments is
+_STRUCTURED = ("tools", "chat_template_kwargs")
 _REMEDY = "Leave it out with `fields:` in the export, or export the sources apart."
+
+
+class MaybeTruth(str):
+    """A text such as `False`, or a blank cell. A field of only these is written as booleans."""
+
+    @property
+    def truth(self) -> bool | None:
+        return self.strip().lower() in ("true", "1") if self else None
+
+
+def as_meant(row: dict[str, Any], original: OriginalPiece) -> dict[str, Any]:
+    """Return a row with what its file could hold only as text: turns, and truths."""
+    corpus, is_table = original.corpus, SOURCE_FORMATS[original.piece.format].finds_header
+    has_turns = corpus.source.chat or corpus.source.pair
+    for name, value in row.items():
+        if not isinstance(value, str):
+            continue
+        is_verdict, word = name in VERDICTS, value.strip().lower()
+        if has_turns and (holds_turns(value) or name in _STRUCTURED):
+            with suppress(BadRow):
+                row[name] = parsed(value, name) if word else None
+        elif (is_table or is_verdict) and name not in corpus.content_fields:
+            is_digit = is_verdict and corpus.kind.has_mask and word in ("0", "1")
+            if is_digit or word in ("", *TRUTHS):
+                row[name] = MaybeTruth(value)
+    return row
 
 
 @dataclass
@@ -71,6 +105,9 @@ class Shape:
         Adds `path` to `changes` where a value would not come back exactly as it went in.
         """
         kinds = self.kinds - {"nan"}
+        if kinds & {"truth", "blank"}:
+            is_truth = kinds <= {"truth", "blank", "bool"} and kinds != {"blank"}
+            kinds = (kinds - {"truth", "blank"}) | {"bool" if is_truth else "str"}
         if not self.kinds:
             return pa.null()
         if kinds <= {"int", "long"} and kinds and ("nan" not in self.kinds or "long" in kinds):
@@ -97,6 +134,8 @@ class Shape:
 
 
 def _kind_of(value: Any) -> Any:
+    if isinstance(value, MaybeTruth):
+        return "truth" if value else "blank"
     if type(value) is int and abs(value) > 2**53:  # a float would round it
         return "long" if -(2**63) <= value < 2**63 else "huge"
     if type(value) is float and math.isnan(value):
@@ -155,9 +194,7 @@ class Survey:
             self._shape(name).merge(shape)
 
     def schema(self, fields: list[str] | None) -> tuple[Any, list[str]]:
-        """Return the schema, and a warning for each way in which rows differ when they are read
-        back.
-        """
+        """Return the schema, and a note of each way in which rows differ when read back."""
         if unknown := [name for name in fields or () if name not in self.shapes]:
             raise DataError(f"No row has the field {unknown[0]!r}. Mend `fields` in the export.")
         changes: dict[str, list[str]] = {"json": [], "widened": [], "nan": []}
@@ -171,12 +208,10 @@ class Survey:
             "widened": "Whole numbers are written as floats, like the other values of: {}.",
             "nan": "NaN is written as null, since the other values are not floats: {}.",
         }
-        warnings = [
-            t.format(some(changes[n], _NAMED_FIELDS)) for n, t in texts.items() if changes[n]
-        ]
+        notes = [t.format(some(changes[n], _NAMED_FIELDS)) for n, t in texts.items() if changes[n]]
         if self.surrogates:
-            warnings.append(f"{self.surrogates:,} unpaired surrogates were replaced by U+FFFD.")
-        return pa.schema(types), warnings
+            notes.append(f"{self.surrogates:,} unpaired surrogates were replaced by U+FFFD.")
+        return pa.schema(types), notes
 
 
 def table_of(rows: list[dict[str, Any]], schema: Any) -> Any:
@@ -208,6 +243,8 @@ def _storage(type: Any) -> Any:
 def _stored(value: Any, type: Any) -> Any:
     if value is None or (value != value and not pa.types.is_floating(type)):
         return None
+    if isinstance(value, MaybeTruth):
+        value = value.truth if pa.types.is_boolean(type) else str(value)
     if isinstance(type, pa.JsonType):
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     if isinstance(value, list):

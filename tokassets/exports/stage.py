@@ -10,6 +10,7 @@ import numpy as np
 
 import tokassets.exports.formats  # noqa: F401  (enters them in FORMATS)
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import Question
 from tokassets.base.settings import SettingError, locate, no_such
 from tokassets.exports.folder import ExportFolder, ExportInputs
 from tokassets.exports.format import (
@@ -22,15 +23,23 @@ from tokassets.exports.format import (
 )
 from tokassets.exports.inputs import InputList, SourceInputs
 from tokassets.exports.raw_folder import RawFolder, column_types
-from tokassets.exports.resolved import ResolvedExport, SourceCredit, TokenizerCredit
-from tokassets.mixtures.manifest import MixtureManifest
+from tokassets.exports.resolved import ResolvedExport, SourceCredit, TokenizerCredit, with_digests
+from tokassets.mixtures.manifest import MixtureManifest, ResolvedMixture
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.reading.spans import DOCUMENT
 from tokassets.recipe.outcome import StoredUnit, Tasks
 from tokassets.recipe.pages import Markdown, Metadata, Schema, code, fenced
-from tokassets.recipe.stage import AnyStage, Check, Context, ParallelStage, Project, of_kind
+from tokassets.recipe.stage import (
+    AnyStage,
+    Check,
+    Context,
+    MixtureUse,
+    ParallelStage,
+    Project,
+    of_kind,
+)
 from tokassets.shards.originals import listed_sources
 from tokassets.sources.pieces import Origin
 from tokassets.sources.stage import SourceStage
@@ -52,6 +61,7 @@ class ExportStage(
     section = "exports"
     manifest_type = ExportManifest
     rows_are = "rows"
+    is_costly = True
     settings: Export
 
     def __init__(self, project: Project, name: str, settings: Export, written: Any = None) -> None:
@@ -89,6 +99,10 @@ class ExportStage(
     @property
     def kinds_are_stated(self) -> bool:
         return self.mixture.kinds_are_stated
+
+    @property
+    def mixture_use(self) -> MixtureUse:
+        return MixtureUse(self.settings.origin, self.format.holds_tokens)
 
     @property
     def _packed_as(self) -> Packing | None:
@@ -165,26 +179,30 @@ class ExportStage(
         ]
         return "\n\n".join([f"Export of `{self.settings.origin}` as {self.prefix} files.", *lines])
 
-    def format_warnings(self) -> list[str]:
-        return self.format.warnings(self._packed_as)
-
-    def _warnings(self, export: ResolvedExport) -> list[str]:
-        sources = export.sources
-        warnings = self.format_warnings() + self.format(export).mixture_warnings()
-        # A user's own files need no licence until they are published.
-        credited = [name for name in sources if sources[name].hub or self.settings.push_to]
-        if unlicensed := [name for name in credited if not sources[name].license]:
-            warnings.append(f"No licence is stated for {', '.join(unlicensed)}; add `license:`.")
-        return warnings
+    def foreseen_questions(self, context: Context) -> list[Question]:
+        multiple = self.packing.settings.pad_multiple if self.packing else 1
+        if multiple == 1 or self.format.keeps_mask:
+            return []
+        problem = (
+            f"The packing pads each document to a multiple of {multiple:,} tokens, and "
+            f"{self.format.name} files have no mask, so the padding would be trained"
+        )
+        usable = formats_that(lambda format: format.keeps_mask)
+        return [Question("trained_padding", problem, f"Remove `pad_multiple`, or use {usable}.")]
 
     def warnings(self, resolved: ExportFolder, manifest: ExportManifest) -> list[str]:
-        """Return those that hold now, since an export is reused whatever its `push_to`."""
-        return self._warnings(manifest.settings) + resolved.warnings(manifest)
+        """Name the sources that are published with no licence."""
+        sources = manifest.settings.sources if self.settings.push_to else {}
+        if unlicensed := [name for name in sources if not sources[name].license]:
+            return [f"No licence is stated for {', '.join(unlicensed)}; add `license:`."]
+        return []
 
     def usage(self, manifest: ExportManifest) -> list[str]:
         """Return the lines that point the trainer at this build."""
         root, folder = self.root_and_folder(manifest.folder)
         lines = manifest.format.usage(manifest, root.location(folder))
+        notes = self.format.packing_notes(self._packed_as) + manifest.format.mixture_notes()
+        lines += [f"# {note}" for note in notes]
         return [*map(self.project.redact, lines)]
 
     def _inputs(self, context: Context) -> ExportInputs:
@@ -204,7 +222,7 @@ class ExportStage(
             sources[source.name] = SourceCredit(
                 **source.credit(origin),
                 content=fingerprint("content", pieces=pieces),
-                reading=shards.settings,
+                reading=with_digests(shards.settings),
                 tokens=tokens,
                 share=round(tokens / train.tokens, 6),
                 **({"trained_share": trained.get(source.name, 0)} if trained else {}),
@@ -228,26 +246,29 @@ class ExportStage(
                 content=frozen.text_key,
                 max_id=frozen.max_id,
             ),
-            mixture=mixture.settings,
+            mixture=ResolvedMixture(**with_digests(mixture.settings.plain())),
             packing=packing.settings if packing else None,
             sources=sources,
             **({"options": options} if options else {}),
             **({"eos": frozen.specials.get("eos")} if self.format.reads_eos else {}),
         )
-        warnings = self._warnings(settings)
         index, tokenizer = packing or mixture, context.manifest(self.tokenizer)
         return ExportInputs(
-            self.store, index, tokenizer, settings, croissants, warnings, self._listed(context)
+            self.store, index, tokenizer, settings, croissants, self._listed(context, mixture)
         )
 
-    def _listed(self, context: Context) -> InputList:
+    def _listed(self, context: Context, mixture: MixtureManifest) -> InputList:
         sources = of_kind(SourceStage, self.upstream.values())
         mixtures = of_kind(MixtureStage, self.upstream.values())
         views = defaultdict(set)
-        for use in (use for mixture in mixtures for use in mixture.source_uses):
+        for use in (use for stage in mixtures for use in stage.source_uses):
             views[use.source].add(use.view)
         files = {stage.name: context.manifest(stage).details.files for stage in mixtures}
-        return InputList(
+        used = mixture.table(self.store).used.values()
+        named = {(shard.source, shard.path) for shard in used if not shard.files}
+        private = self.project.redact.variables.values()
+        named = {(source, path) for source, path in named if not any(v in path for v in private)}
+        listed = InputList(
             {s.name: SourceInputs.of(context.manifest(s).details, views[s.name]) for s in sources},
             {
                 f"{name}.{rule}": digest
@@ -255,6 +276,7 @@ class ExportStage(
                 for rule, digest in of_source.items()
             },
         )
+        return listed.naming_only(named)
 
     def _choose_folder(self, inputs: ExportInputs) -> tuple[str, ExportManifest | None]:
         """Return the folder to use, and its manifest if it has this very data already.
@@ -329,11 +351,10 @@ class ExportStage(
         self, resolved: ExportFolder, ref: Ref, manifest: ExportManifest
     ) -> dict[str, str | None]:
         resolved.locate(manifest)  # the store may have moved
-        repository = self.settings.push_to
-        if not (self.format.push and repository and self._is_unpushed(ref, manifest)):
+        if not (self.format.push and self.settings.push_to and self._is_unpushed(ref, manifest)):
             return {}
         root, folder = self.root_and_folder(manifest.folder)
-        commit = self.format.push(root, folder, manifest, repository, self.settings.private)
+        commit = self.format.push(root, folder, manifest, self.settings)
         return self._pushed(manifest) | {"commit": commit}
 
     def _pushed(self, manifest: ExportManifest) -> dict[str, str | None]:

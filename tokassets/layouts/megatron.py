@@ -30,6 +30,12 @@ def index_of(data: str) -> str:
     return f"{data.rpartition('.')[0]}.idx"
 
 
+def labels_of(data: str) -> str | None:
+    """Return the name of the `.bin` in which GPT-NeoX would keep the labels, as int32."""
+    stem = data.removesuffix("_document.bin")
+    return None if stem == data else f"{stem}_label_document.bin"
+
+
 _Lengths = Callable[[slice], NDArray[Any]]
 
 

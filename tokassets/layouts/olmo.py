@@ -8,6 +8,7 @@ None of them says how wide an id is.
 """
 
 import gzip
+import math
 import warnings
 import zlib
 from typing import IO
@@ -16,6 +17,8 @@ import numpy as np
 import orjson
 
 from tokassets.base.arrays import Integers
+from tokassets.base.errors import BadFile
+from tokassets.layouts.ranges import CUT
 
 ID_WIDTHS = (1, 2, 4, 8)
 
@@ -66,3 +69,19 @@ def read_ends(index: IO[bytes]) -> Integers:
     for row in np.flatnonzero(starts != expected)[:1]:
         raise ValueError(f"document {row:,} starts at {starts[row]}, and not {expected[row]}")
     return np.ascontiguousarray(ends)
+
+
+def read_header(file: IO[bytes], size: int) -> tuple[str, int]:
+    """Return the dtype of a real `.npy` file, such as nanoGPT's, and where its ids start."""
+    formats = np.lib.format
+    try:
+        is_first_version = formats.read_magic(file) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+        shape, is_transposed, dtype = read(file)
+    except ValueError as error:
+        raise BadFile(f"its NumPy header is damaged ({error}). {CUT}") from None
+    if dtype.kind not in "iu" or (is_transposed and len(shape) > 1):
+        raise BadFile(f"it is an array of {dtype} in the shape {shape}, and not ids in order")
+    if size != (expected := file.tell() + math.prod(shape) * dtype.itemsize):
+        raise BadFile(f"it has {size:,} bytes, and its header says {expected:,}. {CUT}")
+    return dtype.str, file.tell()

@@ -25,6 +25,7 @@ class StoredRange:
     size: int  # of the file
     dtype: str | None  # None: nothing says
     lengths: NDArray[np.int64] | None = None  # in tokens. None: only markers part the documents
+    has_header: bool = False  # of NumPy, which states the dtype
 
 
 def array_in(file: IO[bytes], dtype: str, at: int) -> ArrayReader:

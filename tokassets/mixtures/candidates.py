@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.arrow import to_numpy
 from tokassets.compute.pool import Pool, R, grouped
+from tokassets.documents.completions import ENDS_IN_CONTROL
+from tokassets.mixtures.noticed import Noticed
 from tokassets.reading.gather import Framing
 from tokassets.reading.spans import DOCUMENT
 from tokassets.reading.stream import ShardEntry
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 Flags = NDArray[np.bool_]
 FieldBlocks = Sequence[tuple["FieldBlock", Integers]]  # each with its rows that are documents
+_IDS_AT_ONCE = 1 << 22
 _SHARD_COST = 1000  # what opening a shard costs, in documents
 
 
@@ -69,7 +72,7 @@ class Candidates:
     are_pairs: bool = False
     weight: float = 1  # how many documents each stands for: more than one in a sample
     memo: dict[Any, Any] = field(default_factory=dict)  # for what several filters would compute
-    notes: set[str] = field(default_factory=set)  # what filters noticed, for their warnings
+    notes: Noticed = field(default_factory=Noticed)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -114,22 +117,10 @@ class Candidates:
         blocks: FieldBlocks = self.memo["blocks", name]
         return blocks
 
-    def judged(self, name: str, judge: Callable[["FieldBlock"], Flags]) -> Flags:
-        """Return for each what `judge` says of its row in the blocks of a field."""
-        flags = [judge(block)[rows] for block, rows in self.blocks(name)]
-        return np.concatenate([np.empty(0, np.bool_), *flags])
-
     def numbers(self, name: str) -> NDArray[np.float64]:
         """Return each one's number in a field, or NaN where it has none."""
         numbers = [block.greatest()[rows] for block, rows in self.blocks(name)]
         return np.concatenate([np.empty(0), *numbers])
-
-    def row_in_block(self, name: str, place: int) -> tuple["FieldBlock", int]:
-        for block, rows in self.blocks(name):
-            if place < len(rows):
-                return block, int(rows[place])
-            place -= len(rows)
-        raise IndexError(place)
 
 
 @dataclass(frozen=True)
@@ -162,6 +153,28 @@ class FramedSlice:
         if self._begin is not None:
             self._begins += index["first"] != self._begin
         self._markers = self._begins + np.uint32(framing.end is not None and is_marked)
+        if framing.end is not None and is_marked and self._shard.footer.notes.get(ENDS_IN_CONTROL):
+            self._markers -= self._are_ended(framing.end)
+
+    @cached_property
+    def _offsets(self) -> Integers:
+        """Where each document starts in the shard, and then where the last one ends."""
+        part, step = self._part, len(self._index) + _SHARD_COST
+        before = sum(
+            int(self._shard.index(start, min(start + step, part.start))["length"].sum())
+            for start in range(0, part.start, step)
+        )
+        return before + starts_of(self._index["length"])
+
+    def _are_ended(self, end: int) -> Flags:
+        """Say which completions have the end marker as their last token, or before a line's end."""
+        ends, are_ended = self._offsets[1:], np.zeros(len(self._index), np.bool_)
+        for start in range(int(self._offsets[0]), int(ends[-1]), _IDS_AT_ONCE):
+            ids = self._shard.ids(start, min(start + _IDS_AT_ONCE, int(ends[-1])))
+            places = start + np.flatnonzero(ids == end)
+            documents = ends.searchsorted(places, "right")
+            are_ended[documents[ends[documents] - places <= 2]] = True
+        return are_ended
 
     def candidates(self) -> Candidates:
         part, index = self._part, self._index
@@ -173,16 +186,11 @@ class FramedSlice:
     def documents(self) -> Records:
         """Return the documents' records, with no bucket and no key yet."""
         part, shard, index = self._part, self._shard, self._index
-        step = len(index) + _SHARD_COST
-        before = sum(
-            int(shard.index(start, min(start + step, part.start))["length"].sum())
-            for start in range(0, part.start, step)
-        )
         documents: NDArray[Any] = np.zeros(len(index), dtype=DOCUMENT)
         for name in ("hash_high", "hash_low", "first"):
             documents[name] = index[name]
         documents["shard"], documents["row"] = part.place, index["row"] + part.entry.first_row
-        documents["offset"] = before + starts_of(index["length"])[:-1]
+        documents["offset"] = self._offsets[:-1]
         documents["body"], documents["has_mask"] = index["length"], shard.footer.is_chat
         if self._begin is not None:
             documents["begins"], documents["first"] = self._begins, self._begin

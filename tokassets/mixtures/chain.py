@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from tokassets.base.errors import DataError
+from tokassets.base.findings import Question
 from tokassets.base.settings import SettingError
 from tokassets.mixtures.borrowing import Borrowed, borrow
 from tokassets.mixtures.manifest import MixtureManifest
@@ -13,7 +14,7 @@ from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.usage import UsageManifest
 from tokassets.reading.gather import Framing
 from tokassets.reading.stage import IndexStage
-from tokassets.recipe.stage import Resolved, Stage
+from tokassets.recipe.stage import MixtureUse, Resolved, Stage
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.stage import SourceStage
 from tokassets.tokenizers.frozen import Frozen
@@ -75,6 +76,28 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
     @property
     def has_pairs(self) -> bool:
         return any(source.settings.pair for source in self.sources)
+
+    @property
+    def holds_out_prompts(self) -> bool:
+        """Whether its validation is kept apart by prompt, though `match` does not say so."""
+        settings = self.settings
+        has_validation = settings.holdout or (settings.after and self.split_names[1:])
+        return bool(self.has_pairs and has_validation and not settings.given("match"))
+
+    @cached_property
+    def _uses(self) -> list[MixtureUse]:
+        stages = (stage for entries in self.project.declared.values() for stage in entries.values())
+        return [use for stage in stages if (use := stage.mixture_use) and use.mixture == self.name]
+
+    @property
+    def gives_tokens(self) -> bool:
+        """Whether its tokens may be trained on, and not only its raw rows."""
+        return not self._uses or any(use.holds_tokens for use in self._uses)
+
+    @property
+    def needs_begin_marker(self) -> bool:
+        """Whether only `begin_document` could put BOS where its readers' rows begin."""
+        return not self._uses or any(use.holds_tokens and not use.begins_rows for use in self._uses)
 
     @cached_property
     def kinds_are_stated(self) -> bool:
@@ -172,8 +195,8 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         has_masks = any(documents["has_mask"].any() for _, documents in borrowed.splits.values())
         return replace(ours, has_masks=ours.has_masks or has_masks), borrowed
 
-    def _lapsed_bans(self, manifest: MixtureManifest) -> list[str]:
-        """Warn if it may take documents that the stage before it kept out."""
+    def _lapsed_bans(self, manifest: MixtureManifest) -> list[Question]:
+        """Ask if it may take documents that the stage before it kept out."""
         if not manifest.details.after:
             return []
         folder = UsageManifest.load(self.store, manifest.details.after[-1]).details.mixture
@@ -190,11 +213,14 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
                 lapsed.append(f"{amount.rows:,} by `{setting}`{on_field}")
         if not lapsed or pooled.isdisjoint(mixture.source_names):
             return []
-        return [
-            f"The stage before this one left documents out ({', '.join(lapsed)}), and this one "
-            "may take them. Repeat those settings here; to allow it, write `drop: {}`, "
-            "`exclude: null` or `decontaminate: null`."
-        ]
+        problem = (
+            f"The stage before it left documents out ({', '.join(lapsed)}), and it may take them"
+        )
+        remedy = (
+            "Repeat those settings here; to allow it, write `drop: {}`, `exclude: null` or "
+            "`decontaminate: null`."
+        )
+        return [Question("lapsed_bans", problem, remedy)]
 
     def framing(self, frozen: Frozen) -> Framing:
         """Return how documents are framed.

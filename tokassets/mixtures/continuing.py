@@ -11,12 +11,14 @@ from functools import partial
 import numpy as np
 
 from tokassets.base.arrays import Records
+from tokassets.base.errors import DataError
 from tokassets.base.randomness import random_keys
 from tokassets.compute.pool import Pool
 from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.job import MixJob, Screened
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.match_keys import are_among, text_keys, without_match_keys
+from tokassets.mixtures.settings import MAX_PASSES
 from tokassets.mixtures.usage import USE, Coverage, UsageManifest
 from tokassets.reading.origins import RowKeys
 from tokassets.store.files import Store
@@ -54,6 +56,11 @@ def leave_by_use(
 def _offer(job: MixJob, name: str, documents: Records, read: Coverage, screened: Screened) -> None:
     """Add to `screened` what each round offers of documents whose texts were read before."""
     mixture, count, buckets = job.mixture, int(read.most.max()) + 1, job.buckets
+    if count > MAX_PASSES + 1:
+        raise DataError(
+            f"By `after`, a document was read {count - 1:,} times, and a whole chain makes at most "
+            f"{MAX_PASSES:,} passes. Check its `rows`."
+        )
     cells = read.most * buckets + documents["bucket"]
     by_count = sums_by(cells, job.sizes(documents), count * buckets).reshape(count, buckets)
     sizes = np.cumsum(by_count[::-1], axis=0)[::-1]  # of those that were read at least n times

@@ -38,10 +38,14 @@ class Presence:
     rows: int = 0
     lacking: int = 0
     others: list[str] = field(default_factory=list)  # fields of the rows that lack it
+    bare_file: str = ""  # one in which every row of a piece lacks it
 
     def __add__(self, other: "Presence") -> "Presence":
         return Presence(
-            self.rows + other.rows, self.lacking + other.lacking, self.others or other.others
+            self.rows + other.rows,
+            self.lacking + other.lacking,
+            self.others or other.others,
+            self.bare_file or other.bare_file,
         )
 
 

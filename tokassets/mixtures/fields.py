@@ -1,15 +1,15 @@
 """The asset `fields/MIXTURE`: the annotations that a mixture's filters and its `by` read."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokassets.base.errors import DataError
-from tokassets.base.printable import spelled
+from tokassets.base.findings import Findings, Question, as_name
+from tokassets.base.printable import some, spelled
 from tokassets.base.settings import Settings
 from tokassets.mixtures.distribution import Distribution, FieldTally, Presence, summary_of
 from tokassets.mixtures.pages import shortened
@@ -27,7 +27,7 @@ from tokassets.shards.annotations import (
 )
 from tokassets.shards.row_values import FieldValues, block_of, lacking_in
 from tokassets.shards.stage import ShardsStage
-from tokassets.sources.listing.folders import some
+from tokassets.sources.conditions import values_of
 from tokassets.store.annotations import AnnotationFile, AnnotationLink
 from tokassets.store.manifest import fingerprint
 
@@ -95,7 +95,8 @@ def _tally(shard: AnnotatedShard, name: str, link: AnnotationLink, tally: FieldT
         index = index[index["row"] < presence.rows]
         tally.add([block_of(table, index["row"].astype(np.int64))], index["length"])
         done += len(index)
-    return presence
+    is_bare = presence.rows and presence.lacking == presence.rows
+    return replace(presence, bare_file=shard.summary.path) if is_bare else presence
 
 
 def details_of(shards: list[LinkedShard], figures: list[FieldFigures]) -> FieldsDetails:
@@ -191,22 +192,28 @@ def _draw(name: str, distribution: Distribution, axes: Any) -> None:
     axes.set(xlabel="% of tokens" + f" (the largest {len(values)} values)" * more)
 
 
-def doubts_of(mixture: Mixture, fields: FieldsManifest) -> Iterator[str]:
-    """Refuse a field that no row has, unless it only drops and another source has it."""
+def absent_fields(mixture: Mixture, details: FieldsDetails) -> Findings:
+    """Refuse a field that no row has, and ask about one that a source or a whole file lacks."""
     presence = {
         (source, name): present
-        for source, by_field in fields.details.presence.items()
+        for source, by_field in details.presence.items()
         for name, present in by_field.items()
     }
     needed = {
         (source, rule.field)
         for rule in mixture.rules()
-        if rule.verb == "keep" and not (isinstance(c := rule.condition, list) and None in c)
+        if rule.verb == "keep" and None not in values_of(rule.condition)
         for source in mixture.sources_of(rule.bucket)
     }
     needed |= {(s, f) for b in mixture.strata.values() for s in b.sources for f in b.by or []}
     known = {name for (_, name), present in presence.items() if present.lacking < present.rows}
-    partly = []
+    findings = Findings()
+    expecting = {
+        (source, rule.field): rule
+        for rule in mixture.rules()
+        if None not in values_of(rule.condition)
+        for source in mixture.sources_of(rule.bucket)
+    }
     for (source, name), present in presence.items():
         if present.lacking == present.rows and ((source, name) in needed or name not in known):
             remedy = "move the condition to a bucket" if name in known else "mend the name"
@@ -214,9 +221,22 @@ def doubts_of(mixture: Mixture, fields: FieldsManifest) -> Iterator[str]:
                 f"No row of source {source!r} has the field {name!r}. Its rows have: "
                 f"{some(present.others, 30) or 'no fields'}. Add the field, or {remedy}."
             )
-        if present.lacking:
-            partly.append(
-                f"{present.lacking:,} of the {present.rows:,} rows of {source} lack `{name}`"
+        if not present.lacking:
+            continue
+        problem = f"{present.lacking:,} of the {present.rows:,} rows of {source!r} lack `{name}`"
+        rule = expecting.get((source, name))
+        # A flag that only the rows to drop have is missing in whole files, and that is no fault.
+        is_needed = rule and (rule.files or rule.verb == "keep" or present.lacking == present.rows)
+        if rule and is_needed and present.bare_file:
+            findings.questions.append(
+                Question(
+                    f"{source}_lacks_{as_name(name)}",
+                    f"{problem}, so `{rule.setting}` cannot judge them",
+                    f"They have {some(present.others, 30) or 'other fields'}. If one of those "
+                    "holds it, give that a condition too.",
+                    f"{source}/{present.bare_file}",
+                )
             )
-    if partly:
-        yield f"{some(partly, 3)}. There it counts as null."
+        else:
+            findings.notes.append(f"{problem}, which counts as null there.")
+    return findings

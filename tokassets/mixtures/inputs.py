@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+from tokassets.base.settings import as_list
 from tokassets.mixtures.borrowing import Borrowed, named_shards
 from tokassets.mixtures.filters.base import Filter
 from tokassets.mixtures.settings import Mixture
@@ -36,6 +37,7 @@ class MixtureInputs:
     borrowed: Borrowed = field(default_factory=Borrowed)
     readings: Sequence[UsageManifest] = ()  # of earlier stages, the first first
     handed_on: Sequence[tuple[str, Any]] = ()  # to later stages: settings, with their values
+    holds_out_prompts: bool = False  # though all else compares whole texts
     sample_weights: Mapping[str, float] = field(default_factory=dict)  # by source, in a plan
 
     @property
@@ -59,6 +61,8 @@ class MixtureInputs:
             settings["holdout"] = 0
         if mixture.after:
             settings["partly_read"] = mixture.after.partly_read
+        if self.holds_out_prompts:
+            settings["held_out_by"] = "prompt"
         for one in self.filters:
             settings |= one.recorded
         return settings | {
@@ -74,7 +78,12 @@ class MixtureInputs:
         """Return the settings with a digest in place of each file's path."""
         places = {f"{prefix}weights": settings.get("weights")}
         for verb in ("keep", "drop"):
-            places |= {f"{prefix}{verb}:{n}": rule for n, rule in settings.get(verb, {}).items()}
+            for name, rule in settings.get(verb, {}).items():
+                listed = [
+                    part for part in as_list(rule) if isinstance(part, dict) and "file" in part
+                ]
+                for number, part in enumerate(listed, 1):
+                    places[f"{prefix}{verb}:{name}" + (f"#{number}" if number > 1 else "")] = part
         for name in places.keys() & self.files.keys():
             places[name]["file"] = self.files[name].digest  # type: ignore[index]
         return settings

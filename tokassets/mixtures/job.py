@@ -9,6 +9,7 @@ from tokassets.base.arrays import Integers, Records
 from tokassets.mixtures.candidates import Frames
 from tokassets.mixtures.manifest import sizes_in, sums_by
 from tokassets.mixtures.match_keys import BY_PROMPT, BY_TEXT
+from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.routing import Router
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand
@@ -25,7 +26,7 @@ class Screened:
     sizes: Integers  # by bucket, in the mixture's unit
     longest: int
     ledger: Ledger
-    notes: Collection[str] = ()  # what the filters noticed
+    notes: Noticed = field(default_factory=Noticed)
     # Texts that earlier stages read are in these, by round, and not in `file`.
     begun: dict[int, GroupedFile] = field(default_factory=dict)
     begun_sizes: Integers | None = None  # by bucket: their supply, then what each pass lacks of it
@@ -39,6 +40,7 @@ class MixJob:
     chunk: int  # documents that one task holds in memory; it changes no order
     pooled: Mapping[str, int]  # documents by source
     inherited: Collection[str] = ()  # the splits that it need not choose
+    by_prompt: bool = False  # documents are compared by their prompts, and not by their texts
 
     @property
     def store(self) -> Store:
@@ -55,10 +57,6 @@ class MixJob:
     @property
     def demand(self) -> Demand:
         return Demand(self.mixture, self.router.leaves)
-
-    @property
-    def by_prompt(self) -> bool:
-        return self.mixture.match == "prompt"
 
     @property
     def compared(self) -> np.dtype[np.void]:

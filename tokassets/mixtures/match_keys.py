@@ -50,7 +50,7 @@ def prompt_links(shards: Sequence[ShardEntry], annotations: AnnotationLinks) -> 
         if (link := annotations.get(entry.key, {}).get(label)) is None:
             raise DataError(
                 f"The prompts of {entry.source}/{entry.path} cannot be read, since another mixture "
-                "has it only from a pinned build. Remove `match: prompt`."
+                "has it only from a pinned build. Give the mixture `match: text`."
             )
         links[place] = link, entry.first_row
     return links

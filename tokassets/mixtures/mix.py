@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from tokassets.base.arrays import Records
 from tokassets.base.errors import DataError
+from tokassets.base.findings import Findings
+from tokassets.base.printable import some
 from tokassets.compute.pool import Pool, grouped
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.candidates import Frames, PoolReader
-from tokassets.mixtures.filters.base import FILTERS, DocumentFilter
+from tokassets.mixtures.filters.base import FILTERS, DocumentFilter, Filter
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.merge import describe_split, write_split
@@ -24,7 +27,7 @@ from tokassets.mixtures.weights import leaves_of
 from tokassets.reading.spans import amount_of
 from tokassets.reading.stream import SHARD_TABLE, ShardEntry, ShardList
 from tokassets.store.files import Store, adapter_of
-from tokassets.store.manifest import Amount
+from tokassets.store.manifest import Amount, Ledger
 from tokassets.store.scratch import scratch_folder
 
 CHUNK = 125_000
@@ -40,7 +43,8 @@ class Measured:
     supply: Supply
     reserves: list[Reserve]  # what training may draw on
     thresholds: dict[str, float]
-    warnings: list[str]
+    findings: Findings
+    causes: str  # of what the filters left out, for an empty bucket
 
 
 def measure(
@@ -63,16 +67,32 @@ def measure(
     filters = [one for of_kind in prepared.values() for one in of_kind]
     router = Router(mixture, [one for one in filters if isinstance(one, DocumentFilter)])
     parted = {source for b in mixture.strata.values() if b.by for source in b.sources}
-    leaves, warnings = leaves_of(mixture, reader.map(partial(survey, router), parted), inputs.files)
+    leaves, questions = leaves_of(
+        mixture, reader.map(partial(survey, router), parted), inputs.files
+    )
     router = replace(router, leaves=leaves)
 
-    job = MixJob(frames, scratch, router, chunk, pooled, [*inputs.borrowed.splits])
+    job = MixJob(
+        frames, scratch, router, chunk, pooled, [*inputs.borrowed.splits], mixture.match == "prompt"
+    )
     supply = screen(job, reader, replace(inputs, filters=filters))
+    findings = Findings([], questions)
     for kind, of_kind in prepared.items():
-        warnings += kind.warnings(of_kind, supply.notes, mixture)
+        findings += kind.findings(of_kind, supply.notes, mixture)
     thresholds = {name: least for one in router.filters for name, least in one.thresholds.items()}
     reserves = _cut_to_scale(job, pool, supply) if mixture.simulate else supply.reserves
-    return Measured(job, supply, reserves, thresholds, warnings)
+    return Measured(job, supply, reserves, thresholds, findings, _causes(filters, supply.ledger))
+
+
+def _causes(filters: Sequence[Filter], ledger: Ledger) -> str:
+    """Say which settings left documents out, those that left out most first."""
+    settings = {"copy_of_holdout": "holdout"} | {one.reason: one.asked_by for one in filters}
+    drops = sorted(ledger.dropped.items(), key=lambda item: -item[1].rows)
+    said = [
+        f"{amount.rows:,} " + (f"by `{settings[why]}`" if why in settings else f"as {why}")
+        for why, amount in drops
+    ]
+    return f"Documents were left out: {some(said)}." if said else ""
 
 
 def _cut_to_scale(job: MixJob, pool: Pool, supply: Supply) -> list[Reserve]:
@@ -95,7 +115,9 @@ def build_mixture(
         measured = measure(store, pool, scratch, inputs, chunk)
         job, supply, reserves = measured.job, measured.supply, measured.reserves
         names = [leaf.name for leaf in job.router.leaves]
-        asked = job.demand.training(supply.sizes, reserves, " ".join(measured.warnings))
+        hints = [measured.causes, *measured.findings.notes]
+        hints += [f"{one.problem}. {one.remedy}" for one in measured.findings.questions]
+        asked = job.demand.training(supply.sizes, reserves, " ".join(filter(None, hints)))
         orders = {"train": select(job, pool, supply.tiers, reserves, asked.amounts, supply.ledger)}
         if not any(map(len, orders["train"])):
             remedy = "Raise `size`" if job.mixture.size else "Lower `align`, or add sources"
@@ -113,7 +135,7 @@ def build_mixture(
         settings=_resolved(inputs, job.demand, asked, orders["train"]),
         needs=[inputs.tokenizer],
         ledger=supply.ledger,
-        warnings=measured.warnings + asked.warnings,
+        findings=measured.findings + Findings(asked.notes),
         details=mixtures.MixtureDetails(
             {name: reserve.size for name, reserve in zip(names, reserves, strict=True)},
             supply.longest,

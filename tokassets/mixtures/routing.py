@@ -12,6 +12,7 @@ from tokassets.base.arrays import Integers, starts_of
 from tokassets.base.errors import DataError
 from tokassets.mixtures.candidates import Candidates, Flags
 from tokassets.mixtures.filters.base import DocumentFilter
+from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import (
     MAX_BUCKETS,
     Bucket,
@@ -29,7 +30,7 @@ class Routed:
     """What became of some documents."""
 
     ledger: Ledger = field(default_factory=Ledger)
-    notes: set[str] = field(default_factory=set)  # what the filters noticed
+    notes: Noticed = field(default_factory=Noticed)
 
     def drop(self, reason: str, candidates: Candidates, unwanted: Flags) -> None:
         if count := int(np.count_nonzero(unwanted)):
@@ -73,7 +74,7 @@ class Router:
             waiting = waiting ^ taken
         if is_shared:
             routed.drop("no_bucket", candidates, waiting)
-        routed.notes |= candidates.notes
+        routed.notes.update(candidates.notes)
         return places
 
     def _passing(

@@ -19,6 +19,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from tokassets.base.findings import Entry
 from tokassets.base.settings import (
     Count,
     Marker,
@@ -28,16 +29,17 @@ from tokassets.base.settings import (
     Settings,
     Text,
     Texts,
+    as_list,
     at_most,
 )
 from tokassets.decontamination.manifest import Benchmarks
 from tokassets.mixtures.after import After
-from tokassets.sources.conditions import Bounds, Condition, ValuesFile
+from tokassets.sources.conditions import Bounds, Condition, ValuesFile, files_of
 
 Unit = Literal["tokens", "trained_tokens", "documents"]
 _AS_NUMBER = WithJsonSchema({"type": "number"})
-Weight = Annotated[Decimal, Field(gt=0, lt=10**30, decimal_places=30), _AS_NUMBER]
-ValueWeight = Annotated[Decimal, Field(ge=0, lt=10**30, decimal_places=30), _AS_NUMBER]
+Passes = Annotated[Decimal, Field(gt=0, lt=10**30, decimal_places=30), _AS_NUMBER]
+Weight = Annotated[Decimal, Field(ge=0, lt=10**30, decimal_places=30), _AS_NUMBER]
 
 POOLED_BUCKET = "all"
 VALIDATION = "validation"
@@ -82,7 +84,7 @@ def _flattened(value: Any, above: tuple[str, ...] = ()) -> Any:
 
 
 Weights = Annotated[
-    Annotated[WeightsFile, Tag("in_file")] | Annotated[dict[str, ValueWeight], Tag("inline")],
+    Annotated[WeightsFile, Tag("in_file")] | Annotated[dict[str, Weight], Tag("inline")],
     Discriminator(_weights_form),
     BeforeValidator(_flattened, json_schema_input_type=dict[str, Any]),
 ]
@@ -122,9 +124,11 @@ class Bucket(Settings):
     always_hashed = "max_passes"
 
     weight: Weight | None = Field(
-        None, description="The bucket has this share of the mixture; weights are normalised."
+        None,
+        description="The bucket has this share of the mixture; weights are normalised. With 0 it "
+        "is not trained on, and keeps its own validation split.",
     )
-    passes: Annotated[Weight, at_most(MAX_PASSES, "give the mixture a `size`")] | None = Field(
+    passes: Annotated[Passes, at_most(MAX_PASSES, "give the mixture a `size`")] | None = Field(
         None,
         description="The bucket is read this often, like 2.5, counting earlier stages. Give it to "
         "every bucket, in place of `weight`.",
@@ -225,11 +229,18 @@ class FieldRule:
     @property
     def is_trace(self) -> bool:
         """Whether its file lists documents, as `trace --json` does, and not a field's values."""
-        return self.field == TRACED and self.file is not None
+        return self.field == TRACED and 0 < len(self.files) == len(as_list(self.condition))
+
+    @cached_property
+    def files(self) -> dict[str, ValuesFile]:
+        """Its lists, each by a name of its own: the rule's, then `drop:url#2` and so on."""
+        listed = enumerate(files_of(self.condition), 1)
+        return {self.name if n == 1 else f"{self.name}#{n}": file for n, file in listed}
 
     @property
-    def file(self) -> ValuesFile | None:
-        return self.condition if isinstance(self.condition, ValuesFile) else None
+    def setting(self) -> str:
+        """Where it stands in the recipe."""
+        return in_bucket(self.bucket, f"{self.verb}.{self.field}")
 
 
 def _rules(bucket: str | None, owner: "Bucket | Mixture") -> Iterator[FieldRule]:
@@ -252,7 +263,7 @@ def filter_settings_type() -> type[Settings]:
     return create_model("FilterSettings", __base__=Settings, **fields)
 
 
-class Mixture(Settings):
+class Mixture(Entry):
     """A selection and an order of documents."""
 
     always_hashed = (
@@ -304,7 +315,9 @@ class Mixture(Settings):
         "larger size.",
     )
     begin_document: Marker | None = Field(
-        None, description="This marker goes before each text that does not already start with it."
+        None,
+        description="This marker goes before each text that does not already start with it. The "
+        "build asks for it where the tokenizer adds BOS.",
     )
     end_document: Marker | None = Field(
         "eos", description="This marker goes after each text, but after no chat."
@@ -320,7 +333,7 @@ class Mixture(Settings):
     match: Literal["text", "prompt"] = Field(
         "text",
         description="`dedup`, `holdout` and `exclude` compare whole texts, or with `prompt` the "
-        "first user turn.",
+        "first user turn. By default pairs are held out by prompt.",
     )
     dedup: bool = Field(False, description="Keep one of each exact copy, across all buckets.")
     min_tokens: Positive = Field(
@@ -403,7 +416,9 @@ class Mixture(Settings):
         _require_lengths(self.min_tokens, self.max_tokens)
         _require_once("sources", self.sources or [])
         buckets = self.strata
-        if len(counted := [name for name in buckets if buckets[name].passes]) % len(buckets):
+        if not (trained := [name for name in buckets if buckets[name].weight != 0]):
+            raise SettingError("every `weight` is 0; raise one", "buckets")
+        if len(counted := [name for name in trained if buckets[name].passes]) % len(trained):
             raise SettingError("give `passes` to every bucket or to none", "buckets", counted[0])
         if counted and self.size:
             raise SettingError("`passes` sets the size; remove `size`, or give weights", "size")
@@ -415,7 +430,7 @@ class Mixture(Settings):
             raise SettingError("`after` inherits the earlier validation; remove it", "holdout")
         if self.simulate and self.simulate < (self.size or MAX_SIZE + 1):
             raise SettingError("`simulate` needs a `size` that is no larger", "simulate")
-        if not (self.size or counted) and all(b.max_passes > MAX_PASSES for b in buckets.values()):
+        if not (self.size or counted) and all(buckets[n].max_passes > MAX_PASSES for n in trained):
             raise SettingError(
                 f"with no `size`, one bucket makes all of its `max_passes`, and a bucket makes at "
                 f"most {MAX_PASSES:,} passes; lower them, or give a `size`",

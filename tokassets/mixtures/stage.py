@@ -8,11 +8,13 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Self, cast
 
+from tokassets.base.findings import Findings, Question
+from tokassets.base.printable import some
 from tokassets.base.settings import SettingError
 from tokassets.mixtures import pages
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.chain import LinkedMixture
-from tokassets.mixtures.fields import AnnotationRequest, FieldsStage, doubts_of
+from tokassets.mixtures.fields import AnnotationRequest, FieldsStage, absent_fields
 from tokassets.mixtures.filters.base import (
     DocumentFilter,
     Filter,
@@ -22,9 +24,11 @@ from tokassets.mixtures.filters.base import (
     handed_on_by,
     inherited_filters,
 )
+from tokassets.mixtures.filters.copies import CopiesOfBorrowed
 from tokassets.mixtures.inputs import MixtureInputs, with_lacking_annotations
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.mix import build_mixture
+from tokassets.mixtures.questions import marker_questions, missed_targets, source_note_questions
 from tokassets.mixtures.settings import EachBucket, WeightsFile
 from tokassets.mixtures.usage import UsageManifest
 from tokassets.recipe.outcome import Made
@@ -32,14 +36,10 @@ from tokassets.recipe.pages import Chart, Metadata, code
 from tokassets.recipe.stage import AnyStage, Check, Context, SourceUse
 from tokassets.shards.annotations import ShardAnnotation, ShardKey
 from tokassets.shards.row_values import FieldValues, PromptHashes
-from tokassets.sources.listing.folders import some
 from tokassets.sources.lists import NamedFile
 from tokassets.store.annotations import AnnotationLink, annotation_name
 from tokassets.tokenizers.encoder import unload_encoders
 from tokassets.tokenizers.frozen import Frozen
-
-_NOTABLE_MISS = 0.01  # of a bucket's target
-_MOST_MISSES = 3  # that each get a warning
 
 
 class MixtureStage(LinkedMixture[MixtureInputs]):
@@ -86,7 +86,9 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             for source in self.pooled_sources
         }
         groups = [one for one in filters if isinstance(one, GroupFilter)]
-        if mixture.match == "prompt" and (groups or mixture.holdout):
+        if self.holds_out_prompts:
+            groups = [one for one in groups if isinstance(one, CopiesOfBorrowed)]
+        if self.holds_out_prompts or (mixture.match == "prompt" and (groups or mixture.holdout)):
             for shards, view in (item for one in groups for item in one.compared_shards(self)):
                 requests.setdefault((shards.name, view), AnnotationRequest(shards, view, []))
             for request in requests.values():
@@ -125,7 +127,11 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         mixture, unit, holdout = self.settings, self.settings.unit_name, self.settings.holdout
         total = sum(bucket.weight or 0 for bucket in mixture.strata.values())
         parts = [
-            (f"{float(b.weight / total) * 100:.3g}%" if b.weight else f"{b.passes} passes of")
+            (
+                f"{b.passes} passes of"
+                if b.passes
+                else f"{float((b.weight or 0) / (total or 1)) * 100:.3g}%"
+            )
             + f" {name}"
             + (f" by {' and '.join(map(code, b.by))}" if b.by else "")
             for name, b in sorted(mixture.strata.items(), key=lambda item: -(item[1].weight or 0))
@@ -150,7 +156,8 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
 
     def named_files(self) -> dict[str, NamedFile]:
         """Read the mixture's lists, by their rules, and its weights, as `BUCKET.weights`."""
-        paths = {rule.name: rule.file.file for rule in self.settings.rules() if rule.file}
+        rules = self.settings.rules()
+        paths = {name: listed.file for rule in rules for name, listed in rule.files.items()}
         for name, bucket in self.settings.strata.items():
             if isinstance(bucket.weights, WeightsFile):
                 paths[f"{name}.weights"] = bucket.weights.file
@@ -214,6 +221,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             annotations=annotations,
             files=files,
             borrowed=borrowed,
+            holds_out_prompts=self.holds_out_prompts,
         )
 
     def fingerprint(self, resolved: MixtureInputs) -> str:
@@ -225,23 +233,18 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         context.pool.tell_idle(unload_encoders)
         inputs = with_lacking_annotations(context, resolved)
         with self.naming():
-            doubts = (
-                [*doubts_of(self.settings, context.manifest(self.fields))] if self.fields else []
-            )
+            self._absent_fields(context)  # a misspelt one is refused before the work
             manifest = build_mixture(self.store, context.pool, inputs)
         names = {annotation_name(name) for wanted in inputs.lacking for name in wanted.fingerprints}
         manifest.details.annotations.extend(sorted(names))
-        for source in self.pooled_sources:
-            tokens = context.manifest(self.shards_of(source))
-            doubts += tokens.lost_markers(source.name, resolved.framing.begin, resolved.framing.end)
-        manifest.warnings[:0] = doubts
         for name in sorted(set(self.settings.own_splits) & resolved.borrowed.splits.keys()):
-            size = sum(bucket.target for bucket in manifest.details.splits[name].buckets.values())
-            holdout = self.settings.holdout
-            asked = holdout.each_bucket if isinstance(holdout, EachBucket) else int(holdout)
-            if not 0 <= size - asked < self.settings.align:
-                manifest.warnings.append(f"`holdout` is not used for {name}, which is inherited.")
+            manifest.findings.notes.append(f"{name} is inherited, whatever `holdout` says.")
         return Made(manifest)
+
+    def _absent_fields(self, context: Context) -> Findings:
+        if not self.fields:
+            return Findings()
+        return absent_fields(self.settings, context.manifest(self.fields).details)
 
     def explain(self, resolved: MixtureInputs, manifest: MixtureManifest) -> list[str]:
         then = manifest.details.files
@@ -260,18 +263,15 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             return [f"a shard of {self.key} was made again"]
         return []
 
-    def warnings(self, resolved: MixtureInputs, manifest: MixtureManifest) -> list[str]:
-        misses = [
-            f"Bucket {label!r} of {name} is {bucket.miss:,} short of its {bucket.target:,} "
-            f"{manifest.settings.unit.replace('_', ' ')}, since no document is cut. Raise "
-            f"`{'size' if name == 'train' else 'holdout'}`, or set `max_tokens`."
-            for name, split in manifest.details.splits.items()
-            for label, bucket in sorted(split.buckets.items(), key=lambda item: -item[1].miss)
-            if bucket.miss > _NOTABLE_MISS * bucket.target and name not in manifest.details.borrowed
-        ]
-        if more := len(misses[_MOST_MISSES:]):
-            misses[_MOST_MISSES:] = [f"{more:,} more buckets miss their targets by over 1%."]
-        return manifest.warnings + self._lapsed_bans(manifest) + misses
+    def foreseen_questions(self, context: Context) -> list[Question]:
+        return marker_questions(self, self.tokenizer.frozen(context))
+
+    def findings(
+        self, context: Context, resolved: MixtureInputs, manifest: MixtureManifest
+    ) -> Findings:
+        questions = [*source_note_questions(self, context), *self._lapsed_bans(manifest)]
+        found = self._absent_fields(context) + manifest.findings + missed_targets(manifest)
+        return found + Findings([], questions)
 
     @property
     def checks(self) -> list[Check]:

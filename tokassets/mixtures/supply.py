@@ -3,11 +3,12 @@
 1. Each task admits a chunk of the shards: the filters of documents route them to their buckets.
 2. If texts are compared, the documents are shuffled by their match keys. Each task then sifts one
    range of keys through the filters of groups, and sets aside what earlier stages read.
-3. The holdout is chosen, and its copies leave the pool.
+3. The holdout is chosen, and its copies leave the pool. Pairs are first shuffled again, by prompt.
 """
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from typing import cast
 
 import numpy as np
@@ -18,10 +19,18 @@ from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.candidates import PoolReader, ShardSlice, shard_tasks
 from tokassets.mixtures.continuing import leave_by_use, shuffle_uses
 from tokassets.mixtures.filters.base import GroupFilter, SortedGroup
+from tokassets.mixtures.filters.copies import CopiesOfBorrowed
 from tokassets.mixtures.holdout import HeldSplit, hold_out, withhold
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.job import MixJob, Screened
-from tokassets.mixtures.match_keys import match_keys, with_match_keys, without_match_keys
+from tokassets.mixtures.match_keys import (
+    PromptLinks,
+    match_keys,
+    prompt_links,
+    with_match_keys,
+    without_match_keys,
+)
+from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.routing import NOWHERE, Routed
 from tokassets.mixtures.selection import Tier
 from tokassets.mixtures.targets import Reserve
@@ -30,6 +39,7 @@ from tokassets.mixtures.usage import USE, origin_keys
 from tokassets.reading.origins import RowKeys
 from tokassets.reading.spans import DOCUMENT, amount_of, joined
 from tokassets.store.manifest import Ledger
+from tokassets.store.scratch import GroupedFile, read_records
 
 # A text that a filter compares the pool with. `list` is the place of its list among all filters'.
 _OTHER_TEXT = np.dtype([("match_high", "<u8"), ("match_low", "<u8"), ("list", "<u4")])
@@ -41,7 +51,7 @@ class Supply:
     reserves: list[Reserve]
     longest: int  # in tokens
     ledger: Ledger  # the drops so far
-    notes: set[str]  # what the filters noticed
+    notes: Noticed
     holdout: dict[str, HeldSplit] = field(default_factory=dict)
 
     @property
@@ -60,7 +70,7 @@ class _Sifting:
 
 def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
     """Return the supply that is left by `inputs.filters`, which must be prepared."""
-    pool, ledger, notes = reader.pool, Ledger(), set[str]()
+    pool, ledger, notes = reader.pool, Ledger(), Noticed()
 
     def counted(results: list[A]) -> list[A]:
         for result in cast(list[Routed | Screened], results):
@@ -70,7 +80,10 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
 
     chunks = shard_tasks(inputs.shards, inputs.annotations, job.chunk)
     filters = [one for one in inputs.filters if isinstance(one, GroupFilter)]
-    if filters or job.mixture.holdout:
+    are_late = [inputs.holds_out_prompts and isinstance(f, CopiesOfBorrowed) for f in filters]
+    late = [*compress(filters, are_late)]
+    filters = [one for one, is_late in zip(filters, are_late, strict=True) if not is_late]
+    if filters or inputs.readings or (job.mixture.holdout and not inputs.holds_out_prompts):
         ranges = job.chunks_for(_records_compared(inputs, filters))
         deal = partial(_admit_by_key, job, ranges)
         admitted = shuffle(pool, job.store, f"{job.scratch}/admitted", job.compared, deal, chunks)
@@ -82,6 +95,9 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
     begun = [Tier(file.slices(), round) for one in results for round, file in one.begun.items()]
     used = [result.begun_sizes for result in results if result.begun_sizes is not None]
     longest = max((result.longest for result in results), default=0)
+    if inputs.holds_out_prompts:
+        job = replace(job, by_prompt=True)
+        results = counted(_sift_by_prompt(job, reader, replace(inputs, readings=()), late, results))
     if holdout := hold_out(job, results):
         results = counted(withhold(job, pool, results, holdout))
         for name, split in holdout.items():
@@ -166,6 +182,29 @@ def _sift_all(
     return pool.map(partial(_sift, job, sifting), [*tasks])
 
 
+def _sift_by_prompt(
+    job: MixJob,
+    reader: PoolReader,
+    inputs: MixtureInputs,
+    filters: list[GroupFilter],
+    results: list[Screened],
+) -> list[Screened]:
+    """Shuffle what has passed so far by its prompts, and sift it through more filters."""
+    job, ranges = replace(job, scratch=f"{job.scratch}/prompts"), max(1, len(results))
+    deal = partial(_deal_by_prompt, job, prompt_links(inputs.shards, inputs.annotations), ranges)
+    files = [result.file for result in results]
+    dealt = shuffle(reader.pool, job.store, f"{job.scratch}/dealt", job.compared, deal, files)
+    return _sift_all(job, reader, inputs, filters, dealt.groups(ranges))
+
+
+def _deal_by_prompt(
+    job: MixJob, prompts: PromptLinks, ranges: int, dealer: Dealer, file: GroupedFile
+) -> None:
+    documents = read_records(job.store, [(file.name, 0, len(file))], DOCUMENT)
+    documents = with_match_keys(job.store, documents, prompts)
+    dealer.deal(documents, range_of(documents["match_high"], ranges))
+
+
 def _deal_others(ranges: int, dealer: Dealer, part: tuple[int, KeysTask]) -> None:
     number, read_keys = part
     high, low = read_keys()
@@ -177,7 +216,7 @@ def _deal_others(ranges: int, dealer: Dealer, part: tuple[int, KeysTask]) -> Non
 def _sift(job: MixJob, sifting: _Sifting, task: tuple[int, Group, Group, Group]) -> Screened:
     number, admitted, other_texts, uses = task
     documents, others = _by_match_key(job, admitted.read()), other_texts.read()
-    ledger, notes = Ledger(), set[str]()
+    ledger, notes = Ledger(), Noticed()
     for place, one in enumerate(sifting.filters):
         its_lists = {
             name: match_keys(others.compress(others["list"] == list_number))
@@ -199,4 +238,7 @@ def _by_match_key(job: MixJob, documents: Records) -> Records:
     places = {name: place for place, name in enumerate(job.mixture.strata)}
     declared = np.array([places[leaf.declared] for leaf in job.router.leaves], dtype=np.uint16)
     high, low = match_keys(documents)
-    return documents.take(np.lexsort((declared[documents["bucket"]], low, high)))
+    keys = [declared[documents["bucket"]], low, high]
+    if job.by_prompt:  # a second shuffle has lost that order
+        keys[:0] = [documents["row"], documents["shard"]]
+    return documents.take(np.lexsort(keys))

@@ -8,8 +8,8 @@ from fractions import Fraction
 from itertools import groupby
 
 from tokassets.base.errors import DataError
+from tokassets.base.printable import some
 from tokassets.mixtures.settings import MAX_PASSES, MAX_SIZE, Bucket, Mixture
-from tokassets.sources.listing.folders import some
 
 _POWERS = Context(prec=12)  # decimal arithmetic gives the same digits on every machine
 _MOST_NAMED = 5
@@ -55,7 +55,7 @@ class Reserve:
 class Targets:
     shares: list[Fraction]  # that the amounts follow
     amounts: list[int]
-    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 class Demand:
@@ -66,7 +66,7 @@ class Demand:
         self.leaves = leaves
         strata = mixture.strata
         self.buckets: list[Bucket] = [strata[leaf.declared] for leaf in leaves]
-        self._counts_passes = self.buckets[0].passes is not None
+        self._counts_passes = any(bucket.passes for bucket in self.buckets)
 
     def _weights(self, supplies: Sequence[int]) -> list[Fraction]:
         """Return the buckets' weights. Where they have `passes`, those are amounts."""
@@ -159,11 +159,11 @@ class Demand:
             for n in sorted(short, key=lambda place: amounts[place] - asked.amounts[place])
         ]
         moved = sum(asked.amounts[place] - amounts[place] for place in short)
-        warning = (
+        note = (
             f"{moved:,} {self.mixture.unit_name} that some buckets lack went to the others, by "
             f"weight: {some(named, _MOST_NAMED)}."
         )
-        return Targets(shares, amounts, [warning])
+        return Targets(shares, amounts, [note])
 
     def training(
         self, supplies: Sequence[int], reserves: Sequence[Reserve], hint: str = ""
@@ -181,7 +181,8 @@ class Demand:
             after += " within `simulate`"
         rows = list(zip(self.leaves, self.buckets, reserves, targets.amounts, strict=True))
         for (leaf, bucket, reserve, need), share in zip(rows, targets.shares, strict=True):
-            is_wanted = share or (leaf.name == leaf.declared and mixture.when_short == "fail")
+            is_declared = leaf.name == leaf.declared and bucket.weight != 0
+            is_wanted = share or (is_declared and mixture.when_short == "fail")
             if share and reserve.size and not (mixture.size or self._has_room(reserve, bucket)):
                 raise DataError(
                     f"Earlier stages have read all of bucket {leaf.name!r}, and `max_passes` "
@@ -189,11 +190,10 @@ class Demand:
                     "`when_short: share`."
                 )
             if not reserve.size and (is_wanted or not any(supplies)):
-                advice = (
-                    "Check its sources and conditions, and the mixture's min_tokens, max_tokens, "
-                    "dedup, exclude and holdout."
+                raise DataError(
+                    f"Bucket {leaf.name!r} has no {unit} left{after}. "
+                    + (hint or "Check its sources, and the buckets before it.")
                 )
-                raise DataError(f"Bucket {leaf.name!r} has no {unit} left{after}. {hint or advice}")
             if need > reserve.within(MAX_PASSES):
                 remedy = (
                     "`size`" if mixture.size else "`passes`" if bucket.passes else "`max_passes`"

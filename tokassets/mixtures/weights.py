@@ -7,23 +7,24 @@ from decimal import Decimal
 from fractions import Fraction
 
 from tokassets.base.errors import DataError
+from tokassets.base.findings import Question
+from tokassets.base.printable import some
 from tokassets.mixtures.routing import require_few
 from tokassets.mixtures.settings import Mixture, WeightsFile, bucket_label
 from tokassets.mixtures.targets import Leaf
 from tokassets.sources.conditions import TRUTHS, number_of
-from tokassets.sources.listing.folders import some
 from tokassets.sources.lists import NamedFile
 
 
 def leaves_of(
     mixture: Mixture, surveys: Iterable[Mapping[str, set[str]]], files: Mapping[str, NamedFile]
-) -> tuple[list[Leaf], list[str]]:
-    """Return the leaves, in the order of the declared buckets and then by name; and warnings."""
+) -> tuple[list[Leaf], list[Question]]:
+    """Return the leaves, in the order of the declared buckets and then by name; and questions."""
     labels: dict[str, set[str]] = defaultdict(set)
     for name, surveyed in (item for survey in surveys for item in survey.items()):
         labels[name] |= surveyed
     leaves: list[Leaf] = []
-    warnings = []
+    questions = []
     for name, bucket in mixture.strata.items():
         require_few(name, len(leaves) + len(labels[name]))
         weights: Mapping[str, Fraction | None] = dict.fromkeys(sorted(labels[name]))
@@ -32,14 +33,15 @@ def leaves_of(
             if isinstance(given, WeightsFile):
                 given = read_weights(files[f"{name}.weights"], bucket.by or [])
             weights, unused = _weights_by_label(name, given, [*weights])
-            if unused and weights:
-                warnings.append(
-                    f"No document of bucket {name!r} has {some([*map(repr, unused)])}, which "
-                    "`weights` names; the other values share that weight."
+            if unused and weights and mixture.when_short == "fail":
+                problem = (
+                    f"No document of bucket {name!r} has {len(unused):,} values that `weights` "
+                    f"names, so the others would share their weight: {some([*map(repr, unused)])}"
                 )
+                questions.append(Question("absent_values", problem, "Give those a weight of 0."))
         own_leaves = [Leaf(f"{name}/{label}", name, w) for label, w in weights.items() if w != 0]
         leaves += own_leaves or [Leaf(name, name)]
-    return leaves, warnings
+    return leaves, questions
 
 
 def _plain(label: str) -> tuple[str | float, ...]:
@@ -69,6 +71,7 @@ def _weights_by_label(
 
 def read_weights(file: NamedFile, by: Sequence[str]) -> dict[str, Decimal]:
     weights: dict[str, Decimal] = {}
+    forms: dict[bool, Decimal] = {}  # the last weight with a % sign, and the last without one
     for line, row in file.rows([*by, "weight"]):
         label = bucket_label(tuple(row[name] or "null" for name in by))
         if label in weights:
@@ -81,4 +84,9 @@ def read_weights(file: NamedFile, by: Sequence[str]) -> dict[str, Decimal]:
         if not re.fullmatch(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?", number):
             raise file.error(f"the weight {cell!r:.60} is not a number such as 0.25 or 1200", line)
         weights[label] = Decimal(number) / (100 if cell.endswith("%") else 1)
+        if weights[label]:
+            forms[cell.endswith("%")] = Decimal(number)
+        if len(forms) > 1:
+            problem = f"it has weights both as {forms[True]}% and as {forms[False]}"
+            raise file.error(f"{problem}; write all with a % sign, or none", line)
     return weights

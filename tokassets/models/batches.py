@@ -20,8 +20,8 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     Positions restart at each document of a block. Padding, on the right, is one more document,
     and untrained. Pairs give all their chosen sides and then all their rejected ones.
 
-    There is no `attention_mask`, on purpose: transformers separates documents by their positions
-    only when it is given no mask and no cache.
+    It adds `use_cache=False` and no `attention_mask`, on purpose: transformers separates documents
+    by their positions only when it is given no mask and no cache.
     """
     import torch
 
@@ -40,7 +40,7 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             positions[place, :length] = row["position_ids"]
     labels[positions == 0] = IGNORED_LABEL  # or the end of one document would predict the next
     batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
-    return {name: torch.from_numpy(values) for name, values in batch.items()}
+    return {name: torch.from_numpy(values) for name, values in batch.items()} | {"use_cache": False}
 
 
 def _side(row: Mapping[str, Any], side: str) -> dict[str, Any]:

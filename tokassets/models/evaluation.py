@@ -34,7 +34,7 @@ from tokassets.models.model import ModelStage, fetch, folder_of, sole_use, works
 from tokassets.models.questions import QuestionReader
 from tokassets.models.settings import Evaluation
 from tokassets.recipe.pages import Markdown, Metadata, markdown_image
-from tokassets.recipe.stage import AnyStage, Context, SourceUse
+from tokassets.recipe.stage import AnyStage, Context, SourceUse, View
 from tokassets.shards.originals import listed_sources
 from tokassets.sources.listing.inventory import take_inventory
 from tokassets.sources.pieces import Origin, Piece
@@ -236,6 +236,7 @@ def _score_shards(
 class EvaluationStage(ChildStage[EvaluationManifest]):
     prefix = noun = "evaluation"
     section = "evaluations"
+    is_costly = True
     manifest_type = EvaluationManifest
     settings: Evaluation
 
@@ -263,7 +264,9 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
 
     @property
     def source_uses(self) -> list[SourceUse]:
-        return [SourceUse(source.name, "whole", is_tokenized=False) for source in self._sources]
+        return [
+            SourceUse(source.name, _view_of(source), is_tokenized=False) for source in self._sources
+        ]
 
     @property
     def row_count(self) -> int:
@@ -344,7 +347,7 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         """Return a source of the recipe as it was listed, or else a file as it is now."""
         if stage := self.project.entries(SourceStage).get(name):
             listed = context.manifest(stage).details
-            return stage.corpus(listed.origin), listed.pieces_of("whole")
+            return stage.corpus(listed.origin), listed.pieces_of(_view_of(stage))
         label, source = self.project.redact(name), Source(path=[name])
         corpus = Corpus(label, source, self.project.folder, Origin())
         inventory = take_inventory(
@@ -375,3 +378,8 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
             "plot": Markdown(markdown_image("Results", plot)),
             "figures": manifest.details.models,
         }
+
+
+def _view_of(source: SourceStage) -> View:
+    """Return the files that are scored: all of a folder, and one split of a Hub data set."""
+    return "training" if source.settings.hub else "whole"

@@ -15,7 +15,7 @@ from tokassets.sources.reader import Corpus, PieceReader
 
 
 @dataclass(frozen=True)
-class Question:
+class ChoiceQuestion:
     prompt: str
     choices: list[str]
     answer: int
@@ -43,7 +43,7 @@ class TextScore:
 class Items:
     """What an evaluation scores."""
 
-    questions: list[Question] = field(default_factory=list)
+    questions: list[ChoiceQuestion] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
 
     @property

@@ -210,6 +210,7 @@ class TrainingData:
     seq_len: int
     needs_isolation: bool  # whole documents share blocks
     max_id: int  # that its sources and its markers have
+    may_cut_otherwise: bool = False  # than the model's own tokenizer
 
 
 @dataclass(frozen=True)
@@ -314,6 +315,7 @@ def _call(function: str, *arguments: Any) -> Details:
 class ModelStage(ChildStage[ModelManifest]):
     prefix = noun = "model"
     section = "models"
+    is_costly = True
     manifest_type = ModelManifest
     settings: Model
 
@@ -357,6 +359,7 @@ class ModelStage(ChildStage[ModelManifest]):
                 seq_len=packed.settings.seq_len,
                 needs_isolation=packing.method == "whole" and packed.settings.max_documents != 1,
                 max_id=packing.max_id(context),
+                may_cut_otherwise="other_tokenizer" in model.accept,
             )
             decides["tokenizer"] = context.manifest(packing.tokenizer).folder
             draft = self._draft(decides | {"train": model.train.identity("data")})

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokassets.base.errors import DataError
-from tokassets.models.items import Question
+from tokassets.models.items import ChoiceQuestion
 from tokassets.models.settings import QuestionFields
 from tokassets.reading.stream import Stream
 from tokassets.shards.originals import ListedSources, originals_of, require_whole
@@ -34,7 +34,7 @@ class QuestionReader:
             if count
         ]
 
-    def of_source(self, name: str, corpus: Corpus, pieces: Sequence[Piece]) -> list[Question]:
+    def of_source(self, name: str, corpus: Corpus, pieces: Sequence[Piece]) -> list[ChoiceQuestion]:
         questions = []
         for piece in pieces:
             reader = PieceReader(corpus, piece)
@@ -42,7 +42,7 @@ class QuestionReader:
             self._skipped[corpus.name] += reader.dropped["malformed"]
         return _required(questions, f"{corpus.name!r}", "its path and its filters")
 
-    def of_split(self, stream: Stream, sources: ListedSources) -> list[Question]:
+    def of_split(self, stream: Stream, sources: ListedSources) -> list[ChoiceQuestion]:
         """Return a split's questions, in its order. Each piece is read once."""
         documents = stream.rows(0, len(stream)).spans
         require_whole(stream.table, documents)
@@ -58,7 +58,7 @@ class QuestionReader:
         ordered = [questions[place] for place in zip(pieces, documents["row"], strict=True)]
         return _required(ordered, f"The split {stream.split!r}", "`fields`")
 
-    def _read(self, name: str, reader: PieceReader, record: Any) -> Question | None:
+    def _read(self, name: str, reader: PieceReader, record: Any) -> ChoiceQuestion | None:
         try:
             return question_of(record, self._fields.get(name) or QuestionFields())
         except ValueError as error:
@@ -66,13 +66,13 @@ class QuestionReader:
             return None
 
 
-def _required(read: list[Question | None], where: str, check: str) -> list[Question]:
+def _required(read: list[ChoiceQuestion | None], where: str, check: str) -> list[ChoiceQuestion]:
     if not (questions := list(filter(None, read))):
         raise DataError(f"{where} has no questions. Check {check}.")
     return questions
 
 
-def question_of(record: Any, fields: QuestionFields) -> Question:
+def question_of(record: Any, fields: QuestionFields) -> ChoiceQuestion:
     """Return a row's question. Raise ValueError, with what is wrong, if it has none."""
 
     def value_of(name: str) -> Any:
@@ -107,7 +107,7 @@ def question_of(record: Any, fields: QuestionFields) -> Question:
         if has_labels:
             allowed = f"exactly one of its labels, one for each choice, which are {labels!r}"
         raise ValueError(f"`{fields.answer}` is {answer!r}; it must be {allowed}")
-    return Question(PROMPT.format(question), choices, place)
+    return ChoiceQuestion(PROMPT.format(question), choices, place)
 
 
 def _labelled(answer: Any, labels: Any, choices: list[str]) -> int | None:

@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tokassets.base.errors import DataError
-from tokassets.models.items import Question, QuestionScore, TextScore
+from tokassets.models.items import ChoiceQuestion, QuestionScore, TextScore
 from tokassets.models.pretrained import context_length, load_model, load_tokenizer, require_row
 
 
@@ -38,7 +38,7 @@ class Scorer:
         added = takewhile(bool, framed["special_tokens_mask"])
         self._opening: list[int] = framed["input_ids"][: len([*added])]
 
-    def question(self, question: Question) -> QuestionScore:
+    def question(self, question: ChoiceQuestion) -> QuestionScore:
         """Score a question.
 
         The prompt is opened as the tokenizer opens any, and the choices share one context.

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tokassets.base.findings import Entry
 from tokassets.base.settings import (
     Arguments,
     Positive,
@@ -78,7 +79,7 @@ class Train(Settings):
         return self
 
 
-class Model(Settings):
+class Model(Entry):
     """A causal language model: loaded, remapped or trained."""
 
     always_hashed = "path revision parent remap train"
@@ -129,7 +130,7 @@ class QuestionFields(Settings):
     )
 
 
-class Evaluation(Settings):
+class Evaluation(Entry):
     """A comparison of models on held-out data."""
 
     always_hashed = "questions text max_length"

@@ -42,7 +42,7 @@ def isolates_documents(model: Any) -> bool:
     rows = np.array([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]])
     batch = collate([{"input_ids": ids, "seq_lengths": np.array([3, 3])} for ids in rows])
     del batch["labels"]
-    logits = model.eval()(**batch, use_cache=False).logits
+    logits = model.eval()(**batch).logits
     return bool(torch.allclose(logits[0, 3:], logits[1, 3:], rtol=1e-4, atol=1e-5))
 
 
@@ -61,7 +61,8 @@ def train(
     keys = {s: "eval_loss" if [*held_out] == ["validation"] else f"eval_{s}_loss" for s in held_out}
     arguments = _arguments(settings, checkpoints.local, bool(held_out), resume is not None)
     ours, theirs = load_tokenizer(parent), load_tokenizer(tokenizer)
-    warnings = _compare_tokenizers(ours, theirs, settings.data)
+    _compare_tokenizers(ours, theirs, settings.data, data.may_cut_otherwise)
+    warnings = []
     set_seed(arguments.seed)
     model = load_model(parent)
     require_row(model, theirs, data.max_id)
@@ -147,7 +148,7 @@ def _arguments(settings: Train, folder: Path, validates: bool, resumes: bool) ->
         raise RecipeError(f"transformers refuses the training `args`: {error}") from error
 
 
-def _compare_tokenizers(ours: Any, theirs: Any, data: str) -> list[str]:
+def _compare_tokenizers(ours: Any, theirs: Any, data: str, may_cut_otherwise: bool) -> None:
     vocabulary, wanted = ours.get_vocab(), theirs.get_vocab()
     if vocabulary != wanted:
         token = min(vocabulary.items() ^ wanted.items(), key=lambda item: item[::-1])[0]
@@ -157,12 +158,12 @@ def _compare_tokenizers(ours: Any, theirs: Any, data: str) -> list[str]:
             "in the data's. `remap` the model first, which gives new tokens their embeddings, or "
             "mix the data with the model's tokenizer."
         )
-    if cuts_alike(ours, theirs):
-        return []
-    return [
-        f"{data!r} has the model's vocabulary, but its tokenizer cuts text differently. Unless "
-        "that is meant, mix the data with the model's tokenizer."
-    ]
+    if not (may_cut_otherwise or cuts_alike(ours, theirs)):
+        raise RecipeError(
+            f"{data!r} has the model's vocabulary, but its tokenizer cuts text differently. "
+            "Mix the "
+            "data with the model's tokenizer, or give the model `accept: [other_tokenizer]`."
+        )
 
 
 def _check_fit(model: Any, blocks: Blocks, data: TrainingData, name: str) -> None:

@@ -8,8 +8,9 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from tokassets.base.arrays import Integers
+from tokassets.base.findings import Entry
 from tokassets.base.randomness import derive_seed
-from tokassets.base.settings import Count, Marker, Positive, SettingError, Settings, Text, at_most
+from tokassets.base.settings import Count, Marker, Positive, SettingError, Text, at_most
 from tokassets.compute.disk_arrays import (
     DiskArray,
     ListedArray,
@@ -30,7 +31,7 @@ MAX_PAD_MULTIPLE = 2**20
 MAX_EPOCHS = 1000
 
 
-class Packing(Settings):
+class Packing(Entry):
     """A mixture cut or packed into blocks."""
 
     always_hashed = "method begin_block separator overlong max_documents pad_multiple shuffle seed"
@@ -52,7 +53,7 @@ class Packing(Settings):
     overlong: Overlong | None = Field(
         None,
         description="`whole` does this with a document longer than a block. By default it splits "
-        "text and drops chats; a chat is never split.",
+        "text, and asks about chats. `split` drops a chat, which is never split.",
     )
     max_documents: Positive | None = Field(
         None, description="`whole` puts at most this many documents in a block."

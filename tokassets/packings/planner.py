@@ -127,7 +127,7 @@ def _plan(
     )
     # Weights in another unit say nothing of blocks.
     if (distance := splits["train"].deviation or 0) >= 1 and mixture.settings.unit == "tokens":
-        manifest.warnings.append(
+        manifest.findings.notes.append(
             f"The buckets' blocks are up to {distance:,.1f} blocks from their weights, so the "
             f"order follows the blocks at hand. `align: {settings.seq_len}` in the mixture, "
             "with no block markers, makes them agree."

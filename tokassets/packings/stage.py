@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from tokassets.base.errors import RecipeError
+from tokassets.base.findings import Question
 from tokassets.base.settings import SettingError
 from tokassets.base.version import installed_version
 from tokassets.mixtures.manifest import MixtureManifest
@@ -15,8 +16,9 @@ from tokassets.packings.planner import build_packing, packing_fingerprint
 from tokassets.reading.stage import IndexStage
 from tokassets.recipe.outcome import Made
 from tokassets.recipe.pages import Chart, Metadata
-from tokassets.recipe.stage import AnyStage, Context
-from tokassets.store.manifest import MANIFEST
+from tokassets.recipe.stage import AnyStage, Context, MixtureUse
+from tokassets.store.files import Store
+from tokassets.store.manifest import MANIFEST, Amount
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage
 
@@ -28,6 +30,7 @@ _METHODS_OF_SETTING = {
 }
 
 
+_TOO_LONG = "longer_than_block"
 Planning = tuple[MixtureManifest, packings.ResolvedPacking]
 
 
@@ -54,6 +57,10 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
     @property
     def kinds_are_stated(self) -> bool:
         return self.mixture.kinds_are_stated
+
+    @property
+    def mixture_use(self) -> MixtureUse:
+        return MixtureUse(self.settings.mixture, begins_rows=self.settings.begin_block is not None)
 
     @property
     def method(self) -> Method:
@@ -159,7 +166,26 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
         self, context: Context, resolved: Planning, partitions: Sequence[int]
     ) -> Made[packings.PackingManifest]:
         with self.naming():
-            return Made(build_packing(self.store, context.pool, *resolved))
+            manifest = build_packing(self.store, context.pool, *resolved)
+        if self.settings.overlong is None and (lost := manifest.ledger.dropped.get(_TOO_LONG)):
+            example = _first_overlong(self.store, resolved[0], self.settings.seq_len)
+            question = self.overlong_question(lost, manifest.ledger.read, example)
+            manifest.findings.questions.append(question)
+        return Made(manifest)
+
+    def overlong_question(self, lost: Amount, of_all: Amount, example: str) -> Question:
+        has_text = not all(source.kind.has_mask for source in self.mixture.sources)
+        return Question(
+            "overlong",
+            f"{lost.rows:,} of {of_all.rows:,} documents, with {lost.tokens / of_all.tokens:.1%} "
+            "of "
+            f"the tokens, have a mask and are longer than a block of {self.settings.seq_len:,}",
+            f"Raise `seq_len`, or give the packing `overlong: {'split' if has_text else 'drop'}` "
+            "to "
+            "leave them out, or `overlong: truncate` to cut them short. To leave them out before "
+            f"the weights are met, give the mixture `max_tokens: {self.settings.seq_len}`.",
+            example,
+        )
 
     def metadata(self, context: Context, manifest: packings.PackingManifest) -> Metadata:
         train = manifest.details.splits["train"]
@@ -175,6 +201,19 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
 
     def charts(self, manifest: packings.PackingManifest) -> dict[str, Chart]:
         return {"fill": partial(_draw_fill, manifest)}
+
+
+def _first_overlong(store: Store, mixture: MixtureManifest, seq_len: int) -> str:
+    """Return the file and row of a document with a mask that fits no block."""
+    for split in mixture.details.splits:
+        stream = mixture.stream(store, split)
+        for rows in stream.in_chunks(0, len(stream)):
+            for span in rows.spans[
+                (rows.spans["length"] > seq_len) & (rows.spans["has_mask"] == 1)
+            ][:1]:
+                shard = stream.table.shards[span["shard"]]
+                return "{}/{}, row {:,}".format(shard.source, *shard.origin(int(span["row"])))
+    return ""
 
 
 def _draw_fill(manifest: packings.PackingManifest, axes: Any) -> None:

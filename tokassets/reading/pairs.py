@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, starts_of
 from tokassets.reading.spans import ranges
-from tokassets.tokenizers.encoder import CHOSEN, REJECTED
+from tokassets.tokenizers.encoder import CHOSEN, REJECTED, is_trained
 
 Layout = Literal["dpo", "reward", "labels"]
 Lists = tuple[NDArray[Any], Integers]  # values, and the bounds of each row among them
@@ -39,7 +39,9 @@ def laid_out(layout: str, pairs: Lists, mask: NDArray[np.uint8], ignored: int) -
     """Return the columns of some pairs. `ignored` is the label of a token that is not trained."""
     ids, bounds = pairs
     starts, lengths = bounds[:-1], np.diff(bounds)
-    chosen, rejected = (np.add.reduceat(mask == n, starts, dtype=int) for n in (CHOSEN, REJECTED))
+    chosen, rejected = (
+        np.add.reduceat(mask & side > 0, starts, dtype=int) for side in (CHOSEN, REJECTED)
+    )
     prompt = (lengths - chosen - rejected) // 2
 
     def cut(values: NDArray[Any], first: Integers, counts: Integers) -> Lists:
@@ -52,7 +54,8 @@ def laid_out(layout: str, pairs: Lists, mask: NDArray[np.uint8], ignored: int) -
     elif layout == "reward":
         columns = [cut(ids, *side) for side in sides]
     else:
-        labelled = ids, np.ones(len(ids), np.int8), np.where(mask, ids.astype(np.int32), ignored)
+        labels = np.where(is_trained(mask), ids.astype(np.int32), ignored)
+        labelled = ids, np.ones(len(ids), np.int8), labels
         columns = [cut(values, *side) for side in sides for values in labelled]
     return dict(zip(LAYOUTS[layout], columns, strict=True))
 

@@ -21,6 +21,7 @@ from tokassets.reading.spans import PADDING, SPAN, WINDOW_ROWS, Rows, joined
 from tokassets.reading.text_hashes import digests_of, lack_hashes, with_hashes
 from tokassets.store.files import Store
 from tokassets.store.manifest import Amount, FileRecord, Manifest, read_listed
+from tokassets.tokenizers.encoder import is_trained
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 
 IGNORED_LABEL = -100
@@ -338,7 +339,8 @@ def runs_of(table: ShardTable, span: Records) -> list[dict[str, Any]]:
     [leading], _, [count] = gather.body_slices(span)
     body = slice(leading, leading + count)
     replies = pairs.SIDES if table.framing.has_pairs else ["text"]
-    kinds[body] = np.array(["untrained", *replies])[gather.gather_mask(span, table.bodies)[body]]
+    mask = gather.gather_mask(span, table.bodies)[body]
+    kinds[body] = np.array(["untrained", *replies])[np.where(is_trained(mask), mask, 0)]
     edges = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1).tolist(), len(ids)]
     runs = [ids[start:stop].tolist() for start, stop in pairwise(edges)]
     return [

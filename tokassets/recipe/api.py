@@ -40,8 +40,7 @@ def build(recipe: Given, keys: str | Iterable[str] | None = None) -> BuildResult
     selected = graph.with_upstream(wanted)
     with Runner(graph, graph.open_pool()) as runner:
         runner.expect(selected)
-        for key in selected:
-            runner.build(key)
+        runner.build_all(selected)
     assets = {key: figures_of(graph.stages[key], runner.outcomes[key]) for key in selected}
     for key, asset in assets.items():
         for warning in asset["warnings"]:
@@ -64,5 +63,6 @@ def figures_of(stage: AnyStage, outcome: Outcome[Any]) -> dict[str, Any]:
         "seconds": round(outcome.seconds, 3),
         "fingerprint": outcome.manifest.fingerprint,
         "path": without_credentials(stage.location(outcome.manifest.folder)),
+        "notes": outcome.findings.notes,
         "warnings": outcome.warnings,
     }

@@ -47,11 +47,7 @@ def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> F
     if ref := stage.ref():
         if (manifest := stage.find(ref.folder)) is None:
             return Freshness("partial", ["some of its files are missing, or it failed a check"])
-        reasons = (
-            [*inherited]
-            or changes_since(context, stage, ref, manifest)
-            or stage.differences(stage.resolve(context), manifest)
-        )
+        reasons = [*inherited] or _reasons(context, stage, ref, manifest)
         return Freshness("stale" if reasons else "fresh", reasons)
     if history := stage.project.refs.history(stage.key):
         now, then = stage.setting_digests(), history[0].settings
@@ -61,6 +57,21 @@ def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> F
     if not inherited and (progress := stage.unfinished(context)):
         return Freshness("partial", [progress])
     return Freshness("missing", ["never built"])
+
+
+def _reasons(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> list[str]:
+    """Say why a stage's last build is not current, though those of its inputs are."""
+    if not ref.questions and (changes := changes_since(context, stage, ref, manifest)):
+        return changes
+    resolved = stage.resolve(context)
+    if differences := stage.differences(resolved, manifest):
+        return differences
+    asked = (
+        stage.foreseen_questions(context) + stage.findings(context, resolved, manifest).questions
+    )
+    if questions := stage.still_open(asked):
+        return [f"{stage.key} asks: {one.question.problem}" for one in questions]
+    return [f"the questions of {stage.key} are newly answered"] if ref.questions else []
 
 
 def changes_since(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> list[str]:
@@ -79,8 +90,15 @@ def reusable(context: Context, stage: Stage[M, Resolved], resolved: Resolved) ->
 
 
 def outcome_of(
-    stage: Stage[M, Resolved], resolved: Resolved, made: Made[M], partitions: Sequence[int]
+    context: Context,
+    stage: Stage[M, Resolved],
+    resolved: Resolved,
+    made: Made[M],
+    partitions: Sequence[int],
 ) -> Outcome[M]:
     tallies = tallies_of(stage.units(made.manifest), made.new_units, partitions)
-    warnings = [*stage.warnings(resolved, made.manifest), *made.warnings]
-    return Outcome(made.manifest, tallies, made.is_complete, warnings=warnings)
+    outcome = Outcome(made.manifest, tallies, made.is_complete)
+    outcome.warnings = [*stage.warnings(resolved, made.manifest)]
+    if made.is_complete:
+        outcome.findings = stage.findings(context, resolved, made.manifest)
+    return outcome

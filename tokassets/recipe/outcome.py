@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from tokassets.base.findings import Findings
 from tokassets.compute.pool import Pool, Progress
 from tokassets.store.manifest import Manifest
 
@@ -31,7 +32,6 @@ class Made(Generic[M]):
     manifest: M
     new_units: Collection[str] | None = None  # the names of those made now; None means all
     is_complete: bool = True  # else the manifest covers only some partitions, and is never written
-    warnings: Sequence[str] = ()  # of this run alone
 
 
 @dataclass
@@ -110,4 +110,5 @@ class Outcome(Generic[M]):
     is_complete: bool = True
     facts: dict[str, str | None] = field(default_factory=dict)  # kept in the reference
     warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
     seconds: float = 0.0

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from datetime import date
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
@@ -54,13 +55,17 @@ def find_recipe(given: str | os.PathLike[str] | None = None) -> Path:
     return file
 
 
+def _spelled(value: Any) -> str:
+    return value.isoformat() if isinstance(value, date) else str(os.fspath(value))
+
+
 def _as_text(content: Mapping[str, Any]) -> str:
     """Return a recipe from Python as JSON.
 
     JSON is YAML, so a recipe from Python passes through the same rules as one from a file.
     """
     try:
-        return json.dumps(dict(content), ensure_ascii=False, allow_nan=False, default=os.fspath)
+        return json.dumps(dict(content), ensure_ascii=False, allow_nan=False, default=_spelled)
     except (TypeError, ValueError) as error:
         raise RecipeError(
             f"The recipe holds something that YAML cannot ({error}). Give text, numbers, paths, "

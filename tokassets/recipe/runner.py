@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from tokassets.base import errors
+from tokassets.base.findings import OpenQuestion, QuestionError, redacted
 from tokassets.base.retries import retrying
 from tokassets.compute.pool import Pool
 from tokassets.exports.stage import ExportStage
@@ -21,6 +23,7 @@ from tokassets.store.manifest import MANIFEST, Manifest
 from tokassets.store.refs import Pin, Ref
 from tokassets.store.shard_file import shard_name
 
+_MOST_DRAFT_TOKENS = 10**9  # above it, nobody should wait for more questions
 _TASKS_AHEAD = 4  # for each worker, of the stages whose turn has not come
 
 
@@ -38,6 +41,7 @@ class _Attempt:
         self.stage = stage
         self.partitions = partitions
         self.started = time.perf_counter()
+        self.foreseen = stage.still_open(stage.foreseen_questions(context))
         self.resolved = stage.resolve(context)
         self.reused = reusable(context, stage, self.resolved)
         self._context = context
@@ -72,6 +76,7 @@ class Runner:
         self.graph = graph
         self.context = Context(pool)
         self.outcomes: dict[str, Outcome[Any]] = {}
+        self.questions: dict[str, list[OpenQuestion]] = {}  # by key, those that stopped a stage
         self._expected: set[str] = set()
         self._asked: set[str] = set()  # whose turn has come, or that were started before it
         self._ahead: dict[str, _Attempt] = {}
@@ -132,7 +137,7 @@ class Runner:
         attempt = _Attempt(stage, self.context, self._every_partition(stage))
         if not attempt.reused or attempt.reused.folder != ref.folder:
             return False
-        if changes_since(self.context, stage, ref, attempt.reused):
+        if ref.questions or changes_since(self.context, stage, ref, attempt.reused):
             return False
         self._ahead[stage.key] = attempt
         return True
@@ -162,6 +167,9 @@ class Runner:
                             raise _beyond_repair(stage, damage) from damage
                         mended.append(damage.name)
                         self._mend(stage, damage)
+                    except QuestionError as error:
+                        self.questions[key] = error.questions
+                        raise
                     except errors.DataError:
                         if not self._list_again(stage):
                             raise
@@ -170,7 +178,48 @@ class Runner:
         outcome.warnings += warnings
         outcome.warnings += [f"{name} was damaged or missing, and was rebuilt." for name in mended]
         outcome.warnings = [*map(self.graph.redact, outcome.warnings)]
+        outcome.findings = redacted(outcome.findings, self.graph.redact)
         return outcome
+
+    def build_all(self, keys: Sequence[str], partitions: Sequence[int] | None = None) -> None:
+        """Build `keys`, which are in order. Raise all the questions that stop any, at once."""
+        for key in keys:
+            if self.questions.keys().isdisjoint(self.graph.stages[key].upstream):
+                with suppress(QuestionError):
+                    self.build(key, partitions)
+        if self.questions:
+            raise QuestionError(self.look_ahead(keys))
+
+    def look_ahead(self, keys: Sequence[str]) -> list[OpenQuestion]:
+        """Return the open questions, with those that the stages behind them would ask next.
+
+        Small indexes are cheap, so they are made from the builds that await answers, unserved.
+        """
+        self._abandon_ahead()
+        stages = [self.graph.stages[key] for key in keys]
+        tokenized = filter(self.context.has, of_kind(ShardsStage, stages))
+        tokens = sum(self.context.manifest(stage).ledger.written.tokens for stage in tokenized)
+        for stage in stages:
+            if stage.key in self.outcomes or stage.key in self.questions:
+                continue
+            questions = []
+            with suppress(errors.TokassetsError, OSError):  # it fails in its turn
+                questions = stage.still_open(stage.foreseen_questions(self.context))
+                is_quick = not stage.is_costly and tokens <= _MOST_DRAFT_TOKENS
+                if is_quick and all(map(self.context.has, stage.inputs)):
+                    questions += self._questions_of_draft(stage)
+            if questions:
+                self.questions[stage.key] = questions
+        return [question for key in keys for question in self.questions.get(key, [])]
+
+    def _questions_of_draft(self, stage: AnyStage) -> list[OpenQuestion]:
+        with closing(_Attempt(stage, self.context, self._every_partition(stage))) as attempt:
+            manifest = attempt.finish().manifest
+        self._check(stage, manifest)
+        if not attempt.reused:
+            self._commit(stage, manifest)
+        self.context.record(stage, Ref(manifest.folder, {}, {}, {}, time.time()), manifest)
+        return stage.still_open(stage.findings(self.context, attempt.resolved, manifest).questions)
 
     def _list_again(self, stage: AnyStage) -> bool:
         """List anew the sources that an earlier run listed. Say whether any has changed since."""
@@ -201,12 +250,14 @@ class Runner:
         self.context.start_others = partial(self._start_ahead, partitions)
         attempt = self._ahead.pop(stage.key, None) or _Attempt(stage, self.context, partitions)
         with closing(attempt):
+            if attempt.foreseen and stage.is_costly:
+                self._withhold(stage, attempt.foreseen)
             attempt.start_tasks()
             if attempt.task_count:
                 self.context.start_others()
             made = attempt.finish()
         self._check(stage, made.manifest)
-        outcome = outcome_of(stage, attempt.resolved, made, partitions)
+        outcome = outcome_of(self.context, stage, attempt.resolved, made, partitions)
         if earlier := self.outcomes.get(stage.key):  # it ran again, to mend damage
             for partition, tally in outcome.tallies.items():
                 again = min(tally.reused, earlier.tallies.get(partition, Tally()).built)
@@ -229,7 +280,8 @@ class Runner:
                 self._asked.add(stage.key)
                 with suppress(Exception):  # it is tried again in its turn, and fails then
                     attempt = _Attempt(stage, self.context, partitions)
-                    attempt.start_tasks()
+                    if not attempt.foreseen:
+                        attempt.start_tasks()
                     self._ahead[stage.key] = attempt
 
     def _abandon_ahead(self) -> None:
@@ -252,14 +304,16 @@ class Runner:
     def _publish(self, attempt: _Attempt, outcome: Outcome[Any]) -> None:
         stage, refs, manifest = attempt.stage, self.graph.refs, outcome.manifest
         if not attempt.reused:
-            manifest.warnings = [*map(self.graph.redact, manifest.warnings)]
-            manifest.commit(*stage.root_and_folder(manifest.folder))
+            self._commit(stage, manifest)
         outcome.facts = stage.facts(self.context, attempt.resolved, manifest)
         known = stage.ref()
         if known and known.folder == manifest.folder and attempt.reused:
             outcome.facts = known.facts | outcome.facts
         upstream = {other.key: self.context.ref(other).folder for other in stage.inputs}
         ref = Ref(manifest.folder, upstream, stage.setting_digests(), outcome.facts, time.time())
+        if questions := attempt.foreseen + stage.still_open(outcome.findings.questions):
+            self.context.record(stage, ref, manifest)
+            self._withhold(stage, questions, ref)
         pins = [pin for pin in self._pins if pin.key == stage.key]
         last = [ref.folder for ref in refs.history(stage.key)[:1]] if pins else []
         if is_replaced := last not in ([], [ref.folder]):
@@ -276,6 +330,20 @@ class Runner:
         if delivered := stage.deliver(attempt.resolved, ref, manifest):
             outcome.facts.update(delivered)
             refs.put(stage.key, stage.digest, ref)
+
+    def _commit(self, stage: AnyStage, manifest: Manifest) -> None:
+        manifest.warnings = [*map(self.graph.redact, manifest.warnings)]
+        manifest.findings = redacted(manifest.findings, self.graph.redact)
+        manifest.commit(*stage.root_and_folder(manifest.folder))
+
+    def _withhold(
+        self, stage: AnyStage, questions: list[OpenQuestion], ref: Ref | None = None
+    ) -> NoReturn:
+        """Mark the stage's build as not to be served. Its reference still keeps it from `gc`."""
+        if ref := ref or stage.ref():
+            problems = [self.graph.redact(one.question.problem) for one in questions]
+            self.graph.refs.put(stage.key, stage.digest, replace(ref, questions=problems))
+        raise QuestionError(questions)
 
     def _mend(self, stage: AnyStage, damage: errors.DamagedError) -> None:
         """Have whatever is damaged upstream of `stage` written again, over the damaged file.

@@ -6,6 +6,7 @@ The runner treats every stage alike:
 2. `fingerprint` names the object that those give. If the store has it whole, it is reused.
 3. Otherwise `make` writes its files. The runner checks them, and writes the manifest last.
 4. `units` lists the parts of the object, from which the runner counts each partition.
+5. `findings` says what it noticed. While a question among those is open, the object is not served.
 
 A stage is stale when step 2 names another object than its last build.
 """
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, cast
 
 from tokassets.base.errors import DamagedError, DataError, RecipeError
+from tokassets.base.findings import Findings, OpenQuestion, Question
 from tokassets.base.redaction import Redactor
 from tokassets.base.settings import SettingError, Settings, locate, no_such
 from tokassets.compute.pool import Pool
@@ -43,6 +45,14 @@ class SourceUse(NamedTuple):
     source: str
     view: View
     is_tokenized: bool
+
+
+class MixtureUse(NamedTuple):
+    """What a packing or an export makes of a mixture. It decides some questions, and no token."""
+
+    mixture: str
+    holds_tokens: bool = True
+    begins_rows: bool = False  # with a marker of its own
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,7 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
     follows_partitions: ClassVar[bool] = False  # else each partition needs all of its inputs
     has_ledger: ClassVar[bool] = True
     is_listing: ClassVar[bool] = False  # it lists files that may change before they are read
+    is_costly: ClassVar[bool] = False  # so it is never made while a question before it is open
     is_on_request = False  # a schedule builds it only where `select` names it
     _is_sealed = False
 
@@ -158,6 +169,10 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
     @property
     def source_uses(self) -> Sequence[SourceUse]:
         return ()
+
+    @property
+    def mixture_use(self) -> MixtureUse | None:
+        return None
 
     def validate(self) -> None:
         """Raise `SettingError` where it does not fit the other entries. It opens no file."""
@@ -238,6 +253,8 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
                 f"{self.key} has no complete build with the recipe's present settings. "
                 f"Run `tokassets build {self.key}`."
             )
+        if ref and ref.questions:
+            raise _unanswered(self, ref)
         return manifest
 
     # Building.
@@ -291,9 +308,33 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
         """Do what follows a build, which stands even if this fails. Return more facts."""
         return {}
 
+    # What it asks.
+
+    def entry_for(self, question: Question) -> "AnyStage":
+        """Return the stage whose entry in the recipe answers one of its questions."""
+        return self
+
+    def findings(self, context: "Context", resolved: Resolved, manifest: M) -> Findings:
+        """Return what a complete object shows, whichever release or project made it."""
+        return manifest.findings
+
+    def foreseen_questions(self, context: "Context") -> list[Question]:
+        """Return the questions that need no build but its tokenizer's. They come before work."""
+        return []
+
+    def still_open(self, questions: Iterable[Question]) -> list[OpenQuestion]:
+        """Return those of its questions that the recipe does not answer."""
+        asked = ((question, self.entry_for(question)) for question in questions)
+        return [
+            OpenQuestion(question, f"{entry.noun} {entry.name!r}", tuple(entry.settings.accept))
+            for question, entry in asked
+            if question.is_open(entry.settings)
+        ]
+
     # What is shown.
 
     def warnings(self, resolved: Resolved, manifest: M) -> list[str]:
+        """Return what deserves a look, though the data is right whatever the user does."""
         return manifest.warnings
 
     def usage(self, manifest: M) -> list[str]:
@@ -379,6 +420,8 @@ class Context:
         if stage.key not in self._refs:
             if (ref := stage.ref()) is None:
                 raise _refusal(stage, "is not built in every partition")
+            if ref.questions:
+                raise _unanswered(stage, ref)
             for other in stage.inputs:
                 if self.ref(other).folder != ref.upstream.get(other.key):
                     since = f"was not built in every partition since {other.key} changed"
@@ -398,9 +441,20 @@ class Context:
         self._refs[stage.key] = ref
         self._manifests[stage.key] = manifest
 
+    def has(self, stage: AnyStage) -> bool:
+        """Say whether this run has a build of `stage`, served or not."""
+        return stage.key in self._manifests
+
 
 def _refusal(stage: AnyStage, state: str) -> DataError:
     return DataError(
         f"{stage.key} {state}, and going on would leave data out. Build all partitions with "
         f"`tokassets build`, or with: {stage.project.materialize_command()}"
+    )
+
+
+def _unanswered(stage: AnyStage, ref: Ref) -> DataError:
+    return DataError(
+        f"{stage.key} is not served while a question is open. {ref.questions[0]}. "
+        "Run `tokassets build`, which prints the line that answers it."
     )

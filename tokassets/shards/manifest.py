@@ -9,11 +9,11 @@ from typing import Any, Self
 import orjson
 
 from tokassets.base.errors import DataError
-from tokassets.documents.imported import BEGUN, ENDED
 from tokassets.reading.origins import FromFiles
 from tokassets.reading.text_hashes import text_hashes_file
 from tokassets.recipe.stage import View
-from tokassets.sources.notes import UNMATCHED, warnings_of
+from tokassets.shards.questions import Evidence
+from tokassets.sources.notes import Counts
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import VIEWS, in_view
 from tokassets.store.files import Store
@@ -45,6 +45,7 @@ class ShardsDetails:
     # As a source's manifest has them. One of version 2 or less does not say.
     views: list[View] = field(default_factory=lambda: [*VIEWS])
     whole_shards: list[ShardSummary] | None = None
+    examples: dict[str, str] = field(default_factory=dict)  # by note, a file and a line
 
     def shards_of(self, view: View) -> list[ShardSummary]:
         return in_view(view, self.views, self.shards, self.whole_shards)
@@ -76,7 +77,7 @@ class ShardsManifest(Manifest):
         ledger = ledger_of(shards)
         notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
         details = ShardsDetails(
-            {name: n for name, n in sorted(notes.items()) if not name.startswith(UNMATCHED)},
+            dict(sorted(notes.items())),
             max((shard.max_id for shard in shards), default=0),
             _in_order(shards),
             [*views],
@@ -118,51 +119,25 @@ class ShardsManifest(Manifest):
         _require_field(corpus, self.details.shards, f"source {corpus.name!r}")
         if skipped := self.ledger.dropped.get("malformed"):
             self.put(store, REJECTS, b"".join(orjson.dumps(r) + b"\n" for r in rejects))
-            self.warnings.append(f"{skipped.rows:,} malformed rows were skipped; see {REJECTS}.")
+            self.findings.notes.append(
+                f"{skipped.rows:,} malformed rows were skipped; see {REJECTS}."
+            )
         if not self.ledger.written.rows:
             drops = ", ".join(f"{n.rows:,} {reason}" for reason, n in self.ledger.dropped.items())
             raise DataError(
                 f"Source {corpus.name!r} has no documents ({drops or 'its files have no rows'}). "
                 "Check its files and its text, keep and drop settings."
             )
-        self.warnings += warnings_of(self.details.notes)
 
-    def lost_markers(self, source: str, begin: int | None, end: int | None) -> list[str]:
-        """Return a warning if imported documents had a begin marker that a mixture does not put
-        back.
-        """
-        begun, ended = (self.details.notes.get(name, 0) for name in (BEGUN, ENDED))
-        is_moved = end is not None and not ended  # one marker still parts them
-        if not begun or begin is not None or is_moved:
-            return []
-        return [
-            f"{begun:,} documents of source {source!r} began with a marker, and have none in this "
-            "mixture. Give it `begin_document`, or give the source `begin_document: null`."
-        ]
+    @property
+    def counts(self) -> Counts:
+        ledger = self.ledger
+        dropped = {reason: amount.rows for reason, amount in ledger.dropped.items()}
+        return Counts(ledger.read.rows, ledger.written.rows, dropped, self.details.notes)
 
-    def doubts(self, corpus: Corpus) -> list[str]:
-        """Return warnings of settings that fit some rows or none, whichever release made the
-        shards.
-        """
-        shards, warnings = self.details.shards, []
-        if lacking := self.ledger.dropped.get("missing_field"):
-            warnings.append(
-                f"{lacking.rows:,} rows lack {_named(corpus)}, and are left out. If they are of "
-                "another kind, give them a source of their own."
-            )
-        ended = self.details.notes.get(ENDED, 0)
-        if ended and (unended := self.ledger.written.rows - ended) > 0:
-            warnings.append(
-                f"{unended:,} documents lack the end marker that {ended:,} have, and will take the "
-                "mixture's. If they are blocks, give the source `begin_document: null` and "
-                "`end_document: null`, which keeps them as they are."
-            )
-        is_misspelt = self.details.notes.get("filter_field_missing", 0) >= self.ledger.read.rows
-        return warnings + [
-            f"`drop` matches no row by `{name}`. Check its values, which are compared exactly."
-            for name in ([] if is_misspelt else corpus.source.drop)
-            if all(UNMATCHED + name in s.notes or "filtered" not in s.dropped for s in shards)
-        ]
+    def add_evidence(self, evidence: Evidence) -> None:
+        self.details.notes.update(evidence.notes)
+        self.details.examples.update(evidence.examples)
 
 
 def ledger_of(shards: Iterable[ShardSummary]) -> Ledger:

@@ -51,7 +51,10 @@ class OriginalPiece:
 
         Only when it ends is the piece known to be the one that was tokenized.
         """
-        folders, read_count = partition_fields(self.piece.member.split("/")[:-1]), 0
+        logged, read_count = self.piece.logged_folders, 0
+        folders = partition_fields(
+            logged.split("/") if logged else self.piece.member.split("/")[:-1]
+        )
         for row, record in enumerate(reader.records()):
             if row + self.first_row not in wanted:
                 continue

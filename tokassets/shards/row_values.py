@@ -36,6 +36,7 @@ class FieldValues(ShardAnnotation):
     """
 
     name = "field"
+    version = 2
     reads_source = True
     field: str
 

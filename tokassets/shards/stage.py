@@ -6,22 +6,25 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from tokassets.base.findings import Findings, Question
 from tokassets.base.settings import Settings
 from tokassets.compute.pool import Pool, Progress, grouped
 from tokassets.reading.stream import ShardEntry
 from tokassets.recipe.outcome import Made, StoredUnit, Tally, Tasks
 from tokassets.recipe.pages import Metadata, ledger_metadata
-from tokassets.recipe.stage import Context, ParallelStage, View
+from tokassets.recipe.stage import AnyStage, Context, ParallelStage, View
 from tokassets.shards.annotations import AnnotatedShard
 from tokassets.shards.bundles import are_many, bundled
 from tokassets.shards.manifest import ShardsManifest, ShardSummary
-from tokassets.shards.tasks import ShardJob, ShardResult, ensure_shards, place_of
+from tokassets.shards.questions import gather_evidence, has_lost_rows, notes_to_show, questions_of
+from tokassets.shards.tasks import ShardJob, ShardResult, ensure_shards, mismatch_question, place_of
 from tokassets.sources.corrections import corrected_identities
 from tokassets.sources.pieces import Piece, bundle_of
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import SourceStage, partition_of, views_needed
 from tokassets.store.manifest import fingerprint
 from tokassets.store.shard_file import OPEN_COST_BYTES, shard_name
+from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 
@@ -50,7 +53,7 @@ class ShardsStage(
 ):
     prefix = noun = "tokens"
     manifest_type = ShardsManifest
-    follows_partitions = True
+    follows_partitions = is_costly = True
 
     def __init__(self, tokenizer: TokenizerStage, source: SourceStage) -> None:
         super().__init__(source.project, source.name, Settings())
@@ -111,14 +114,14 @@ class ShardsStage(
         def finish(finished: list[list[ShardResult]]) -> Made[ShardsManifest]:
             results = list(chain.from_iterable(finished))
             new = {result.shard.fingerprint for result in results if result.is_new}
-            warnings = [warning for result in results for warning in result.warnings]
             is_complete = len(wanted) == len(pieces) or self._stored(pieces) == len(pieces)
             if is_complete and len(wanted) < len(pieces):  # other runs made the rest
                 results = [*chain(*context.pool.map(task, _tasks(pieces, context.pool)))]
             manifest = self._manifest(resolved, results)
             if is_complete:
                 manifest.finish(self.store, resolved.job.corpus)
-            return Made(manifest, new, is_complete, warnings)
+                self._look_closer(context.pool, resolved, manifest)
+            return Made(manifest, new, is_complete)
 
         progress = Progress(f"Tokenizing {self.name}", "bytes", sum(weights))
         return Tasks(finish, task, items, weights, progress)
@@ -172,9 +175,34 @@ class ShardsStage(
         sizes = self.store.sizes_of("shards", names)
         return sum(name in sizes for name in names)
 
+    def _look_closer(self, pool: Pool, resolved: Tokenizing, manifest: ShardsManifest) -> None:
+        """Give a complete manifest what its questions need beyond its counts."""
+        job, counts = resolved.job, manifest.counts
+        if job.engine != REFERENCE and (mismatch := self.store.recall(job.mismatch_name, str)):
+            manifest.findings.questions.append(mismatch_question(job.engine, mismatch))
+        if has_lost_rows(counts) or notes_to_show(job.corpus, counts):
+            pieces = dict(resolved.pieces)
+            tallied = [
+                (pieces[s.fingerprint], s.notes | s.dropped) for s in manifest.details.shards
+            ]
+            gather = partial(gather_evidence, job.corpus, job.frozen, job.engine, counts)
+            manifest.add_evidence(pool.map(gather, [tallied])[0])
+
+    @property
+    def renders_chats(self) -> bool:
+        return bool(self.source.settings.chat or self.source.settings.pair)
+
+    def entry_for(self, question: Question) -> AnyStage:
+        return self.tokenizer if question.is_the_tokenizers else self.source
+
+    def findings(
+        self, context: Context, resolved: Tokenizing, manifest: ShardsManifest
+    ) -> Findings:
+        questions = questions_of(resolved.job.corpus, manifest.counts, manifest.details.examples)
+        return manifest.findings + Findings([], questions)
+
     def warnings(self, resolved: Tokenizing, manifest: ShardsManifest) -> list[str]:
-        is_complete = len(manifest.details.shards) == len(resolved.pieces)
-        return manifest.warnings + (manifest.doubts(resolved.job.corpus) if is_complete else [])
+        return []  # those in an earlier release's manifest are findings now
 
     def explain(self, resolved: Tokenizing, manifest: ShardsManifest) -> list[str]:
         if {name for name, _ in resolved.pieces} == {

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokassets.base.errors import DamagedError, DataError
+from tokassets.base.findings import Question
 from tokassets.compute.pool import in_threads
 from tokassets.documents.imported import ForeignIds
 from tokassets.shards.manifest import ShardSummary
@@ -19,7 +20,7 @@ from tokassets.sources.pieces import Piece, parts_of
 from tokassets.sources.reader import Batch, Corpus, PieceReader
 from tokassets.store.files import Store
 from tokassets.store.shard_file import ENTRY, Footer, Shard, ShardWriter, shard_name, writing_shard
-from tokassets.tokenizers.encoder import Audit, Encoded, Encoder, EngineMismatch
+from tokassets.tokenizers.encoder import Audit, Encoded, Encoder, EngineMismatch, is_trained
 from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen
 
@@ -34,12 +35,25 @@ class ShardJob:
     engine: str
     damaged: Collection[str] = ()  # files that are written again, though they open
 
+    @property
+    def mismatch_name(self) -> str:
+        """Where the store remembers that its engine once gave other ids than the reference."""
+        return f"seen/mismatches/{self.frozen.text_key}-{self.engine}.json"
+
+
+def mismatch_question(engine: str, mismatch: str) -> Question:
+    return Question(
+        "engine_mismatch",
+        f"The engine {engine} disagreed with the reference in {mismatch}. That piece was done "
+        "again, but only a sample of each other piece is compared",
+        "Build in a new store, with `engine: reference` on the tokenizer.",
+    )
+
 
 @dataclass
 class ShardResult:
     shard: ShardSummary
     is_new: bool
-    warnings: list[str] = field(default_factory=list)
 
 
 def place_of(piece: Piece) -> dict[str, Any]:
@@ -66,13 +80,8 @@ def _ensure(job: ShardJob, piece: Piece, fingerprint: str, threads: int) -> Shar
     try:
         return _tokenize(job, piece, fingerprint, threads)
     except EngineMismatch as mismatch:
-        result = _tokenize(replace(job, engine=REFERENCE), piece, fingerprint, threads)
-        result.warnings.append(
-            f"{job.engine} disagreed with the reference in {job.corpus.name}/{piece.path}, so "
-            f"that piece was redone with the reference ({mismatch}). Only a sample of each piece "
-            "is compared: to be sure of the others, build a new store with `engine: reference`."
-        )
-        return result
+        job.store.remember(job.mismatch_name, f"{job.corpus.name}/{piece.path} ({mismatch})")
+        return _tokenize(replace(job, engine=REFERENCE), piece, fingerprint, threads)
 
 
 def _tokenize(job: ShardJob, piece: Piece, fingerprint: str, threads: int) -> ShardResult:
@@ -135,6 +144,6 @@ def entries_of(
         entries["length"], entries["first"] = lengths, encoded.ids[starts]
         if encoded.longer_sides is not None:
             entries["first"] = encoded.longer_sides[kept]
-        mask = None if encoded.mask is None else encoded.mask != 0
+        mask = None if encoded.mask is None else is_trained(encoded.mask)
         entries["trained"] = lengths if mask is None else np.add.reduceat(mask, starts, dtype=int)
     return entries

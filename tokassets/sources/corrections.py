@@ -2,11 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
-from tokassets.sources.conditions import ValuesFile
-from tokassets.sources.formats.base import SOURCE_FORMATS
-from tokassets.sources.lists import NamedFile, spellings_of
+from tokassets.sources.conditions import values_of
 from tokassets.sources.pieces import Piece, digest
 from tokassets.sources.reader import Corpus
 
@@ -37,30 +34,21 @@ def _whole_rows(corpus: Corpus) -> Scope:
 def _nulls(corpus: Corpus) -> Scope:
     """In a source's `keep` and `drop`, NaN and empty text were not null, and NaN was "nan"."""
     conditions = [*corpus.source.keep.values(), *corpus.source.drop.values()]
-    names_null = any(isinstance(c, list) and (None in c or "nan" in c) for c in conditions)
+    names_null = any({None, "nan"} & {*values_of(c)} for c in conditions)
     return lambda piece: names_null
 
 
-def _binary_columns(corpus: Corpus) -> Scope:
-    """A value that `drop` lists in the recipe matched nothing in a column of bytes."""
-    has_list = any(isinstance(condition, list) for condition in corpus.source.drop.values())
-    return lambda piece: has_list and SOURCE_FORMATS[piece.format].is_columnar
+def _conditions(corpus: Corpus) -> Scope:
+    """Lines of lists, paths into JSON text, span scores and near misses matched nothing."""
+    source = corpus.source
+    is_affected = bool(source.drop or source.lists) or any("." in name for name in source.keep)
+    return lambda piece: is_affected
 
 
-def _international_domains(corpus: Corpus) -> Scope:
-    """A listed domain with one of the four letters that IDNA 2008 keeps had another's Punycode."""
-    conditions = [*corpus.source.keep.values(), *corpus.source.drop.values()]
-    files = [c.file for c in conditions if isinstance(c, ValuesFile) and c.match == "domain"]
-    lists = (NamedFile.read(file, corpus.folder).text for file in files)
-    words = (
-        word for text in lists for word in text.split() if not word.isascii() or b"xn--" in word
-    )
-    is_affected = False
-    for word in words:
-        with suppress(UnicodeError):
-            is_affected |= bool(
-                re.search("[ßς\u200c\u200d]", spellings_of(word.decode())[0].decode())
-            )
+def _flags_and_markers(corpus: Corpus) -> Scope:
+    """Flags, masks, prompts and control tokens were passed over, doubled or cut."""
+    source = corpus.source
+    is_affected = bool(corpus.kind.has_mask or source.fim or source.tokenizer)
     return lambda piece: is_affected
 
 
@@ -70,8 +58,8 @@ CORRECTIONS: dict[str, Callable[[Corpus], Scope]] = {
     "web_archives": _web_archives,
     "whole_rows": _whole_rows,
     "nulls": _nulls,
-    "binary_columns": _binary_columns,
-    "international_domains": _international_domains,
+    "conditions": _conditions,
+    "flags_and_markers": _flags_and_markers,
 }
 
 

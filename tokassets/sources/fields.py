@@ -1,14 +1,18 @@
 """Takes a row's fields by dotted name, and makes their text fit to encode."""
 
+import ast
 import json
 import re
+import warnings
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from tokassets.sources import decoding
 from tokassets.sources.pieces import BadRow
 
 MISSING: Any = object()
+_MOST_REPR_CHARACTERS = 1 << 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,17 +34,44 @@ def decoded(text: str) -> Any:
 
 
 def look_up(record: Any, name: str) -> Any:
-    """Return the field `name`, where a dot leads into an object or a list; or `MISSING`."""
+    """Return the field `name`, or `MISSING`.
+
+    A dot leads into an object, into a list by a number, into each item of a list by anything
+    else or `*`, and into any of those that is written as JSON text.
+    """
     if isinstance(record, dict) and name in record:
         return record[name]
     first, dot, rest = name.partition(".")
     if isinstance(record, dict) and first in record:
         value = record[first]
-    elif isinstance(record, list) and first.isdecimal() and int(first) < len(record):
+    elif isinstance(record, list) and not first.isdecimal():
+        return _of_each(record, rest if first == "*" else name)
+    elif isinstance(record, list) and int(first) < len(record):
         value = record[int(first)]
     else:
         return MISSING
-    return look_up(value, rest) if dot and value is not None else value
+    if not dot or value is None:
+        return value
+    return look_up(structure_in(value) if isinstance(value, str) else value, rest)
+
+
+def _of_each(items: list[Any], name: str) -> Any:
+    values = [look_up(item, name) for item in items] if name else items
+    present = [value for value in values if value is not MISSING]
+    return present if present or not items else MISSING
+
+
+def structure_in(text: str) -> Any:
+    """Return the list or object that a text spells, as JSON or as pandas writes it; else None."""
+    if not (text := text.lstrip()).startswith(("[", "{")):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if len(text) <= _MOST_REPR_CHARACTERS:
+            with warnings.catch_warnings(action="ignore"):
+                return json.loads(json.dumps(ast.literal_eval(text)))
+    return None
 
 
 def encodable(text: str, notes: Counter[str]) -> str:

@@ -5,11 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokassets.base.errors import TokassetsError
+from tokassets.base.findings import Findings
 from tokassets.documents.id_rows import LABELS
 from tokassets.documents.imported import IdScheme
+from tokassets.documents.token_rows import KNOWN_MASKS
 from tokassets.sources import storage
 from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.formats.token_files import TokenFormat
+from tokassets.sources.formats.trainers import OlmoFiles
 from tokassets.sources.listing.files import Search, find_files
 from tokassets.sources.pieces import Origin
 from tokassets.sources.reader import Corpus, PieceReader
@@ -48,23 +51,27 @@ def may_have_unstated_mask(source: Source) -> bool:
 
 
 def with_found_labels(name: str, source: Source, folder: Path) -> Source:
-    """Return the settings with `labels: true` if they do not say, and the first file has a mask.
+    """Return the settings with `labels` if they do not say, and the first file has a mask.
 
     It never fails: a mask that is not seen here is refused when its file is read.
     """
     if not may_have_unstated_mask(source):
         return source
-    has_mask, format = False, source.stated_format
+    has_mask: bool | str = False
+    format = source.stated_format
     with suppress(TokassetsError):
-        files = find_files(Search(name, source, folder, None, "training", []))
+        files = find_files(Search(name, source, folder, None, "training", Findings()))
         for file in [file for file in files if file.whole.size][:1]:
             if isinstance(format, TokenFormat):
                 has_mask = os.path.exists(format.mask_of(file.location) or "")
             else:
                 reader = PieceReader(Corpus(name, source, folder, Origin()), file.whole)
+                reader.parser.whole_rows = True
                 row = next(reader.records(), None)
-                has_mask = isinstance(row, dict) and isinstance(row.get(LABELS), list)
-    return source.model_copy(update={"labels": True}) if has_mask else source
+                row = row if isinstance(row, dict) else {}
+                known = next((n for n in KNOWN_MASKS if isinstance(row.get(n), list)), False)
+                has_mask = known == LABELS or known
+    return source.model_copy(update={"labels": has_mask}) if has_mask else source
 
 
 def token_format(path: str, folder: Path) -> str | None:
@@ -74,9 +81,21 @@ def token_format(path: str, folder: Path) -> str | None:
             continue
         source = Source.model_validate({"path": path, "format": format.name, "tokenizer": "any"})
         with suppress(TokassetsError):
-            first = find_files(Search("any", source, folder, None, "training", []))[0].location
+            first = find_files(Search("any", source, folder, None, "training", Findings()))[
+                0
+            ].location
             if first.endswith(format.suffix):
                 with storage.explaining(first):
                     if format.is_format_of(first, storage.read_head(first) or b""):
                         return format.name
-    return None
+    return OlmoFiles.name if _is_bare_bin(path, folder) else None
+
+
+def _is_bare_bin(path: str, folder: Path) -> bool:
+    """Say whether a path has `.bin` files of ids with no header and no index, as nanoGPT's."""
+    source = Source.model_validate({"path": path, "format": OlmoFiles.name, "tokenizer": "any"})
+    with suppress(TokassetsError):
+        first = find_files(Search("any", source, folder, None, "training", Findings()))[0].location
+        head = storage.read_head(first) or b""
+        return first.endswith(".bin") and min(head, default=0xFF) < ord("	")
+    return False

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Self
 
 import xxhash
 
-from tokassets.base.arrow import texts_of
 from tokassets.base.errors import BadFile, DataError
+from tokassets.base.findings import Question
 from tokassets.base.retries import retrying
 from tokassets.base.settings import locate
 from tokassets.sources import decoding, storage
@@ -21,12 +21,15 @@ from tokassets.sources.formats.tables import table_rows
 from tokassets.sources.pieces import BadRow, Cursor, Row
 
 if TYPE_CHECKING:
-    from tokassets.sources.values import ValueList
+    from tokassets.sources.listed import Listed
 
 MAX_LIST_BYTES = 10**9
 _STEP = 1 << 24
+_MOST_COMMENT_BYTES = 1 << 16  # a larger list is not read just to see that it has values
 _TOP_LINES = 50  # how far down a header may be
 _SEPARATOR = re.compile(rb"[,;\t|]")
+_SECOND_CELL = re.compile(rb"[,;\t|]\s*[^\s,;|#]")
+_ONE_CELL = re.compile(rb'"([^"]|"")*"$|(0\.0\.0\.0|127\.0\.0\.1|::1?)\s')  # or of a hosts file
 _SOURCE_SETTING = re.compile(r"[;,.]? (or )?[Ss]et `(encoding|format|quoting).*")
 
 
@@ -90,75 +93,56 @@ class NamedFile:
                     )
                 yield line, {name: row[name].strip() for name in columns}
 
-    def values(self, name: str, match: Match) -> "ValueList":
-        """Return the listed values: one on each line, or those in the column of the field
-        `name`.
-        """
-        from tokassets.sources.values import ValueList
+    def values(self, name: str, match: Match | None) -> "Listed":
+        """Return what is listed: on each line, or in the column of the field `name`."""
+        from tokassets.sources.list_lines import read_lines  # these need Arrow
+        from tokassets.sources.listed import Listed
 
-        values = [value for value in self._values(name) if value]
-        if match == "domain":
-            values += self._other_spellings(values)
-        return ValueList.of(texts_of(values), match)
+        lines, numbers = self._lines(name)
 
-    def _values(self, name: str) -> list[bytes]:
+        def refuse(problem: str, place: int) -> DataError:
+            return self.error(problem, numbers[place])
+
+        return Listed.of(read_lines(lines, match, refuse), match)
+
+    def is_empty(self, name: str, match: Match | None) -> bool:
+        return len(self.content) < _MOST_COMMENT_BYTES and self.values(name, match).is_empty
+
+    def emptiness(self) -> Question:
+        """Return the question that a list with no values raises."""
+        file = self.location.rpartition("/")[2].partition("?")[0]
+        return Question(
+            "empty_list",
+            f"The list {file} has 0 values, so it matches nothing",
+            "Check that it was saved or downloaded whole.",
+        )
+
+    def _lines(self, name: str) -> tuple[list[bytes], Sequence[int | None]]:
+        """Return the lines below any header, and their numbers."""
+        first = 1
         lines = [*map(bytes.strip, self.text.splitlines())]
         names = {name.lower().encode(): name, name.rpartition(".")[2].lower().encode(): name}
         for place, line in enumerate(lines[:_TOP_LINES]):
             cells = [cell.strip(b' "') for cell in _SEPARATOR.split(line)]
             column = next((cell for cell in cells if cell.lower() in names), None)
-            if column and len(cells) > 1:
-                return [row[column.decode()].encode() for _, row in self.rows([column.decode()])]
+            if column and len(cells) > 1 and not line.startswith(b"#"):
+                rows = [*self.rows([column.decode()])]
+                return [row[column.decode()].encode() for _, row in rows], [n for n, _ in rows]
             if column and (place < 1 or not lines[place - 1] or b" " in lines[place - 1]):
                 del lines[: place + 1]
+                first += place + 1
                 break
-        top = [line for line in lines[:_TOP_LINES] if line]
+        top = [line for line in lines[:_TOP_LINES] if line and not line.startswith(b"#")]
         if top and re.match(rb'\[\s*("|{|\d|$)|{\s*("|$)', top[0]):
             raise self.error("it looks like JSON; give one value a line")
         is_table = self.location.lower().endswith((".csv", ".tsv")) or b"\t" in b"".join(top)
-        if is_table and 2 * sum(bool(_SEPARATOR.search(_unquoted(n, b""))) for n in top) > len(top):
+        wide = [line for line in top if _SECOND_CELL.search(line) and not _ONE_CELL.match(line)]
+        if is_table and 2 * len(wide) > len(top):
             raise self.error(
                 f"it has several columns, and no header names {name!r}. Add one, or give one "
                 "value a line"
             )
-        return [_unquoted(line) for line in lines] if b'"' in self.text else lines
-
-    def _other_spellings(self, domains: list[bytes]) -> list[bytes]:
-        """Spell domains outside ASCII both ways. Refuse a path, which would take a whole site."""
-        spellings = []
-        for domain in domains:
-            if b"/" in domain.split(b"//", 1)[-1].rstrip(b"/") and b" " not in domain:
-                raise self.error(
-                    f"{domain.decode()!r:.80} is a page and not a domain. List only domains, or "
-                    "use `match: prefix`"
-                )
-            with suppress(UnicodeError):
-                if not domain.isascii() or b"xn--" in domain:
-                    spellings += spellings_of(domain.decode())
-        return spellings
-
-
-def spellings_of(domain: str) -> list[bytes]:
-    """Return an international domain in Unicode and in Punycode, as browsers spell it."""
-    import idna  # its tables are large, and few lists need them
-
-    labels = [
-        label.removeprefix("xn--").encode().decode("punycode")
-        if label.startswith("xn--")
-        else label
-        for label in idna.uts46_remap(domain, std3_rules=False).split(".")
-    ]
-    encoded = (
-        label.encode() if label.isascii() else b"xn--" + label.encode("punycode")
-        for label in labels
-    )
-    return [".".join(labels).encode(), b".".join(encoded)]
-
-
-def _unquoted(line: bytes, instead: bytes | None = None) -> bytes:
-    if not re.fullmatch(rb'"([^"]|"")*"', line):
-        return line
-    return line[1:-1].replace(b'""', b'"').strip() if instead is None else instead
+        return lines, range(first, first + len(lines))
 
 
 def _too_long(location: str) -> DataError:

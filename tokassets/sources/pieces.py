@@ -11,6 +11,7 @@ import xxhash
 from tokassets.documents.id_rows import IdRows
 from tokassets.store.manifest import Record
 
+UNNAMED_FILE = "(unnamed) "
 RAW_BYTES = 2048  # of a rejected row
 Row = dict[str, Any]
 # A row's first line within its piece, from 1, or None; and its value, a `BadRow` or a run.
@@ -72,6 +73,7 @@ class Piece:
     entry: int | None = 0  # None: below the root of a Hub repository
     depth: int = 0
     member: str = ""
+    logged_folders: str | None = None  # such as `lang=en`, where only a table's log has them
 
 
 @dataclass(frozen=True)
@@ -120,3 +122,8 @@ def identity_of(piece: Piece, content: str) -> str:
     Only a file's start may hold a BOM.
     """
     return digest(piece.format, piece.start == 0, piece.stop is None, content)
+
+
+def unnamed(path: str) -> str:
+    """Return what stands for a file's path where that must not be told."""
+    return path if path.startswith(UNNAMED_FILE) else UNNAMED_FILE + digest(path)

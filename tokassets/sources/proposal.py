@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tokassets.base.errors import DataError, RecipeError, TokassetsError
+from tokassets.base.findings import Findings
+from tokassets.base.printable import some
 from tokassets.base.redaction import without_credentials
 from tokassets.base.settings import locate
 from tokassets.compute.pool import InlinePool
@@ -20,8 +22,9 @@ from tokassets.sources.formats.plain_text import TextLines
 from tokassets.sources.formats.tables import Tsv
 from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.imports import token_format, with_found_labels
-from tokassets.sources.listing.folders import some
+from tokassets.sources.listing.files import Search, find_files
 from tokassets.sources.listing.inventory import take_inventory
+from tokassets.sources.listing.splits import names_a_split
 from tokassets.sources.pieces import BadRow, Origin, Piece, Row
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.settings import Source
@@ -35,21 +38,16 @@ from tokassets.sources.shapes import (
 )
 
 SAMPLE_ROWS = 200
+_MOST_SOURCES = 100
+_PART_OF_ONE = re.compile(r"=|^[\d_.-]+/|^[0-9a-f]{2}/")  # a partition, a date or a prefix
 _FEW_FILES = 200  # are each looked at; of more, one stands for those that differ only in digits
 
 
-def propose_sources(
-    paths: list[str], folder: Path, choice: Choice, warnings: list[str]
-) -> dict[str, Row]:
-    """Return the sources for paths as typed in the working folder, for a recipe in `folder`.
-
-    `warnings` gets those of a folder that becomes lists of files, since no build will give them.
-    """
+def propose_sources(paths: list[str], folder: Path, choice: Choice) -> dict[str, Row]:
+    """Return the sources for paths as typed in the working folder, for a recipe in `folder`."""
     sources: dict[str, Row] = {}
-    for path in dict.fromkeys(paths):
-        for stem, settings in _propose(
-            _relative(path, folder), _name(path), folder, choice, warnings
-        ):
+    for path in dict.fromkeys(part for given in paths for part in _corpora_in(given)):
+        for stem, settings in _propose(_relative(path, folder), _name(path), folder, choice):
             names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
             sources[next(name for name in names if name not in sources)] = settings
     proposed = json.dumps(
@@ -61,16 +59,34 @@ def propose_sources(
     return sources
 
 
-def list_source(name: str, settings: Row, folder: Path) -> tuple[Corpus, list[Piece], list[str]]:
-    """Return the source, the first piece of each file that is not empty, and the listing's
-    warnings.
-    """
+def _corpora_in(path: str) -> list[str]:
+    """Return the folders in a local folder, if each holds a corpus of its own; else the path."""
+    if not os.path.isdir(path):
+        return [path]
+    try:
+        source = Source.model_validate({"path": path})
+        files = find_files(Search("any", source, Path.cwd(), None, "whole", Findings()))
+    except TokassetsError:
+        return [path]
+    tops = sorted({"".join(file.whole.member.partition("/")[:2]) for file in files})
+    are_named = all(
+        top.endswith("/") and not _PART_OF_ONE.search(top) and not names_a_split(top)
+        for top in tops
+    )
+    is_series = len({re.sub(r"\d+", "0", top) for top in tops}) < len(tops)
+    if not (are_named and 1 < len(tops) <= _MOST_SOURCES) or is_series:
+        return [path]
+    return [os.path.join(path, top.rstrip("/")) for top in tops]
+
+
+def list_source(name: str, settings: Row, folder: Path) -> tuple[Corpus, list[Piece]]:
+    """Return the source, and the first piece of each file that is not empty."""
     source = Source.model_validate(settings)
     listing = take_inventory(name, source, folder, None, InlinePool(), identify=False)
     pieces = [piece for piece in listing.pieces if piece.index == 0 and piece.size]
     if not pieces:
         raise DataError(f"Source {name!r}: its files are empty. Give files that hold data.")
-    return Corpus(name, source, folder, Origin()), pieces, listing.warnings
+    return Corpus(name, source, folder, Origin()), pieces
 
 
 def stated_tokenizer(name: str, settings: Row, folder: Path) -> str | None:
@@ -78,7 +94,7 @@ def stated_tokenizer(name: str, settings: Row, folder: Path) -> str | None:
     format = SOURCE_FORMATS.get(settings.get("format", ""))
     if not isinstance(format, TokenFormat):
         return None
-    corpus, pieces, _ = list_source(name, settings, folder)
+    corpus, pieces = list_source(name, settings, folder)
     return format.stated_tokenizer(corpus.locate(pieces[0]))
 
 
@@ -100,39 +116,47 @@ def _relative(path: str, folder: Path) -> str:
     return location if relative.startswith("../../") else relative
 
 
-def _propose(
-    path: str, name: str, folder: Path, choice: Choice, warnings: list[str]
-) -> list[tuple[str, Row]]:
+def _propose(path: str, name: str, folder: Path, choice: Choice) -> list[tuple[str, Row]]:
     settings: Row = {"path": path}
     if format := token_format(path, folder):
         settings |= {"format": format, "tokenizer": UNNAMED}
         has_mask = with_found_labels(name, Source.model_validate(settings), folder).labels
-        return [(name, settings | ({"labels": True} if has_mask else {}))]
+        return [(name, settings | ({"labels": has_mask} if has_mask else {}))]
     try:
-        corpus, pieces, passed = list_source(name, settings, folder)
+        corpus, pieces = list_source(name, settings, folder)
     except TokassetsError as error:
         if "`format:`" not in str(error):
             raise
         try:  # files of no known format
-            corpus, pieces, passed = list_source(name, settings | {"format": "files"}, folder)
+            corpus, pieces = list_source(name, settings | {"format": "files"}, folder)
         except TokassetsError:
             raise error from None
     if SOURCE_FORMATS[pieces[0].format].is_plain_text:
         largest = max(pieces, key=lambda piece: piece.size)
-        first = _rows(corpus, replace(largest, format="lines"))[:1]
+        first = _rows(corpus, replace(largest, format="lines"))
         if not first or not re.fullmatch(r'\{\s*".*\}\s*', first[0]["text"]):
             is_lines = isinstance(format_of(largest.path), TextLines) and len(pieces) == 1
+            is_lines &= not _run_on([row["text"] for row in first])
             return [(name, settings | {"format": "lines" if is_lines else "files"})]
         settings["format"], pieces = "jsonl", [replace(piece, format="jsonl") for piece in pieces]
     kinds = _kinds(corpus, pieces, choice)
     if len(kinds) == 1:
         return [(name, settings | kinds[0][0])]
-    warnings += passed
     return [
         (_name(files[0]) if len(files) == 1 else name, settings | {"path": files} | content)
         for content, of_kind in kinds
         for files in [[_relative(corpus.locate(piece), folder) for piece in of_kind]]
     ]
+
+
+def _run_on(lines: list[str]) -> bool:
+    """Say whether sentences go on from line to line, as in a book that is wrapped."""
+    ends = [line.rstrip()[-1:] for line in lines]
+    has_sentences = any(re.search(r"\w\. [A-Z]|\w\.$", line) for line in lines)
+    joined = sum(
+        a not in ".!?\"'" and b[:1].islower() for a, b in zip(ends, lines[1:], strict=False)
+    )
+    return has_sentences and 4 * joined > len(lines)
 
 
 def _kinds(corpus: Corpus, pieces: list[Piece], choice: Choice) -> list[tuple[Row, list[Piece]]]:

@@ -26,7 +26,6 @@ from tokassets.sources.fields import MISSING, cleaned, encodable, look_up
 from tokassets.sources.formats.base import CHANGED, SOURCE_FORMATS, Parser
 from tokassets.sources.listing.files import location_of
 from tokassets.sources.listing.folders import partition_fields
-from tokassets.sources.notes import UNMATCHED
 from tokassets.sources.pieces import (
     RAW_BYTES,
     RUNS,
@@ -62,6 +61,7 @@ class Corpus:
     origin: Origin
     fields: tuple[str, ...] = ()  # that are read for an annotation, beside those that it names
     scheme: IdScheme | None = None  # of a source of tokens
+    nulls_are_empty: bool = False  # in templates, where a null would otherwise drop the row
 
     @property
     def kind(self) -> DocumentKind:
@@ -79,6 +79,9 @@ class Corpus:
         path.
         """
         entry = "" if piece.entry is None else (self.source.path or [])[piece.entry]
+        if piece.logged_folders is not None:
+            fields = partition_fields(piece.logged_folders.split("/"))
+            return {name: value for name, value in fields.items() if name in self.named}
         if "=" not in entry and "=" not in piece.member:
             return {}
         parts = entry.rstrip("/").split("/")
@@ -87,18 +90,26 @@ class Corpus:
         return {name: value for name, value in fields.items() if name in self.named}
 
     @cached_property
-    def named(self) -> list[str]:
-        """The fields that the recipe names."""
+    def content_fields(self) -> list[str]:
+        """The fields that its documents are made from."""
         kind = self.kind
         printed = [name for template in kind.templates().values() for name in template.fields]
-        named = printed if kind.template_texts() else kind.fields
-        return [*named, *self.source.keep, *self.source.drop, *self.fields]
+        return printed if kind.template_texts() else kind.fields
+
+    @cached_property
+    def named(self) -> list[str]:
+        """The fields that the recipe names."""
+        return [*self.content_fields, *self.source.keep, *self.source.drop, *self.fields]
 
     def reading(self) -> dict[str, Any]:
-        """Return all that decides which documents a piece yields."""
-        reading = self.source.reading()
+        """Return all that decides which documents a piece yields, less answers that cannot."""
+        source, reading = self.source, self.source.reading()
         if scheme := self.scheme:
             reading["tokenizer"] = [scheme.frozen.tokenizer_record.sha256, scheme.begin, scheme.end]
+            reading |= {"begin_document": None, "end_document": self.kind.takes_markers}
+            reading["labels"] = source.labels or None
+        if source.pair and source.pair.prompt_in_sides:
+            del reading["pair"]["prompt_in_sides"]
         return reading | ({"lists": self.origin.lists} if self.origin.lists else {})
 
     @cached_property
@@ -127,10 +138,10 @@ class PieceReader:
         self.fields: list[str] = []
         self._kind = kind = corpus.kind
         self._filters = [*corpus.source.keep, *corpus.source.drop]
-        self._templates = kind.templates()
+        self._templates = kind.templates(corpus.nulls_are_empty)
         self._printed = [name for part in self._templates.values() for name in part.fields]
-        named = {*(self._printed if self._templates else kind.fields)}
-        self._others = [name for name in kind.other_fields if name not in named]
+        self._named = {*corpus.content_fields}
+        self._others = [name for name in kind.other_fields if name not in self._named]
         self._partition = corpus.partition(piece)
         is_plain = kind.is_bare_string and not (self._templates or self._filters)
         self._plain_field = kind.fields[0] if is_plain else None
@@ -148,6 +159,7 @@ class PieceReader:
             optional=ROW_FIELDS,
             exact_numbers=self._plain_field is None,
             cursor=Cursor(notes=self.notes),
+            reads_masks=kind.looks_at_numbers,
         )
 
     @property
@@ -239,10 +251,9 @@ class PieceReader:
                 break
             for place, verdict in enumerate(rules.judge(batch)):
                 self._covered = covered[place]
+                if place in rules.row_notes:
+                    self.notes.update(rules.row_notes[place])
                 yield first + place, batch[place], verdict
-        if rules.missing:
-            self.notes["filter_field_missing"] += rules.missing
-        self.notes.update(UNMATCHED + name for name in rules.unmatched)
 
     def _document_or_none(self, row: int, record: Any, verdict: bool | BadRow) -> Any:
         """Return a row's document, or count why it has none."""
@@ -276,6 +287,12 @@ class PieceReader:
             if any(map(_is_null, values.values())):
                 raise Dropped("null")
         others = {name: record[name] for name in self._others if not _is_null(record.get(name))}
+        if self._kind.looks_at_numbers:
+            others |= {
+                name: value
+                for name, value in record.items()
+                if type(value) in (list, np.ndarray, int) and name not in self._named
+            }
         return self._kind.document(values, others, self.notes, self.format.is_columnar)
 
     def records(self) -> Iterator[Any]:
@@ -314,14 +331,19 @@ class PieceReader:
 
     def where(self, row: int) -> str:
         """Return the file and line of a row that has been read; without lines, its row from 0."""
-        if parts := parts_of(self.piece):
-            file = without_credentials(self.corpus.locate(parts[row]))
-            return f"{file}, line {self._line_of[row]}"
+        parts = parts_of(self.piece)
+        file = self.corpus.locate(parts[row]) if parts else self.parser.location
+        return without_credentials(file) + self.place_of(row)
+
+    def place_of(self, row: int) -> str:
+        """Return what `where` says after the file."""
+        if parts_of(self.piece):
+            return f", line {self._line_of[row]}"
         if line := self._line_of[row]:
-            return self._at(line)
+            return self._line(line)
         if self.piece.start and self.format.holds_tokens:
-            return f"{self._at(None)}, document {row} after byte {self.piece.start:,}"
-        return f"{self._at(None)}, row {self.piece.first_row + row}"
+            return f", document {row} after byte {self.piece.start:,}"
+        return f", row {self.piece.first_row + row}"
 
     def reject(self, row: int, reason: str, document: Any = None) -> None:
         """Refuse a row that was yielded, as if it had been malformed."""
@@ -366,12 +388,14 @@ class PieceReader:
             self.fields = [*dict.fromkeys([*self.fields, *self.field_names(record)])][:MAX_FIELDS]
 
     def _at(self, line: int | None) -> str:
-        file = without_credentials(self.parser.location)
-        if line is None:
-            return file
+        return without_credentials(self.parser.location) + (
+            "" if line is None else self._line(line)
+        )
+
+    def _line(self, line: int) -> str:
         if self._lines_before is None:
             self._lines_before = storage.lines_before(self.parser.location, self.piece)
-        return f"{file}, line {self._lines_before + line}"
+        return f", line {self._lines_before + line}"
 
     def _require_unchanged(self) -> None:
         """Refuse a piece that has changed.

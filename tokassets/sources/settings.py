@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from tokassets.base.findings import Entry
 from tokassets.base.settings import (
     Arguments,
     ByteCount,
@@ -18,7 +19,7 @@ from tokassets.base.settings import (
 )
 from tokassets.documents.imported import IdScheme
 from tokassets.documents.infilling import Fim
-from tokassets.sources.conditions import Bounds, Condition, ValuesFile
+from tokassets.sources.conditions import Bounds, Condition, ValuesFile, files_of
 from tokassets.sources.formats.base import SOURCE_FORMATS, FormatOptions, SourceFormat
 
 AUTO = "auto"
@@ -71,16 +72,30 @@ class PairFields(Settings):
     as_turns: bool = Field(
         False, description="Put texts through the chat template, as a user's turn and two replies."
     )
+    prompt_in_sides: bool | None = Field(
+        None,
+        description="Two texts that both begin with the prompt are whole sides. With `false` they "
+        "are replies that echo it.",
+    )
+    ranked: Text | None = Field(
+        None,
+        description="In place of `chosen` and `rejected`, this field lists two objects with `rank` "
+        "and `completion`. The lower rank is chosen.",
+    )
 
     @property
     def by_part(self) -> dict[str, str]:
         sides = {"chosen": self.chosen, "rejected": self.rejected}
+        if self.ranked:
+            sides = {"ranked": self.ranked}
         return ({"prompt": self.prompt} if self.prompt else {}) | sides
 
     @model_validator(mode="after")
     def _are_distinct(self) -> Self:
         if len(set(self.by_part.values())) < len(self.by_part):
             raise SettingError("`prompt`, `chosen` and `rejected` must name different fields")
+        if self.ranked and (stray := self.given("chosen", "rejected")):
+            raise SettingError(f"give either `ranked` or `{stray[0]}`", stray[0])
         return self
 
 
@@ -93,7 +108,7 @@ class Limit(Settings):
     )
 
 
-class Source(Settings):
+class Source(Entry):
     """A corpus."""
 
     always_hashed = (
@@ -111,7 +126,9 @@ class Source(Settings):
     )
     config: Text | None = Field(None, description="This config of the Hub data set is read.")
     split: Text = Field(
-        "train", description="This split is read, of a Hub data set or of a folder that has splits."
+        "train",
+        description="This split is read, of a Hub data set or of a folder that has splits. Unless "
+        "it is given, `decontaminate` and `exclude` read every split.",
     )
     files: Texts | None = Field(
         None,
@@ -178,9 +195,9 @@ class Source(Settings):
     ids: Text | None = Field(None, description="This field of a row holds its token ids.")
     labels: Annotated[bool | Text | None, BeforeValidator(typed)] = Field(
         None,
-        description="This field is -100 where an id is not trained. `true` reads `labels`, or the "
-        "mask files of `olmo` and `nanotron`, and `false` trains on every id. By "
-        "default, a mask in local files is used.",
+        description="This field says what is trained: as labels with -100, as a 0 or a 1 for each "
+        "id, or as the prompt's length. `true` reads `labels`, or a format's mask files, and "
+        "`false` trains on every id. By default, a known mask in local files is used.",
     )
     dtype: Literal["uint8", "uint16", "uint32", "uint64"] | None = Field(
         None,
@@ -202,6 +219,11 @@ class Source(Settings):
         "assistant",
         description="A chat trains its replies, its last reply, all its tokens, or none. With "
         "`none` it ends with the generation prompt.",
+    )
+    prefill: bool = Field(
+        False,
+        description="With `train_on: none`, a prompt may end with the start of a reply, which the "
+        "model is to continue.",
     )
     keep: dict[str, Condition] = Field(
         {}, description="Keep a row only if every field has a listed value or is within bounds."
@@ -235,9 +257,18 @@ class Source(Settings):
         return self.identity(*_LOCATING, *DESCRIPTIVE, *masking, "deps")
 
     @property
+    def lists(self) -> list[tuple[str, ValuesFile]]:
+        """The files that `keep` and `drop` name, each with its field."""
+        conditions = (*self.keep.items(), *self.drop.items())
+        return [(name, file) for name, condition in conditions for file in files_of(condition)]
+
+    @property
     def list_files(self) -> list[str]:
-        conditions = (*self.keep.values(), *self.drop.values())
-        return [condition.file for condition in conditions if isinstance(condition, ValuesFile)]
+        return [listed.file for _, listed in self.lists]
+
+    @property
+    def has_templates(self) -> bool:
+        return bool(self.template or self.completion or isinstance(self.chat, ChatFields))
 
     @property
     def stated_format(self) -> SourceFormat | None:
@@ -324,6 +355,8 @@ class Source(Settings):
             raise SettingError("give `assistant`, or for prompts set `train_on: none`", "chat")
         if isinstance(self.chat, ChatFields) and self.chat.assistant and self.train_on == "none":
             raise SettingError("`train_on: none` is for prompts; remove `assistant`", "chat")
+        if self.prefill and self.train_on != "none":
+            raise SettingError("`prefill` needs `train_on: none`", "prefill")
         if self.pair and self.prompt:
             raise SettingError("a pair's `prompt` goes inside `pair`; move it", "prompt")
         if len(halves := self.given("prompt", "completion")) == 1:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokassets.documents.chats import ROW_FIELDS, VERDICTS, holds_turns
-from tokassets.documents.id_rows import IDS, LABELS
+from tokassets.documents.id_rows import IDS
+from tokassets.documents.pairs import unwrapped
+from tokassets.documents.token_rows import KNOWN_MASKS
 from tokassets.documents.turns import turns_of
 from tokassets.sources.fields import MISSING, look_up
 from tokassets.sources.pieces import BadRow, Row
@@ -30,6 +32,7 @@ _SIDES = (
     *((whole, f"rejected_{end}") for whole in _CHATS for end in ("response", "messages")),
     ("response", "rejected_response"),
 )
+_SIDE_WORDS = (("chosen", "rejected"), ("preferred", "dispreferred"), ("winner", "loser"))
 _QUESTIONS = ("prompt", "input.messages", *_CHATS, "instruction", "question", "query", "input")
 _FOR_RL = "; for reinforcement learning, write the source with `chat:` and `train_on: none`"
 # Fields that give a row another meaning than text to imitate.
@@ -103,6 +106,8 @@ def settings_for(rows: list[Row], choice: Choice) -> Row:
     if IDS in spelled and "text" not in spelled:
         return _ids(spelled[IDS], held)
     pair = _pair(spelled, held)
+    if ranked := _ranked(spelled, held):
+        return ranked
     for name, use in _OTHER_USES.items():
         if name in spelled and not (pair if use == _PREFERENCE else "text" in spelled):
             raise Unrecognised(f"hold {use} (`{spelled[name]}`)")
@@ -164,8 +169,8 @@ def _text(name: str, held: dict[str, list[Any]]) -> Row:
 
 
 def _ids(name: str, held: dict[str, list[Any]]) -> Row:
-    has_mask = any(isinstance(value, list) for value in held.get(LABELS, ()))
-    return {"ids": name} | ({"labels": LABELS} if has_mask else {}) | {"tokenizer": UNNAMED}
+    masks = [mask for mask in KNOWN_MASKS if any(isinstance(v, list) for v in held.get(mask, ()))]
+    return {"ids": name} | ({"labels": masks[0]} if masks else {}) | {"tokenizer": UNNAMED}
 
 
 def _is_named(name: str) -> bool:
@@ -179,10 +184,10 @@ def _pair(spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:
     A `prompt` of text goes on as text, as in TRL, and a question gets the chat template.
     """
     side_names = next((names for names in _SIDES if all(name in spelled for name in names)), None)
-    if side_names is None:
+    if (side_names := side_names or _sides_by_name(spelled, held)) is None:
         return {}
     sides = {"chosen": spelled[side_names[0]], "rejected": spelled[side_names[1]]}
-    values = held[sides["chosen"]]
+    values = [unwrapped(value, {}) for value in held[sides["chosen"]]]
     if not (_is_text(values) or any(map(holds_turns, values))):
         return {}
     has_turns = any(map(holds_turns, values))
@@ -196,13 +201,33 @@ def _pair(spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:
     if has_turns or any(map(holds_turns, held[prompt])):
         return {"pair": {"prompt": prompt, **sides}}
     for other in (spelled.get(name) for name in ("input", "context")):
-        if other not in (None, prompt):
+        if other not in (None, prompt) and (prompt, other) != ("instruction", "input"):
             raise Unrecognised(f"hold pairs with a prompt in two fields (`{prompt}`, `{other}`)")
     if prompt.lower() != "prompt":
         return {"pair": {"prompt": prompt, **sides, "as_turns": True}}
-    starts = zip(held[prompt], values, strict=False)
-    is_inside = all(str(side).startswith(str(start)) for start, side in starts)
-    return {"pair": sides if is_inside else {"prompt": prompt, **sides}}
+    return {"pair": {"prompt": prompt, **sides}}
+
+
+def _sides_by_name(spelled: dict[str, str], held: dict[str, list[Any]]) -> tuple[str, str] | None:
+    """Return the longest two fields whose names differ as `chosen` does from `rejected`."""
+    twins = [
+        (name, name.replace(better, worse))
+        for better, worse in _SIDE_WORDS
+        for name in spelled
+        if better in name and name.replace(better, worse) in spelled
+        if not re.search("model|name|id$|source|score|rating", name)
+        if _is_text(held[spelled[name]]) or any(map(holds_turns, held[spelled[name]]))
+    ]
+    return max(twins, key=lambda names: len(str(held[spelled[names[0]]])), default=None)
+
+
+def _ranked(spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:
+    """Return the settings of NeMo-RL's pairs, which list two completions with their ranks."""
+    listed = held.get("completions")
+    asked = [spelled[name] for name in ("context", "prompt") if name in spelled]
+    if listed and asked and look_up(listed[0], "0.rank") is not MISSING:
+        return {"pair": {"prompt": asked[0], "ranked": "completions"}}
+    return {}
 
 
 def _chat(chats: list[str], spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:

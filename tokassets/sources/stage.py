@@ -8,6 +8,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from tokassets.base.errors import DataError
+from tokassets.base.findings import Findings
+from tokassets.base.printable import some
 from tokassets.base.randomness import derive_seed
 from tokassets.base.settings import as_list, typed
 from tokassets.compute.pool import A, InlinePool, Pool
@@ -17,10 +19,9 @@ from tokassets.recipe.outcome import Made, StoredUnit
 from tokassets.recipe.pages import Metadata, code
 from tokassets.recipe.stage import AnyStage, Context, Project, SourceUse, Stage, View
 from tokassets.sources.imports import may_have_unstated_mask, scheme_of, with_found_labels
-from tokassets.sources.listing.folders import some
 from tokassets.sources.listing.inventory import Inventory, take_inventory
 from tokassets.sources.lists import NamedFile
-from tokassets.sources.pieces import Origin, Piece
+from tokassets.sources.pieces import Origin, Piece, unnamed
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import DESCRIPTIVE, Source
 from tokassets.store.manifest import Manifest, fingerprint
@@ -80,7 +81,7 @@ class Listing:
     """A source as it is now."""
 
     manifest: "SourceManifest"
-    warnings: list[str]
+    findings: Findings
 
 
 @dataclass(kw_only=True)
@@ -201,6 +202,9 @@ class SourceStage(Stage[SourceManifest, Listing]):
         if files := [NamedFile.read(f, self.project.folder) for f in self.settings.list_files]:
             pool.require_visible(f"the lists of {self.name!r}", [file.location for file in files])
             lists = {"lists": [file.digest for file in files]}
+            for (name, listed), file in zip(self.settings.lists, files, strict=True):
+                if file.is_empty(name, listed.match):
+                    inventory.findings.questions.append(file.emptiness())
             inventory.origin = inventory.origin.model_copy(update=lists)
         if tokenizer:
             inventory.origin = inventory.origin.model_copy(update={"tokenizer": tokenizer})
@@ -235,14 +239,16 @@ class SourceStage(Stage[SourceManifest, Listing]):
         if (only := self.project.rebuild.pieces.get(self.name)) is not None:
             for pieces in (inventory.pieces, whole or []):
                 pieces[:] = [
-                    piece for piece in pieces if piece.identity in only.get(piece.path, ())
+                    piece
+                    for piece in pieces
+                    if piece.identity in (only.get(piece.path) or only.get(unnamed(piece.path), []))
                 ]
         origin = self.project.redact.deeply(inventory.origin.plain())
         details = SourceDetails(
             Origin(**origin), inventory.available_bytes, inventory.pieces, views, whole
         )
         name = fingerprint("raw", **vars(details) | {"origin": origin})
-        return Listing(SourceManifest(fingerprint=name, details=details), inventory.warnings)
+        return Listing(SourceManifest(fingerprint=name, details=details), inventory.findings)
 
     def fingerprint(self, resolved: Listing) -> str:
         return resolved.manifest.fingerprint
@@ -260,8 +266,8 @@ class SourceStage(Stage[SourceManifest, Listing]):
             partition = partition_of(piece.path, self.project.partitions)
             yield StoredUnit(_unit_name(piece), partition, 1, 0, piece.size)
 
-    def warnings(self, resolved: Listing, manifest: SourceManifest) -> list[str]:
-        return resolved.warnings
+    def findings(self, context: Context, resolved: Listing, manifest: SourceManifest) -> Findings:
+        return resolved.findings
 
     def evident_changes(self, context: Context, manifest: SourceManifest) -> list[str]:
         """Name the new and the resized files, which show in a listing without being hashed."""

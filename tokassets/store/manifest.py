@@ -12,6 +12,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokassets.base.errors import DamagedError, DataError
+from tokassets.base.findings import Findings
 from tokassets.base.version import VERSION, installed_version
 from tokassets.store.files import Store, adapter_of
 from tokassets.store.shard_file import ShardLink
@@ -122,6 +123,7 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
     details: Any = field(default_factory=dict)
 
     def __init_subclass__(cls) -> None:

@@ -31,13 +31,14 @@ SITE_FILE = ".tokassets/site"  # beside the recipe
 
 @dataclass(frozen=True)
 class Ref:
-    """A complete build of one asset, which passed its checks."""
+    """A complete build of one asset, which passed its checks, and may await answers."""
 
     folder: Annotated[str, Field(pattern=r"^(\w+/)+[0-9a-f]{32}$")]
     upstream: dict[str, str]  # by key, the folder that it was built from
     settings: dict[str, str]  # a digest of each of its own settings, to say which has changed
     facts: dict[str, str | None]  # of the build, and not of the object
     time: float = field(compare=False)
+    questions: list[str] = field(default_factory=list)  # open ones, so that it is not served
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokassets.base.errors import RecipeError
+from tokassets.base.findings import Question
 from tokassets.tokenizers.frozen import Tokenizer, any_of
 
+MISSING_TOKENS = "missing_tokens"  # the question that only chats raise
 _NAME = r'(?:[\w▁.:/-]+|")'
 # No model learns these as text, unlike `[INST]` or `<tools>`.
 _CONTROL = re.compile(
@@ -92,8 +94,10 @@ def set_markers(backend: Any, before: list[int], after: list[int]) -> None:
     )
 
 
-def template_warnings(backend: Any, templates: Iterable[str], is_own: bool) -> list[str]:
-    """Name the control tokens that chat templates spell and the vocabulary lacks.
+def template_questions(
+    backend: Any, templates: Iterable[str], settings: Tokenizer, is_own: bool
+) -> list[Question]:
+    """Ask about the control tokens that chat templates spell and the vocabulary lacks.
 
     Some publishers train their markup for tools as text, so that of an `is_own` template may be.
     """
@@ -103,6 +107,10 @@ def template_warnings(backend: Any, templates: Iterable[str], is_own: bool) -> l
     if all(_TRAINED_AS_TEXT.fullmatch(t) or (is_own and "tool" in t) for t in missing):
         return []
     return [
-        "The chat template writes control tokens that the tokenizer lacks, so each would be "
-        f"trained as several tokens of text. Set `add_tokens: {missing}`."
+        Question(
+            MISSING_TOKENS,
+            f"The chat template writes {len(missing):,} control tokens that the tokenizer lacks, "
+            "so each would be trained as several tokens of text",
+            f"Give the tokenizer `add_tokens: {[*settings.add_tokens, *missing]}`.",
+        )
     ]

@@ -31,12 +31,17 @@ PART_CHARACTERS = 1 << 18
 LONG_CHARACTERS = 2 * PART_CHARACTERS
 MAX_RUN_CHARACTERS = 1 << 22
 CHOSEN, REJECTED = 1, 2  # in the mask of a pair, the tokens of its two replies
+UNTRAINED_IN_SIDE = 4  # added to either of those for a later turn that is no reply
 _CONTEXT_CHARACTERS = 256
 _WORD_END = re.compile(r"\w\W|\S\s")
 
 
 class UnbrokenRunError(Exception):
     """A text has no place to cut it within the limit."""
+
+
+def is_trained(mask: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return np.asarray((mask != 0) & (mask < UNTRAINED_IN_SIDE))
 
 
 def encode_long(text: str, encode: Encode, part_characters: int = PART_CHARACTERS) -> Ids:

@@ -11,7 +11,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tokassets.base.errors import RecipeError
-from tokassets.base.settings import Arguments, SettingError, Settings, Text
+from tokassets.base.findings import Entry
+from tokassets.base.settings import Arguments, SettingError, Text
 from tokassets.store.files import Store
 from tokassets.store.manifest import FileRecord, Manifest, fingerprint, read_listed
 
@@ -26,7 +27,7 @@ _MARKERS = ("bos", "eos", "sep")
 _CONTEXT_TOKENS = 8
 
 
-class Tokenizer(Settings):
+class Tokenizer(Entry):
     """A tokenizer. A bare string stands for its `path`."""
 
     always_hashed = "revision loader special_tokens_in_text chat_template chat_template_args"
@@ -42,12 +43,12 @@ class Tokenizer(Settings):
     loader: Literal["auto", "file"] = Field(
         "auto",
         description="`auto` gives AutoTokenizer's ids, and `file` those of the vocabulary file as "
-        "written. Where they differ, the build warns until this is set.",
+        "written.",
     )
     fix_mistral_regex: bool | None = Field(
         None,
         description="`true` corrects the pattern that older Mistral repositories have wrong. The "
-        "build warns of such a tokenizer until this is set.",
+        "build asks for it where it changes an id.",
     )
     add_tokens: list[Text] = Field(
         [],
@@ -60,7 +61,7 @@ class Tokenizer(Settings):
     special_tokens_in_text: Literal["parse", "text"] = Field(
         "parse",
         description="Text that spells a control token becomes that token, as in Megatron, or "
-        "stays text. It is counted either way.",
+        "stays text. The build asks for it where a chat spells one.",
     )
     chat_template: Text | None = Field(
         None, description="This Jinja file takes the place of the tokenizer's own chat template."

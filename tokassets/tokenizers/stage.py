@@ -12,6 +12,7 @@ from pydantic import Field
 from xxhash import xxh3_128_hexdigest
 
 from tokassets.base.errors import RecipeError, TransientError
+from tokassets.base.findings import Findings
 from tokassets.base.settings import locate
 from tokassets.base.version import installed_version
 from tokassets.compute.pool import LocalPool, Pool
@@ -20,6 +21,7 @@ from tokassets.recipe.pages import Metadata, code
 from tokassets.recipe.stage import Context, Resolved, Stage, of_kind
 from tokassets.store.files import Store
 from tokassets.store.manifest import fingerprint, record_of, versions_of
+from tokassets.tokenizers.controls import MISSING_TOKENS
 from tokassets.tokenizers.engines.admission import (
     ENGINES,
     PARTS,
@@ -33,7 +35,7 @@ from tokassets.tokenizers.freezing.revisions import resolve_revision
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, TokenizerManifest, TokenizerMode
 from tokassets.tokenizers.user_cache import cached, keep
 
-_FREEZING_VERSION = 2  # raise it when the same tokenizer could freeze to other files or warnings
+_FREEZING_VERSION = 3  # raise it when the same tokenizer could freeze to other files or findings
 _TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe", ".codes"}
 _Loading = Callable[[], FrozenFiles]  # waits for them
 
@@ -41,7 +43,7 @@ _Loading = Callable[[], FrozenFiles]  # waits for them
 @dataclass(frozen=True)
 class _Seen:
     folder: Annotated[str, Field(pattern="^tokenizers/[0-9a-f]{32}$")]
-    warnings: list[str]
+    findings: Findings
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ def freeze(request: FreezeRequest, store: Store) -> tuple[TokenizerManifest, boo
     """Return the frozen tokenizer's manifest, and whether it is new."""
     known = store.recall(_seen_name(request), _Seen)
     if known and (stored := TokenizerManifest.find(store, known.folder)):
-        return replace(stored, warnings=known.warnings), False
+        return replace(stored, findings=known.findings), False
     manifest, files = _load(request, store)
     if stored := TokenizerManifest.find(store, manifest.folder):
-        return replace(stored, warnings=manifest.warnings), False
+        return replace(stored, findings=manifest.findings), False
     for name, content in sorted(files.items()):
         manifest.put(store, name, content)
     return manifest.commit(store), True
@@ -80,7 +82,7 @@ def _loading(request: FreezeRequest) -> Iterator[_Loading]:
     """
     from huggingface_hub import constants
 
-    # Names choose a file's reader and appear in warnings, and loading notes a revision's commit in
+    # Names choose a file's reader and appear in findings, and loading notes a revision's commit in
     # the Hub's cache for later builds offline.
     place = str(request.local or [request.settings.revision, constants.HF_HUB_CACHE])
     asked = _request_key(request)
@@ -117,10 +119,10 @@ def _load(
         fingerprint=name,
         versions=versions_of("tokenizers", "transformers"),
         settings=mode,
-        warnings=loaded.warnings,
+        findings=loaded.findings,
         details=loaded.details,
     )
-    store.remember(_seen_name(request), _Seen(manifest.folder, loaded.warnings))
+    store.remember(_seen_name(request), _Seen(manifest.folder, loaded.findings))
     return manifest, loaded.files
 
 
@@ -219,7 +221,6 @@ def _request_key(request: FreezeRequest) -> str:
         # As text, because a template can see the order of an argument's keys.
         settings=settings.model_dump_json(exclude={"path", "revision", "chat_template", "engine"}),
         template=request.template,
-        is_loader_chosen=bool(settings.given("loader")),  # that ends a warning
         versions=[_FREEZING_VERSION, *map(installed_version, ("tokenizers", "transformers"))],
     )
 
@@ -230,7 +231,7 @@ class ResolvedTokenizer:
 
     request: FreezeRequest
     folder: str
-    warnings: list[str]
+    findings: Findings
     loaded: tuple[TokenizerManifest, dict[str, bytes]] | None  # unless the store remembered it
 
 
@@ -266,9 +267,9 @@ class TokenizerStage(Stage[TokenizerManifest, ResolvedTokenizer]):
     def resolve(self, context: Context) -> ResolvedTokenizer:
         request, started = context.early_work.pop(self.key, None) or (self.request(), None)
         if not started and (known := self.store.recall(_seen_name(request), _Seen)):
-            return ResolvedTokenizer(request, known.folder, known.warnings, None)
+            return ResolvedTokenizer(request, known.folder, known.findings, None)
         manifest, files = _load(request, self.store, started)
-        return ResolvedTokenizer(request, manifest.folder, manifest.warnings, (manifest, files))
+        return ResolvedTokenizer(request, manifest.folder, manifest.findings, (manifest, files))
 
     def fingerprint(self, resolved: ResolvedTokenizer) -> str:
         return resolved.folder.rpartition("/")[2]
@@ -305,9 +306,21 @@ class TokenizerStage(Stage[TokenizerManifest, ResolvedTokenizer]):
                 stage.check_tokenizer(frozen)
         return admit_engine(frozen, self.settings, pool)
 
-    def warnings(self, resolved: ResolvedTokenizer, manifest: TokenizerManifest) -> list[str]:
+    def findings(
+        self, context: Context, resolved: ResolvedTokenizer, manifest: TokenizerManifest
+    ) -> Findings:
         """Return those of this request, since several may freeze to the same files."""
-        return resolved.warnings
+        return self.that_matter(resolved.findings)
+
+    def that_matter(self, findings: Findings) -> Findings:
+        """Leave out the findings of the chat template, unless some source goes through it."""
+        users = of_kind(TokenizerUser, self.project.stages.values())  # type: ignore[type-abstract]
+        if any(user.renders_chats for user in users if user.tokenizer is self):
+            return findings
+        return Findings(findings.notes, [q for q in findings.questions if q.name != MISSING_TOKENS])
+
+    def warnings(self, resolved: ResolvedTokenizer, manifest: TokenizerManifest) -> list[str]:
+        return []  # those in an earlier release's manifest are findings now
 
     def evident_changes(self, context: Context, manifest: TokenizerManifest) -> list[str]:
         if self.request().commit != context.ref(self).facts.get("revision"):
@@ -330,7 +343,10 @@ class TokenizerStage(Stage[TokenizerManifest, ResolvedTokenizer]):
         it.
         """
         facts = {} if self.settings.is_altered else context.ref(self).facts
-        return facts.get("hub"), facts.get("revision")
+        hub = facts.get("hub")
+        if hub and self.project.redact(hub) != hub:  # a variable's value stays private
+            hub = None
+        return hub, facts.get("revision")
 
     def metadata(self, context: Context, manifest: TokenizerManifest) -> Metadata:
         return {"special_tokens": manifest.details.specials}
@@ -342,6 +358,10 @@ class TokenizerUser(Stage[M, Resolved]):
     @property
     @abstractmethod
     def tokenizer(self) -> TokenizerStage: ...
+
+    @property
+    def renders_chats(self) -> bool:
+        return False
 
     @abstractmethod
     def check_tokenizer(self, frozen: Frozen) -> None:

@@ -7,9 +7,17 @@ import orjson
 import pytest
 
 from tokassets.base.errors import DataError
+from tokassets.base.findings import Question
 from tokassets.models import evaluation
 from tokassets.models.evaluation import EvaluationManifest, markdown
-from tokassets.models.items import Items, Question, QuestionScore, Scores, TextScore, summarize
+from tokassets.models.items import (
+    ChoiceQuestion,
+    Items,
+    QuestionScore,
+    Scores,
+    TextScore,
+    summarize,
+)
 from tokassets.models.settings import Evaluation
 from tokassets.store.files import Store
 from tokassets_tests.models.tiny import SENTENCES, make_model, save_model, stored
@@ -58,7 +66,7 @@ def test_scores_equal_one_forward_pass_for_each_token(tmp_path, old_tokenizer, k
     assert text.nats == pytest.approx(nats([0, *encode("The élan")], 1), rel=1e-5)
     assert (text.bytes, text.lossless) == (9, True)
     with pytest.raises(DataError, match="raise `max_length`"):
-        scorer.question(Question("Why?", ["z" * 65, "no"], 0))
+        scorer.question(ChoiceQuestion("Why?", ["z" * 65, "no"], 0))
 
 
 @pytest.mark.slow
@@ -96,7 +104,7 @@ def test_a_token_across_the_end_of_the_prompt_is_scored_with_the_choice(tmp_path
     joining = deepcopy(old_tokenizer)
     joining.add_tokens([": yes"])
     scorer = Scorer(save_model(tmp_path / "joining", "gpt2", joining), 64)
-    score = scorer.question(Question("Answer:", ["yes", "no"], 0))
+    score = scorer.question(ChoiceQuestion("Answer:", ["yes", "no"], 0))
     assert score.tokens == [1, len(joining.encode(": no"))]
 
     joining.save_pretrained(save_model(tmp_path / "short", "gpt2", old_tokenizer))

@@ -2,13 +2,16 @@
 
 import math
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tokassets.base.errors import TokassetsError
+from tokassets.base.findings import OpenQuestion, Question, listed_questions
 from tokassets.commands.plan.forecast import EncodedSample, SourceForecast
 from tokassets.commands.plan.sampling import sample_source
 from tokassets.commands.plan.supplies import MixtureForecast, exact_forecast, sampled_forecast
@@ -22,13 +25,15 @@ from tokassets.reading.gather import Framing
 from tokassets.reading.spans import DOCUMENT
 from tokassets.recipe.freshness import freshness
 from tokassets.recipe.graph import Graph
-from tokassets.recipe.stage import Context, of_kind
+from tokassets.recipe.stage import AnyStage, Context, of_kind
 from tokassets.shards.manifest import ShardsManifest
+from tokassets.shards.questions import questions_of
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.listing.inventory import Inventory
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import SourceStage, views_needed
 from tokassets.store.files import Store
+from tokassets.store.manifest import Amount
 from tokassets.store.shard_file import ENTRY
 from tokassets.tokenizers.encoder import Encoder
 from tokassets.tokenizers.frozen import Frozen
@@ -53,10 +58,28 @@ def estimate_build(graph: Graph, pool: Pool) -> Report:
     """
     graph.validate_against_files()
     with tempfile.TemporaryDirectory(prefix="tokassets-") as folder:
-        return _estimate(graph, pool, Store(folder))
+        return _estimate(graph, pool, Store(folder), {})
 
 
-def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
+def sampled_questions(graph: Graph, pool: Pool) -> dict[str, list[OpenQuestion]]:
+    """Return, by key, the open questions that samples show. An error ends the search."""
+    questions: dict[str, list[OpenQuestion]] = {}
+    with (
+        suppress(TokassetsError, OSError),
+        tempfile.TemporaryDirectory(prefix="tokassets-") as folder,
+    ):
+        _estimate(graph, pool, Store(folder), questions)
+    return questions
+
+
+def _estimate(
+    graph: Graph, pool: Pool, samples: Store, questions: dict[str, list[OpenQuestion]]
+) -> Report:
+    """`questions` gets the open ones as they are found."""
+
+    def ask(stage: AnyStage, found: Iterable[Question]) -> None:
+        questions[stage.key] = stage.still_open(found)
+
     warnings: list[str] = []
     stages, context = graph.entries(MixtureStage), Context(pool)
     tokenizers, frozen, engines = {}, {}, {}
@@ -64,7 +87,7 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
         tokenizers[tokenizer.key], _ = freeze(tokenizer.request(), graph.store)
         frozen[tokenizer] = Frozen.of(graph.store, tokenizers[tokenizer.key])
         engines[tokenizer], _ = tokenizer.admit(frozen[tokenizer], pool)
-        warnings += tokenizers[tokenizer.key].warnings
+        ask(tokenizer, tokenizer.that_matter(tokenizers[tokenizer.key].findings).questions)
     built = [other.key for stage in stages.values() for other in stage.inputs if other.ref()]
     states = freshness(graph, built) if built else {}
     fresh = {key for key, state in states.items() if state.state == "fresh"}
@@ -75,6 +98,7 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
         source, tokenizer = shards.source, shards.tokenizer
         views = views_needed(graph, source.name, tokenized_only=True)
         inventories[source.name] = inventory = source.inventory(pool, views[0], identify=False)
+        ask(source, inventory.findings.questions)
         corpus = source.corpus(inventory.origin)
         encoder = corpus.kind.encoder(frozen[tokenizer], engines[tokenizer])
         manifest = context.manifest(shards) if shards.key in fresh else None
@@ -82,16 +106,19 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
             corpus, inventory, encoder, manifest is None, "whole" in views
         )
         shard = sample.as_shard(samples, corpus, frozen[tokenizer])
-        estimate = SourceForecast(corpus.kind, sample, unfiltered, _sizes(manifest), shard)
+        stand_in = sample.as_manifest(shard, encoder)
+        known = manifest or stand_in
+        found = questions_of(corpus, known.counts, known.details.examples)
+        is_sampled = not (manifest or sample.is_whole)
+        ask(shards, [_of_a_sample(question) for question in found] if is_sampled else found)
+        estimate = SourceForecast(
+            corpus.kind, sample, unfiltered, _sizes(manifest), shard, stand_in
+        )
         estimates[shards.key], sampled = estimate, sampled + read
         sources[shards.key] = _source(source, inventory, estimate, frozen[tokenizer].dtype)
         if inventory.has_held_out and views[0] == "training":
             trained_part.add(source.name)
-        warnings += inventory.warnings
-        if source.settings.hub and not sources[shards.key]["license"]:
-            warnings.append(f"Source {source.name!r} states no licence; add `license:`.")
-
-    mixtures = {}
+    mixtures, forecasts = {}, {}
     for name, stage in stages.items():
         # A sample lacks the test files that training leaves out, and that an exclusion has.
         unsampled = {use.source for use in stage.source_uses if use.view == "whole"} & trained_part
@@ -114,7 +141,10 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
             if [*spread["values"]] == ["null"]
         ]
         warnings += _shortages(stage, mixtures[name]["buckets"], forecast)
-        warnings += _mixture_warnings(stage, frozen[stage.tokenizer])
+        ask(stage, forecast.questions)
+        forecasts[name] = forecast
+    for packing in graph.entries(PackingStage).values():
+        ask(packing, _overlong(packing, forecasts[packing.mixture.name]))
     packings = {
         name: {"blocks": -(-mixtures[packing.mixture.name]["tokens"] // packing.settings.seq_len)}
         for name, packing in graph.entries(PackingStage).items()
@@ -127,7 +157,7 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
         dtype = export.dtype(of_source) if export.format.dtypes else of_source.dtype
         tokens = mixtures[export.mixture.name]["tokens"] * export.epochs
         exports[name] = {"tokens": tokens, "bytes_to_store": tokens * np.dtype(dtype).itemsize}
-        warnings += export.format_warnings()
+        ask(export, export.foreseen_questions(context))
     workers = min(pool.workers, usable_cores()) if pool.is_local else pool.workers
     seconds = _OVERHEAD * sum(estimate.sample.seconds for estimate in estimates.values())
     stored = [*sources.values(), *mixtures.values(), *exports.values()]
@@ -141,6 +171,7 @@ def _estimate(graph: Graph, pool: Pool, samples: Store) -> Report:
         "bytes_to_store": sum(entry["bytes_to_store"] for entry in stored),
         "seconds_to_tokenize": round(seconds / workers, 1),
         "workers": workers,
+        "questions": [*map(graph.redact, listed_questions([*chain(*questions.values())]))],
         "warnings": [graph.redact(warning) for warning in dict.fromkeys(warnings)],
     }
 
@@ -280,20 +311,16 @@ def _shortages(stage: MixtureStage, buckets: Report, forecast: MixtureForecast) 
             )
     if more := len(warnings[_MOST_SHORTAGES:]):
         warnings[_MOST_SHORTAGES:] = [f"{more:,} more buckets of {stage.name!r} may be short."]
-    return warnings + [f"In mixture {stage.name!r}: {w}" for w in forecast.asked("likely").warnings]
-
-
-def _mixture_warnings(stage: MixtureStage, frozen: Frozen) -> list[str]:
-    name, mixture, warnings = stage.name, stage.settings, []
-    stages = stage.project.entries(PackingStage).values()
-    packings = [packing.settings for packing in stages if packing.mixture is stage]
-    is_begun = {mixture.begin_document, *(packing.begin_block for packing in packings)} != {None}
-    if stage.takes_markers and frozen.adds_bos and not is_begun:
-        warnings.append(
-            f"The tokenizer puts BOS before a prompt, and mixture {stage.name!r} has no BOS. Set "
-            "`begin_document: bos` to train as the model will be used."
-        )
-    is_parted = mixture.end_document is not None or mixture.begin_document is not None
-    if stage.takes_markers and not is_parted and not any(p.separator is not None for p in packings):
-        warnings.append(f"No marker parts the documents of mixture {name!r}; set `end_document`.")
     return warnings
+
+
+def _of_a_sample(question: Question) -> Question:
+    return replace(question, problem=f"{question.problem} (counted in a sample)")
+
+
+def _overlong(packing: PackingStage, forecast: MixtureForecast) -> list[Question]:
+    lengths = forecast.masked_lengths[forecast.masked_lengths > packing.settings.seq_len]
+    if packing.method != "whole" or packing.settings.overlong or not len(lengths):
+        return []
+    lost = Amount(len(lengths), int(lengths.sum()))
+    return [_of_a_sample(packing.overlong_question(lost, forecast.passed, ""))]

@@ -3,6 +3,7 @@
 import math
 import time
 import uuid
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,12 +17,15 @@ from tokassets.mixtures.manifest import Sizes, sums_by
 from tokassets.mixtures.settings import Unit
 from tokassets.reading.gather import Framing
 from tokassets.shards.annotations import AnnotatedShard
+from tokassets.shards.manifest import ShardsManifest
+from tokassets.shards.questions import gather_evidence, has_lost_rows, notes_to_show
 from tokassets.shards.tasks import entries_of, summary_for
 from tokassets.sources.pieces import Piece
 from tokassets.sources.reader import Batch, Corpus
 from tokassets.store.files import Store
 from tokassets.store.shard_file import Footer, writing_shard
 from tokassets.tokenizers.encoder import Encoder
+from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen
 
 _SIGMAS = 3
@@ -58,6 +62,7 @@ class EncodedSample:
         self.entries = entries_of(encoder, Batch(sample.rows, sample.documents), encoded)
         self._encoded = encoded
         self._pieces = sample.pieces
+        self._sample = sample
         self.is_whole = sample.is_whole
         self._has_mask = encoded.mask is not None
         self._is_even = sample.is_even
@@ -68,10 +73,31 @@ class EncodedSample:
         """Write it to `store` as a real shard, which filters and annotations can read."""
         name = uuid.uuid4().hex
         footer = Footer(name, frozen.dtype, self._has_mask, rows=sum(n for _, n in self._pieces))
+        footer.dropped = dict(self._sample.dropped)
+        tallies = sum(self._sample.tallies, Counter[str]())
+        footer.notes = dict(tallies - self._sample.dropped + self._encoded.notes)
         with writing_shard(store, footer) as writer:
             writer.append(self.entries, self._encoded.ids, self._encoded.mask)
         summary = summary_for(writer, Piece("(sample)", 0, 0, name))
         return AnnotatedShard(store, corpus, frozen, summary, self._pieces)
+
+    def as_manifest(self, shard: AnnotatedShard, encoder: Encoder) -> ShardsManifest:
+        """Return the manifest that its shard would have, with the examples for its questions."""
+        manifest, sample = (
+            ShardsManifest.of(shard.summary.fingerprint, {}, [shard.summary]),
+            self._sample,
+        )
+        if not (has_lost_rows(manifest.counts) or notes_to_show(shard.corpus, manifest.counts)):
+            return manifest
+        tallied, start = [], 0
+        for (piece, _), tally, (count, _) in zip(
+            sample.pieces, sample.tallies, sample.parts, strict=True
+        ):
+            documents = sample.documents[start : (start := start + count)]
+            tallied.append((piece, tally + encoder.encode(documents).notes if count else tally))
+        evidence = gather_evidence(shard.corpus, shard.frozen, REFERENCE, manifest.counts, tallied)
+        manifest.add_evidence(evidence)
+        return manifest
 
     def sizes(self, unit: Unit, framing: Framing) -> Integers:
         entries = self.entries
@@ -109,6 +135,7 @@ class SourceForecast:
     unfiltered: EncodedSample | None  # without `keep` and `drop`, where their share is in doubt
     built: Sizes | None  # of its shards, if they are fresh
     shard: AnnotatedShard  # the sample, in a temporary store
+    manifest: ShardsManifest  # of that
 
     def framed(self, framing: Framing) -> Framing:
         return framing if self.kind.takes_markers else replace(framing, begin=None, end=None)

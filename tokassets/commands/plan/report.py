@@ -90,5 +90,7 @@ def print_plan(graph: Graph, as_json: bool) -> None:
         f"Times, and what is not yet tokenized, are estimated from a sample of "
         f"{in_bytes(report['bytes_sampled'])}."
     )
+    if report["questions"]:
+        print("\nA build will stop until the recipe answers these:", *report["questions"], sep="\n")
     for warning in report["warnings"]:
         warn(warning)

@@ -1,6 +1,7 @@
 """A small sample of a source's documents, and the stored bytes that it stands for."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from tokassets.base.retries import retrying
 from tokassets.sources import storage
 from tokassets.sources.formats.base import SOURCE_FORMATS, LineFormat
 from tokassets.sources.pieces import Piece
-from tokassets.sources.reader import Corpus, PieceReader
+from tokassets.sources.reader import Batch, Corpus, PieceReader
 
 _WINDOW_BYTES = 8 << 10
 _MOST_LOCAL_WINDOWS = 1024
@@ -28,6 +29,8 @@ class SourceSample:
     bytes_read: int = 0
     bytes_covered: int = 0  # the stored bytes that the sampled rows, dropped ones too, stand for
     parts: list[tuple[int, int]] = field(default_factory=list)  # documents, and bytes covered
+    tallies: list[Counter[str]] = field(default_factory=list)  # each part's notes and drops
+    dropped: Counter[str] = field(default_factory=Counter)
     is_whole: bool = False
     is_even: bool = False  # its parts are windows from all over the source
 
@@ -51,10 +54,13 @@ def sample_source(corpus: Corpus, pieces: list[Piece], budget_bytes: int) -> Sou
         sample.is_even = len(ranges) == len(pieces)
     rows_before = 0
     for piece, quota in plan:
-        part = retrying(partial(_read, corpus, piece, quota), f"sampling source {corpus.name!r}")
+        read = partial(_read, corpus, piece, quota, not sample.documents)
+        part = retrying(read, f"sampling source {corpus.name!r}")
         sample.documents += part.documents
         sample.rows += [row + rows_before for row in part.rows]
         sample.pieces += part.pieces
+        sample.tallies += part.tallies
+        sample.dropped += part.dropped
         rows_before += part.pieces[0][1]
         sample.bytes_read += part.bytes_read
         sample.bytes_covered += part.bytes_covered
@@ -116,7 +122,7 @@ def _prefixes(pieces: list[Piece], share: float) -> list[tuple[Piece, int]]:
     return [(piece, math.ceil(piece.size * fraction)) for piece in chosen]
 
 
-def _read(corpus: Corpus, piece: Piece, quota: int) -> SourceSample:
+def _read(corpus: Corpus, piece: Piece, quota: int, is_first: bool) -> SourceSample:
     piece = replace(piece, identity="")  # since it may not be read to its end
     reader, sample = PieceReader(corpus, piece), SourceSample()
     cursor = reader.parser.cursor
@@ -132,5 +138,8 @@ def _read(corpus: Corpus, piece: Piece, quota: int) -> SourceSample:
             sample.rows.append(row)
     else:
         covered = piece.size
+    if sample.documents and is_first:
+        reader.inspect(Batch(sample.rows, sample.documents))
+    sample.tallies, sample.dropped = [reader.notes + reader.dropped], reader.dropped
     sample.pieces, sample.bytes_read, sample.bytes_covered = [(piece, rows)], cursor.read, covered
     return sample

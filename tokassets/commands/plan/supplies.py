@@ -3,28 +3,32 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tokassets.base.arrays import Integers
 from tokassets.base.errors import DamagedError, DataError
+from tokassets.base.findings import Question
 from tokassets.commands.plan.forecast import SourceForecast, Spread
 from tokassets.compute.pool import InlinePool, Pool
 from tokassets.mixtures.distribution import Distribution
-from tokassets.mixtures.fields import details_of, field_figures
+from tokassets.mixtures.fields import absent_fields, details_of, field_figures
 from tokassets.mixtures.filters.base import Filter, GroupFilter
 from tokassets.mixtures.inputs import MixtureInputs, with_lacking_annotations
 from tokassets.mixtures.manifest import sizes_in, sums_by
 from tokassets.mixtures.mix import measure
+from tokassets.mixtures.questions import source_note_questions
 from tokassets.mixtures.routing import NOWHERE
 from tokassets.mixtures.settings import EachBucket, Unit
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.targets import Demand, Reserve, Targets
-from tokassets.reading.spans import DOCUMENT, joined
-from tokassets.recipe.stage import AnyStage, Context
+from tokassets.reading.spans import DOCUMENT, amount_of, joined
+from tokassets.recipe.stage import Context
 from tokassets.shards.annotations import Wanted, ensure_all, links_of
-from tokassets.shards.manifest import ShardsManifest
 from tokassets.store.files import Store
+from tokassets.store.manifest import Amount
 from tokassets.store.scratch import read_records, scratch_folder
 from tokassets.tokenizers.frozen import TokenizerManifest
 
@@ -48,6 +52,9 @@ class MixtureForecast:
     thresholds: dict[str, float] = field(default_factory=dict)
     unknown: Sequence[str] = ()  # the reasons of the filters whose toll no sample can tell
     distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
+    masked_lengths: Integers = field(default_factory=lambda: np.empty(0, np.int64))  # sampled
+    passed: Amount = field(default_factory=Amount)  # of the sample, by the filters
 
     def reserves(self, end: str) -> list[Reserve]:
         """Return each bucket's reserve, with every supply at one `end` of its range: low, likely or
@@ -70,10 +77,7 @@ class _SampleContext(Context):
         super().__init__(InlinePool())
         self._manifests |= tokenizers
         for key, source in samples.items():
-            self._manifests[key] = ShardsManifest.of(key, {}, [source.shard.summary])
-
-    def has(self, stage: AnyStage) -> bool:
-        return stage.key in self._manifests
+            self._manifests[key] = source.manifest
 
 
 def sampled_forecast(
@@ -108,11 +112,17 @@ def sampled_forecast(
         inputs = stage.inputs_with(context, filters, links_of(ensured.shards))
         store = next(iter(pooled.values())).shard.store
         forecast = _scaled(store, inputs, pooled, [*dict.fromkeys(unknown)])
-    distributions = details_of([], [ensured.summary]).distributions
+        details = details_of([], [ensured.summary])
+    questions = [*stage.foreseen_questions(context), *source_note_questions(stage, context)]
+    with suppress(DataError):  # a field that no sampled row has is warned of
+        questions += absent_fields(mixture, details).questions
+    distributions = details.distributions
     for source, by_field in distributions.items():
         for name, distribution in by_field.items():
             by_field[name] = distribution.scaled(pooled[source].sample.scale)
-    forecast = replace(forecast, distributions=distributions)
+    forecast = replace(
+        forecast, distributions=distributions, questions=questions + forecast.questions
+    )
     if is_whole and not unknown:
         return _measured_forecast(store, InlinePool(), inputs, forecast, [])
     return forecast
@@ -172,7 +182,18 @@ def _scaled(
         name: {unit: total / max(1, totals[mixture.unit]) for unit, total in totals.items()}
         for name, totals in sums.items()
     }
-    return MixtureForecast(demand, buckets, ratios, measured.thresholds, unknown)
+    # A value that a part of the rows lacks may well be in the rest.
+    questions = [q for q in measured.findings.questions if is_whole or q.name != "absent_values"]
+    return MixtureForecast(
+        demand,
+        buckets,
+        ratios,
+        measured.thresholds,
+        unknown,
+        questions=questions,
+        masked_lengths=passed["length"][passed["has_mask"] == 1].astype(np.int64),
+        passed=amount_of(passed, "length"),
+    )
 
 
 def _held(demand: Demand, supplies: list[int]) -> list[int]:
@@ -210,7 +231,6 @@ def _measured_forecast(
             warnings.append(str(error))
             unsplit = replace(inputs, mixture=mixture.model_copy(update={"holdout": 0}))
             measured, is_possible = measure(store, pool, f"{scratch}/unsplit", unsplit), False
-    warnings += measured.warnings
     supply, demand = measured.supply, Demand(mixture, measured.job.router.leaves)
     apart = joined([part for split in supply.holdout.values() for part in split.orders], DOCUMENT)
     held = sums_by(apart["bucket"], sizes_in(mixture.unit, apart), len(supply.reserves)).tolist()
@@ -230,5 +250,15 @@ def _measured_forecast(
         for leaf, reserve, size in zip(demand.leaves, reserves, held, strict=True)
     ]
     return replace(
-        sampled, demand=demand, buckets=buckets, thresholds=measured.thresholds, unknown=()
+        sampled,
+        demand=demand,
+        buckets=buckets,
+        thresholds=measured.thresholds,
+        unknown=(),
+        questions=_each_kind_once(measured.findings.questions, sampled.questions),
     )
+
+
+def _each_kind_once(exact: list[Question], sampled: list[Question]) -> list[Question]:
+    names = {question.name for question in exact}
+    return exact + [question for question in sampled if question.name not in names]

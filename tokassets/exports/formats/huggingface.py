@@ -8,7 +8,6 @@ carries a copy, and the file that points at it has no checksum.
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,11 +19,6 @@ from tokassets.exports.push import CARD, push
 from tokassets.reading.stream import Columns
 from tokassets.store.files import Store
 
-# What an earlier export may have left in a repository. Anything else there is not ours.
-_OURS = re.compile(
-    r"data/(train(_epoch_\d+)?|validation(_\w+)?)-\d+-of-\d+\.parquet|sources/\w+\.croissant\.json"
-    r"|sae_lens\.json|tokenizer/tokenizer(_config)?\.json"
-)
 SAE_LENS = "sae_lens.json"
 _COLUMNS = {
     "input_ids": "Token ids.",
@@ -41,7 +35,7 @@ class HuggingFace(ExportFormat):
     keeps_mask = takes_layout = True
     media_types: ClassVar = {".parquet": parquet.MEDIA_TYPE}
     window_tokens = 1 << 21
-    push = staticmethod(partial(push, _OURS))
+    push = staticmethod(push)
 
     def file_names(self, part: Part) -> list[str]:
         return [f"data/{part.label}-{part.number:05}-of-{part.count:05}.parquet"]

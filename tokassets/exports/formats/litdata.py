@@ -54,9 +54,9 @@ class Litdata(flat.FlatFormat):
             yield {"input_ids": ids}
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
-        extra = flat.extra_token_warnings(packing, "litgpt", "train.max_seq_length")
-        return super().warnings(packing) + extra
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
+        extra = flat.extra_token_notes(packing, "litgpt", "train.max_seq_length")
+        return super().packing_notes(packing) + extra
 
     def sidecars(self, manifest: ExportManifest) -> dict[str, bytes]:
         return {

@@ -73,16 +73,16 @@ class Llmc(flat.FlatFormat):
             yield {"input_ids": ids}
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
         if packing is None or packing.method == "whole":
-            return super().warnings(packing)
+            return super().packing_notes(packing)
         return [
             f"These blocks stay aligned only with llm.c's -t {packing.seq_len}, where the last "
             "label of each comes from the next block, or with Automodel's "
             f"`seq_len: {packing.seq_len - 1}`."
         ]
 
-    def mixture_warnings(self) -> list[str]:
+    def mixture_notes(self) -> list[str]:
         mixture = self.export.mixture
         if mixture.begin is None:
             return [

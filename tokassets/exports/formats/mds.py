@@ -119,7 +119,7 @@ class Mds(ExportFormat):
             return "`tokens` has no mask, so the padding would be trained; remove `pad_multiple`"
         return None
 
-    def mixture_warnings(self) -> list[str]:
+    def mixture_notes(self) -> list[str]:
         if self.export.packing or self._has_turns:
             return []
         return [

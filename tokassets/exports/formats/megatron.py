@@ -75,7 +75,7 @@ class Megatron(ExportFormat):
             yield {"input_ids": ids}
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
         if packing is None:
             return []
         if packing.method == "whole":

@@ -104,7 +104,7 @@ class MegatronSft(ExportFormat):
         return {"input_ids": Column(ids, bounds), "labels": Column(labels, bounds)}
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
         if packing is not None:
             return []
         return [
@@ -112,7 +112,7 @@ class MegatronSft(ExportFormat):
             "is longer than its `packed_sequence_size`. Export a packing with `method: whole`."
         ]
 
-    def mixture_warnings(self) -> list[str]:
+    def mixture_notes(self) -> list[str]:
         if self.export.eos is not None:
             return []
         return ["Megatron-Bridge pads with EOS, and this tokenizer has none. Give it `eos`."]

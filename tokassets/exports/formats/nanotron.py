@@ -45,12 +45,12 @@ class Nanotron(flat.FlatFormat):
             yield {"input_ids": ids}
 
     @classmethod
-    def warnings(cls, packing: Packing | None) -> list[str]:
-        extra = flat.extra_token_warnings(packing, cls.trainer, "sequence_length")
-        return super().warnings(packing) + extra
+    def packing_notes(cls, packing: Packing | None) -> list[str]:
+        extra = flat.extra_token_notes(packing, cls.trainer, "sequence_length")
+        return super().packing_notes(packing) + extra
 
-    def mixture_warnings(self) -> list[str]:
-        return flat.eos_warnings(self.export, "nanotron restarts positions")
+    def mixture_notes(self) -> list[str]:
+        return flat.eos_notes(self.export, "nanotron restarts positions")
 
     def tokenizer_files(self) -> Sequence[str]:
         return () if self.export.tokenizer.hub else ("tokenizer.json", "tokenizer_config.json")

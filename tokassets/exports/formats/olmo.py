@@ -61,11 +61,11 @@ class Olmo(flat.FlatFormat):
             labels = np.where(mask.values, ids.values.astype(np.int32), IGNORED_LABEL)
             yield {"input_ids": ids, "labels": Column(labels, ids.bounds)}
 
-    def mixture_warnings(self) -> list[str]:
+    def mixture_notes(self) -> list[str]:
         return [
-            f"{warning} `use_array_if_local=False` makes its packed data set read the true "
+            f"{note} `use_array_if_local=False` makes its packed data set read the true "
             "boundaries, but `generate_doc_lengths` still goes by EOS."
-            for warning in flat.eos_warnings(self.export, "OLMo-core ends a document")
+            for note in flat.eos_notes(self.export, "OLMo-core ends a document")
         ]
 
     def sidecars(self, manifest: ExportManifest) -> dict[str, bytes]:

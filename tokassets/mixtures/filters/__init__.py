@@ -9,10 +9,12 @@ from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.filters.contamination import Contaminated
 from tokassets.mixtures.filters.copies import CopiesOfBorrowed, Duplicates, Excluded
 from tokassets.mixtures.filters.lengths import LengthBound
+from tokassets.mixtures.filters.takedowns import CopiesOfListed
 
 list_filter(Contaminated)
 list_filter(LengthBound)
 list_filter(ConditionFilter)
+list_filter(CopiesOfListed)
 list_filter(Excluded)
 list_filter(Duplicates)
 list_filter(CopiesOfBorrowed)

@@ -10,7 +10,7 @@ Either is a frozen dataclass, which passes through these steps:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -18,10 +18,12 @@ from pydantic_core import to_jsonable_python
 
 from tokassets.base.arrays import Records
 from tokassets.base.errors import DataError
+from tokassets.base.findings import Findings
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.match_keys import MatchKeys
+from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import FILTER_SETTINGS, Mixture
 from tokassets.mixtures.text_lists import TextList
 from tokassets.recipe.stage import AnyStage, Context, SourceUse, View
@@ -101,6 +103,11 @@ class Filter(ABC):
         return self.setting
 
     @property
+    def asked_by(self) -> str:
+        """The setting to change where it leaves out too much."""
+        return self.setting
+
+    @property
     def annotations(self) -> Sequence[ShardAnnotation]:
         """What it reads beside the shards that it judges. The asset `fields/MIXTURE` makes them."""
         return ()
@@ -138,11 +145,9 @@ class Filter(ABC):
         return filters
 
     @classmethod
-    def warnings(
-        cls, filters: Sequence[Self], notes: Collection[str], mixture: Mixture
-    ) -> list[str]:
+    def findings(cls, filters: Sequence[Self], notes: Noticed, mixture: Mixture) -> Findings:
         """Return what is doubtful about them, given all that `rejects` noted."""
-        return []
+        return Findings()
 
 
 @dataclass(frozen=True)
@@ -168,7 +173,7 @@ class SortedGroup:
 
     documents: Records  # by match key, then by bucket, and then as the mixture lists its shards
     others: Mapping[str, MatchKeys]  # of the filter's own lists, in the same range
-    notes: set[str]  # what filters noticed, for their warnings
+    notes: Noticed
 
 
 @dataclass(frozen=True)

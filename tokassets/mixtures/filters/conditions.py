@@ -1,40 +1,50 @@
 """`keep` and `drop`, of a mixture or of a bucket. Each of their fields is one filter."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from tokassets.base.errors import DataError
-from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
+from tokassets.base.findings import Findings, Question
+from tokassets.base.printable import some
+from tokassets.base.settings import Settings, as_list
+from tokassets.mixtures.candidates import (
+    Candidates,
+    Flags,
+    PoolReader,
+)
 from tokassets.mixtures.filters.base import DocumentFilter, FilterInputs
 from tokassets.mixtures.filters.tops import least_ranks, least_value, ranked, reaches
 from tokassets.mixtures.filters.traced import TracedDocuments
+from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import FieldRule, Mixture
 from tokassets.shards.annotations import ShardAnnotation
 from tokassets.shards.row_values import FieldValues
-from tokassets.sources.conditions import Bounds, Match, ValuesFile
-from tokassets.sources.listing.folders import some
+from tokassets.sources.conditions import MET, Bounds, ValuesFile, doubt_question, open_doubts
 from tokassets.sources.lists import NamedFile
 from tokassets.store.files import Store
+from tokassets.store.manifest import fingerprint
 
 if TYPE_CHECKING:
-    from tokassets.sources.matching import Matcher
-    from tokassets.sources.values import ValueList
+    from tokassets.sources.listed import Listed
+    from tokassets.sources.matching import Verdicts
 
 
 @dataclass(frozen=True)
 class ConditionFilter(DocumentFilter):
     setting = "drop"  # and `keep`
-
+    version = 2
     value: FieldRule
     sources: Sequence[str] = ()  # that it judges
-    file: NamedFile | None = None  # its list, until it is prepared
+    files: Mapping[ValuesFile, NamedFile] = field(default_factory=dict)  # until it is prepared
     # What `prepared` gives it, by its kind of condition.
-    list_in_scratch: str = ""
+    lists_in_scratch: Mapping[ValuesFile, str] = field(default_factory=dict)
     least_rank: int | None = None
-    traced: TracedDocuments | None = None
-    strays: Sequence[str] = ()
+    traced: Sequence[TracedDocuments] = ()
+    questions: Sequence[Question] = ()
 
     @classmethod
     def of(cls, mixture: Mixture) -> list[Self]:
@@ -43,6 +53,10 @@ class ConditionFilter(DocumentFilter):
     @property
     def reason(self) -> str:
         return self.value.name
+
+    @property
+    def asked_by(self) -> str:
+        return self.value.setting
 
     @property
     def annotations(self) -> list[ShardAnnotation]:
@@ -57,106 +71,134 @@ class ConditionFilter(DocumentFilter):
         return {} if self.least_rank is None else {self.reason: least_value(self.least_rank)}
 
     def resolved(self, inputs: FilterInputs) -> Self:
-        return replace(self, file=inputs.files.get(self.value.name))
+        files = {listed: inputs.files[name] for name, listed in self.value.files.items()}
+        return replace(self, files=files)
 
     def identity(self) -> Any:
-        condition = self.value.condition
-        if isinstance(condition, ValuesFile):
-            return [self.file and self.file.digest, condition.match]
-        return condition.identity() if isinstance(condition, Bounds) else condition
+        def of_part(part: Any) -> Any:
+            if isinstance(part, ValuesFile):
+                return [self.files[part].digest, part.match]
+            return part.identity() if isinstance(part, Settings) else part
+
+        return [*map(of_part, as_list(self.value.condition))]
 
     @classmethod
     def prepared(cls, filters: Sequence[Self], reader: PoolReader) -> list[Self]:
         """Store each list once for all tasks, and find every `top` in the same passes."""
         ranks = least_ranks({one.value: one.sources for one in filters if one.value.top}, reader)
-        stored: dict[str, str] = {}  # the scratch file of each distinct list
-        prepared = []
-        for one in filters:
-            rule, light = one.value, replace(one, file=None, least_rank=ranks.get(one.reason))
-            if one.file and rule.is_trace:
-                traced = TracedDocuments.read(one.file)
-                light = replace(light, traced=traced, strays=traced.strays(reader.shards))
-            elif one.file and rule.file:
-                if rule.test not in stored:
-                    name = stored[rule.test] = f"{reader.scratch}/list-{len(stored)}"
-                    values = one.file.values(rule.field, rule.file.match)
-                    reader.frames.store.write(name, values.to_bytes())
-                light = replace(light, list_in_scratch=stored[rule.test])
-            prepared.append(light)
-        return prepared
+        return [
+            replace(one._with_lists(reader), least_rank=ranks.get(one.reason)) for one in filters
+        ]
 
-    def _matcher(self, store: Store) -> "Matcher":
+    def _with_lists(self, reader: PoolReader) -> Self:
+        if self.value.is_trace:
+            traced = [*map(TracedDocuments.read, self.files.values())]
+            strays = sorted({name for one in traced for name in one.strays(reader.shards)})
+            asked = [_stray_question(strays)] if strays else []
+            files = zip(self.files.values(), traced, strict=True)
+            asked += [file.emptiness() for file, one in files if one.is_empty]
+            return replace(self, files={}, traced=traced, questions=asked)
+        store, name, stored = reader.frames.store, self.value.field, {}
+        for listed, file in self.files.items():
+            key = fingerprint("list", content=file.digest, field=name, match=listed.match)
+            stored[listed] = f"{reader.scratch}/list-{key}"
+            if not store.exists(stored[listed]):
+                store.write(stored[listed], file.values(name, listed.match).to_bytes())
+        empty = [f.emptiness() for one, f in self.files.items() if f.is_empty(name, one.match)]
+        return replace(self, files={}, lists_in_scratch=stored, questions=empty)
+
+    def _verdicts(self, documents: Candidates) -> "list[tuple[Verdicts, Any]]":
+        """Return the verdicts on each block of the field, with its rows that are documents."""
         from tokassets.sources.matching import matcher_for  # it needs Arrow
 
-        def read_list(listed: ValuesFile) -> "ValueList":
-            return _stored_list(store, self.list_in_scratch, listed.match)
+        rule = self.value
+        if (key := ("verdicts", rule.test)) not in documents.memo:
 
-        return matcher_for(self.value.field, self.value.condition, read_list)
+            def read_list(listed: ValuesFile) -> "Listed":
+                return _stored_list(documents.store, self.lists_in_scratch[listed])
+
+            matcher = matcher_for(rule.field, rule.condition, read_list)
+            blocks = documents.blocks(rule.field)
+            documents.memo[key] = [(matcher.judge(block), rows) for block, rows in blocks]
+        return list(documents.memo[key])
 
     def check(self, documents: Candidates, waiting: Flags) -> None:
-        rule = self.value
-        if rule.is_trace:
-            return
-        key = ("unjudged", rule.field, isinstance(rule.condition, Bounds))
-        if key not in documents.memo:
-            unjudged = documents.judged(rule.field, self._matcher(documents.store).cannot_judge)
-            documents.memo[key] = unjudged if unjudged.any() else None
-        if documents.memo[key] is None or not (wrong := documents.memo[key] & waiting).any():
-            return
-        place = int(wrong.argmax())
-        problem, value = self._matcher(documents.store).objection(
-            *documents.row_in_block(rule.field, place)
-        )
-        remedy = "Mend the row."
-        if value is not None:
-            setting = f"`drop: {{{rule.field}: [{value!r:.60}]}}`"
-            remedy = f"Mend the row, or leave such rows out with {setting} on the mixture."
-        raise DataError(f"{documents.where(place)}: {problem}. {remedy}")
+        rule, start = self.value, 0
+        for verdicts, rows in () if rule.is_trace else self._verdicts(documents):
+            wrong = verdicts.unjudged[rows] & waiting[start : start + len(rows)]
+            if wrong.any():
+                place = int(wrong.argmax())
+                problem, value = verdicts.objection(int(rows[place]))
+                remedy = "Mend the row, or the condition."
+                if value is not None:
+                    setting = f"`drop: {{{rule.field}: [{value!r:.60}]}}`"
+                    remedy = f"Mend the row, or leave such rows out with {setting} on the mixture."
+                raise DataError(f"{documents.where(start + place)}: {problem}. {remedy}")
+            start += len(rows)
 
     def rejects(self, documents: Candidates) -> Flags:
         """Try each distinct condition once, however many buckets have it."""
         rule = self.value
         if rule.test not in documents.memo:
-            documents.memo[rule.test] = self._matching(documents)
+            documents.memo[rule.test] = self.matching(documents)
             if documents.memo[rule.test].any():
                 documents.notes.add(rule.test)
+            if not rule.is_trace:
+                self._note_doubts(documents)
         matching: Flags = documents.memo[rule.test]
         return matching if rule.verb == "drop" else ~matching
 
-    def _matching(self, documents: Candidates) -> Flags:
+    def _note_doubts(self, documents: Candidates) -> None:
+        start = 0
+        for verdicts, rows in self._verdicts(documents):
+            for name, flags in verdicts.doubts():
+                if len(places := start + np.flatnonzero(flags[rows])):
+                    example = "" if name.startswith(MET) else documents.where(int(places[0]))
+                    documents.notes.add(f"{self.value.test}\t{name}", len(places), example)
+            start += len(rows)
+
+    def matching(self, documents: Candidates) -> Flags:
         rule = self.value
         if self.traced:
-            return self.traced.holds(documents)
+            return np.logical_or.reduce([one.holds(documents) for one in self.traced])  # type: ignore[no-any-return]
+        is_match = np.ones(len(documents), np.bool_)
+        if not rule.top or rule.condition != Bounds(top=rule.top):
+            flags = [verdicts.matches[rows] for verdicts, rows in self._verdicts(documents)]
+            is_match = np.concatenate([np.empty(0, np.bool_), *flags])
         if self.least_rank is None:
-            return documents.judged(rule.field, self._matcher(documents.store).matches)
+            return is_match
         if ("ranks", rule.field) not in documents.memo:
             documents.memo["ranks", rule.field] = ranked(documents, rule.field)
-        is_among_best = reaches(documents, documents.memo["ranks", rule.field], self.least_rank)
-        if rule.condition == Bounds(top=rule.top):
-            return is_among_best
-        return is_among_best & documents.judged(rule.field, self._matcher(documents.store).matches)
+        return is_match & reaches(documents, documents.memo["ranks", rule.field], self.least_rank)
 
     @classmethod
-    def warnings(
-        cls, filters: Sequence[Self], notes: Collection[str], mixture: Mixture
-    ) -> list[str]:
-        warnings = [
-            f"The list of documents names {some(strays)}, which this mixture does not read, so "
-            "those entries drop nothing. Check their `source` and `file`."
-            for strays in {one.value.test: [*one.strays] for one in filters}.values()
-            if strays
-        ]
-        if idle := [f"`{one.reason}`" for one in filters if one.value.test not in notes]:
-            warnings.append(
-                f"No document matches {some(idle)}. Values are compared exactly; `tokassets plan` "
-                "shows those that each field has."
-            )
-        return warnings
+    def findings(cls, filters: Sequence[Self], notes: Noticed, mixture: Mixture) -> Findings:
+        findings = Findings()
+        for one in filters:
+            findings.questions += one.questions
+            if one.value.test not in notes:
+                findings.notes.append(f"0 documents match `{one.asked_by}`.")
+        for test, one in {one.value.test: one for one in reversed(filters)}.items():
+            prefix = f"{test}\t"
+            names = [name.removeprefix(prefix) for name in notes.counts if name.startswith(prefix)]
+            for doubt, name in open_doubts(names):
+                seen = notes.counts[prefix + name], notes.examples[prefix + name]
+                findings.questions.append(doubt_question(one.asked_by, doubt, *seen))
+        return findings
+
+
+def _stray_question(files: list[str]) -> Question:
+    return Question(
+        "stray_documents",
+        f"The list of documents names {len(files):,} files that the mixture does not read, so "
+        f"those entries drop nothing: {some(files)}",
+        "Check their `source` and `file`.",
+    )
 
 
 @lru_cache(8)
-def _stored_list(store: Store, name: str, match: Match) -> "ValueList":
+def _stored_list(store: Store, name: str) -> "Listed":
     """Read a list from a scratch file, once for all of a worker's tasks."""
-    from tokassets.sources.values import ValueList
+    from tokassets.sources.listed import Listed
 
-    return ValueList.from_bytes(store.read(name), match)
+    return Listed.from_bytes(store.read(name))

@@ -1,16 +1,18 @@
 """The filters that compare texts: `exclude`, `dedup`, and copies of a borrowed validation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
+from tokassets.base.findings import Findings
 from tokassets.base.settings import SettingError, no_such
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.filters.base import FilterInputs, GroupFilter, SortedGroup
 from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous
+from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.text_lists import BorrowedTexts, SourceTexts, SplitTexts, TextList
 from tokassets.recipe.stage import AnyStage, SourceUse, View
@@ -71,16 +73,9 @@ class Excluded(GroupFilter):
         return is_excluded
 
     @classmethod
-    def warnings(
-        cls, filters: Sequence[Self], notes: Collection[str], mixture: Mixture
-    ) -> list[str]:
+    def findings(cls, filters: Sequence[Self], notes: Noticed, mixture: Mixture) -> Findings:
         idle = [entry for one in filters for entry in one.value if _MET + entry not in notes]
-        if not idle:
-            return []
-        return [
-            f"`exclude` left out nothing for {', '.join(idle)}. It compares whole "
-            f"{mixture.match}s: check that both sides read the same field, or remove the entry."
-        ]
+        return Findings([f"0 documents have a whole {mixture.match} of {entry}." for entry in idle])
 
 
 def _stage_of(

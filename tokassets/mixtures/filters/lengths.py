@@ -29,6 +29,10 @@ class LengthBound(DocumentFilter):
     def reason(self) -> str:
         return in_bucket(self.bucket, "too_long" if self.is_upper else "too_short")
 
+    @property
+    def asked_by(self) -> str:
+        return in_bucket(self.bucket, "max_tokens" if self.is_upper else "min_tokens")
+
     def rejects(self, documents: Candidates) -> Flags:
         bound: int = self.value
         return (

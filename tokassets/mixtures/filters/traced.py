@@ -54,6 +54,10 @@ class TracedDocuments:
                     raise file.error(f"{entry!r:.60} has no source, file and row; {_REMEDY}")
         return cls(np.array(sorted(hashes), dtype=np.uint64).reshape(-1, 2).T, dict(rows))
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.hashes.size or self.rows)
+
     def holds(self, candidates: Candidates) -> Flags:
         index, (highs, lows) = candidates.index, self.hashes
         is_listed = np.isin(index["hash_high"], highs) & np.isin(index["hash_low"], lows)

@@ -230,7 +230,7 @@ class _Stock:
         return self._exact_pair(room) or self._loose_fit(room, single)
 
     def _exact_pair(self, room: int) -> tuple[int, ...]:
-        """Return the most plentiful two lengths that sum to `room`, of the first window with any."""
+        """Return the most plentiful two lengths that sum to `room`, from the first such window."""
         half = room // 2
         starts = range(max(self._shortest, room - self._longest), half + 1, _PAIR_WINDOW)
         for start in starts[:: 1 + len(starts) // _PAIR_WINDOWS]:

@@ -55,6 +55,7 @@ class Parser:
     cursor: Cursor = field(default_factory=Cursor)
     columns: set[str] = field(default_factory=set)  # of a columnar file, read or not
     run_field: str | None = None  # all that is wanted of a row, so that rows may come in runs
+    reads_masks: bool = False  # a columnar file's too, that may say what is trained
     replaces_bad_text: bool = False  # a column's bytes that are not UTF-8 become U+FFFD
 
     def __iter__(self) -> Iterator[RawRow]:
@@ -139,9 +140,14 @@ class SourceFormat(ABC):
         """Return the files that may go with this one, such as its index."""
         return []
 
+    def neighbours(self, location: str) -> list[str]:
+        """Return the files of data that this one's rows may run on from, or into."""
+        return []
+
     def version(self, location: str) -> str:
         """Return a value that changes with the file or its companions, or "" if none is sure to."""
-        others = [other for other in self.companions(location) if storage.exists(other)]
+        beside = (*self.companions(location), *self.neighbours(location))
+        others = [other for other in beside if storage.exists(other)]
         versions = [storage.present_version(file) for file in (location, *others)]
         if not others:
             return versions[0]

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from tokassets.base.errors import BadFile
+from tokassets.documents.id_rows import NO_MASKS, PROMPT_LENGTH
 from tokassets.sources import decoding, storage
 from tokassets.sources.formats.base import CHANGED, Parser, SourceFormat
 from tokassets.sources.pieces import RawRow
@@ -94,3 +95,18 @@ def columns_for(schema: Any, wanted: Sequence[str]) -> list[str]:
         if path:
             columns.add(".".join(path))
     return sorted(columns)
+
+
+def with_masks(schema: Any, wanted: Sequence[str], parser: Parser) -> Sequence[str]:
+    """Add the columns that may say what is trained, if the parser asks for them."""
+    import pyarrow as pa
+
+    def may_be_mask(column: Any) -> bool:
+        item = getattr(column.type, "value_type", None)
+        if item is None:
+            return pa.types.is_integer(column.type) and bool(PROMPT_LENGTH.search(column.name))
+        is_flag = pa.types.is_integer(item) or pa.types.is_boolean(item)
+        return (is_flag or pa.types.is_floating(item)) and column.name not in NO_MASKS
+
+    masks = [column.name for column in schema if parser.reads_masks and may_be_mask(column)]
+    return [*wanted, *masks]

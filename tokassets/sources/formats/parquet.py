@@ -18,6 +18,7 @@ from tokassets.sources.formats.columnar import (
     ColumnarFormat,
     columns_for,
     parsing,
+    with_masks,
 )
 from tokassets.sources.hub_file import HubFile
 from tokassets.sources.pieces import Piece
@@ -74,7 +75,9 @@ class Parquet(ColumnarFormat):
             schema = parquet.schema_arrow
             cursor.columns = schema.names
             parser.columns.update(cursor.columns)
-            columns = None if wanted is None else columns_for(schema, wanted)
+            columns = (
+                None if wanted is None else columns_for(schema, with_masks(schema, wanted, parser))
+            )
             numbers = range(
                 piece.start, parquet.num_row_groups if piece.stop is None else piece.stop
             )

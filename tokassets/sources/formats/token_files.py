@@ -1,9 +1,10 @@
 """What the formats share whose files are ids end to end: cutting, identity and rows."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, ClassVar
 
 import numpy as np
@@ -36,6 +37,8 @@ class TokenFormat(SourceFormat):
     """A trainer's files. A row is a document with its markers: `input_ids`, and maybe `labels`."""
 
     suffix: ClassVar[str]  # of a file of ids; it selects no format, since trainers share them
+    other_suffixes: ClassVar[tuple[str, ...]] = ()  # that count where no file has `suffix`
+    mask_dtype: ClassVar[str] = "u1"  # a wider one holds labels
     states_dtype: ClassVar[bool] = True  # else the dtype is worked out, and checked
     begins_with_delimiter: ClassVar[bool] = False  # its trainer puts EOS before each document
     holds_tokens = can_be_cut = True
@@ -48,8 +51,12 @@ class TokenFormat(SourceFormat):
     def is_format_of(self, location: str, head: bytes) -> bool:
         """Say whether a file with this format's suffix is of this format."""
 
+    def read_array(self, location: str, wanted: ByteRange, size: int) -> StoredRange:
+        """Return those bytes of a file that has a NumPy header."""
+        raise BadFile("it is a NumPy array. Give the source `format: olmo`")
+
     def mask_of(self, location: str) -> str | None:
-        """Return the file that would hold a byte for each token, 1 where it is trained."""
+        """Return the file that would say of each token whether it is trained."""
         return None
 
     def stated_tokenizer(self, location: str) -> str | None:
@@ -61,7 +68,7 @@ class TokenFormat(SourceFormat):
         if head.startswith(b"version https:"):
             refuse_other_content(head)
         if head.startswith(NUMPY_MAGIC):
-            raise BadFile("it has a NumPy header, and should be bare ids. Write it with `tofile`")
+            return self.read_array(location, (piece.start, piece.stop), size)
         return self.read_range(location, (piece.start, piece.stop), head, size)
 
     def content_hash(self, location: str, piece: Piece) -> str:
@@ -78,6 +85,12 @@ class TokenFormat(SourceFormat):
                     file.seek(start)
                     for at in range(start, stop, _CHUNK_BYTES):
                         hasher.update(file.read(min(_CHUNK_BYTES, stop - at)))
+        if neighbours := self.neighbours(location):
+            before, following = neighbours
+            hasher.update(b"follows" if piece.start == 0 and storage.exists(before) else b"")
+            if stored.stop == stored.size and storage.exists(following):
+                for chunk in storage.stored_chunks(following, replace(piece, stop=None), Cursor()):
+                    hasher.update(chunk)
         return hasher.hexdigest()
 
     def cut(self, location: str, whole: Piece, step: int, options: FormatOptions) -> list[Piece]:
@@ -116,27 +129,60 @@ class TokenFormat(SourceFormat):
         stored = self._range_of(location, parser.piece)
         dtype = self._dtype(stored, parser.options, scheme)
         with ExitStack() as stack:
-            masks = _masks(self.mask_of(location), parser.options.labels, stored, dtype)
+            mask_dtype = np.dtype(self.mask_dtype)
+            masks = _masks(self.mask_of(location), parser.options.labels, stored, dtype, mask_dtype)
+            is_unused = not masks and storage.exists(self.mask_of(location) or "")
             if masks:
-                stack.enter_context(masks).seek(stored.start // dtype.itemsize)
+                stack.enter_context(masks).seek(
+                    stored.start // dtype.itemsize * mask_dtype.itemsize
+                )
             file = stack.enter_context(storage.open_stored(location))
-            if not self.states_dtype:
+            if not (self.states_dtype or stored.has_header):
                 _require_width(file, dtype, stored.size)
             file.seek(stored.start)
             if stored.lengths is None:
-                runs = _by_markers(file, dtype, stored, self._delimiter(scheme), scheme, cursor)
+                seams = self._seams(parser, stored, dtype, delimiter := self._delimiter(scheme))
+                runs = _by_markers(file, dtype, stored, delimiter, scheme, cursor, seams)
             else:
                 runs = _by_lengths(file, dtype, stored.lengths, cursor)
             done, total = 0, max(1, stored.stop - stored.start)
             for run in runs:
                 done += run.ids.nbytes
-                cursor.read = cursor.covered = parser.piece.size * done // total
+                cursor.read = cursor.covered = parser.piece.size * min(done, total) // total
+                if is_unused:
+                    cursor.notes["unused_mask_file"] += len(run)
                 if masks:
-                    yield from _labelled(run, masks)
+                    yield from _labelled(run, masks, mask_dtype)
                 elif parser.run_field and run and run.lengths.all():
                     yield None, run
                 else:
                     yield from ((None, {IDS: ids}) for ids in run)
+
+    def _seams(
+        self, parser: Parser, stored: StoredRange, dtype: np.dtype[Any], delimiter: "_Delimiter"
+    ) -> "_Seams":
+        """Return how a piece joins the files before and after it, if documents run across them."""
+        if not (delimiter.is_before and (neighbours := self.neighbours(parser.location))):
+            return _Seams()
+        before, following = neighbours
+        seams = _Seams(follows=parser.piece.start == 0 and storage.exists(before))
+        if stored.stop < stored.size or not storage.exists(following):
+            return seams
+        head = self._range_of(following, replace(parser.piece, start=0, stop=None))
+        with storage.open_stored(following, block_bytes=_CHUNK_BYTES) as file:
+            file.seek(head.start)
+            for at in range(head.start, head.stop, _CHUNK_BYTES):
+                ids = _read(file, dtype, min(_CHUNK_BYTES, head.stop - at))
+                edges = delimiter.edges_in(ids)
+                seams.rest.append(ids[: edges[0]] if len(edges) else ids)
+                if len(edges):
+                    return seams
+                if at - head.start > MAX_DOCUMENT_TOKENS * dtype.itemsize:
+                    break
+            else:
+                if not any(map(storage.exists, self.neighbours(following)[1:])):
+                    return seams
+        raise BadFile("its last document runs through all of the next file. Write larger files")
 
     def _delimiter(self, scheme: IdScheme) -> "_Delimiter":
         is_before = scheme.begin is not None and (self.begins_with_delimiter or scheme.end is None)
@@ -158,7 +204,7 @@ class TokenFormat(SourceFormat):
                 f"by its index it holds {dtype.name}, and `dtype` is {options.dtype}. Remove "
                 "`dtype`, or copy the file again if it is cut short"
             )
-        if not self.states_dtype and dtype.itemsize < least.itemsize:
+        if not (self.states_dtype or stored.has_header) and dtype.itemsize < least.itemsize:
             raise BadFile(
                 f"it is read as {dtype.name}, and the ids of tokenizer {scheme.tokenizer!r} need "
                 f"{least.name}. Mend `tokenizer` or `dtype`, or copy the file again if it is cut "
@@ -184,34 +230,50 @@ class _Delimiter:
         return np.flatnonzero(ids == self.token) + (0 if self.is_before else 1)
 
 
-def _labelled(run: IdRows, masks: IO[bytes]) -> Iterator[RawRow]:
-    """Yield the rows of a run with their labels, by the next bytes of `masks`."""
-    mask = _read(masks, np.dtype(np.uint8), len(run.ids))
-    if mask.max(initial=0) > 1:
-        raise BadFile(f"its mask has the byte {mask.max()}, and may have 0 or 1. {CUT}")
-    labels = IdRows(np.where(mask, run.ids.astype(np.int64), UNTRAINED), run.edges)
+@dataclass(frozen=True)
+class _Seams:
+    follows: bool = False  # the file before it has read on to its first delimiter
+    rest: list[NDArray[Any]] = field(default_factory=list)  # of its last document, in the next
+
+
+def numbered_neighbours(location: str) -> list[str]:
+    """Return the names before and after one such as `web_000002.bin`, if it has a number."""
+    if not (match := re.fullmatch(r"(.*\D)(\d+)(\.\w+)", location)) or storage.is_http(location):
+        return []
+    stem, number, suffix = match.groups()
+    return [f"{stem}{int(number) + step:0{len(number)}}{suffix}" for step in (-1, 1)]
+
+
+def _labelled(run: IdRows, masks: IO[bytes], dtype: np.dtype[Any]) -> Iterator[RawRow]:
+    """Yield the rows of a run with their labels, by the next values of `masks`."""
+    values = _read(masks, dtype, len(run.ids) * dtype.itemsize)
+    if dtype.itemsize == 1:
+        if values.max(initial=0) > 1:
+            raise BadFile(f"its mask has the byte {values.max()}, and may have 0 or 1. {CUT}")
+        values = np.where(values, run.ids.astype(np.int64), UNTRAINED)
+    labels = IdRows(values, run.edges)
     for ids, row_labels in zip(run, labels, strict=True):
         yield None, {IDS: ids, LABELS: row_labels}
 
 
 def _masks(
-    mask: str | None, labels: bool | str | None, stored: StoredRange, dtype: np.dtype[Any]
+    mask: str | None,
+    labels: bool | str | None,
+    stored: StoredRange,
+    dtype: np.dtype[Any],
+    mask_dtype: np.dtype[Any],
 ) -> IO[bytes] | None:
-    """Open the file `mask` if the setting `labels` asks for it. Refuse where the two disagree."""
-    is_there = mask is not None and labels is not False and storage.exists(mask)
+    """Open the file `mask` if the setting `labels` asks for it. Refuse where it is missing."""
+    is_there = mask is not None and bool(labels) and storage.exists(mask)
     name = (mask or "labels_mask_*.npy").rpartition("/")[2]
-    if is_there and not labels:
-        raise BadFile(
-            f"it has a mask, {name}. Give the source `labels: true`, or `false` to drop it"
-        )
     if labels and not is_there:
         raise BadFile(
-            f"its mask {name} is missing. Copy it too, or give the file its stored source"
+            f"its mask {name} is missing. Copy it too, or give the file a source of its own"
         )
     if not (mask and is_there):
         return None
     file = storage.open_stored(mask)
-    if (size := file.seek(0, 2)) * dtype.itemsize != stored.size:
+    if (size := file.seek(0, 2) // mask_dtype.itemsize) * dtype.itemsize != stored.size:
         file.close()
         raise BadFile(
             f"it has {stored.size // dtype.itemsize:,} tokens of {dtype.name}, and its mask {name} "
@@ -260,10 +322,12 @@ def _by_markers(
     delimiter: _Delimiter,
     scheme: IdScheme,
     cursor: Cursor,
+    seams: _Seams,
 ) -> Iterator[IdRows]:
     setting = "begin_document" if delimiter.is_before else "end_document"
     remedy = f"Set `{setting}` on the source to the id that parts them, or mend its `tokenizer`"
     pending: list[NDArray[Any]] = []
+    is_skipping = seams.follows
     held, step = 0, cursor.chunk_bytes - cursor.chunk_bytes % 8
     for at in range(stored.start, stored.stop, step):
         ids = _read(file, dtype, min(step, stored.stop - at))
@@ -275,7 +339,10 @@ def _by_markers(
                     f"it begins with BOS, and its documents are taken to begin with "
                     f"{scheme.shown(delimiter.token)}. Give the source `begin_document: bos`"
                 )
-            cursor.notes["begins_inside"] += 1
+            cursor.notes["continued" if seams.follows else "begins_inside"] += 1
+        if is_skipping:
+            edges = delimiter.edges_in(ids)
+            ids, is_skipping = ids[edges[0] if len(edges) else len(ids) :], not len(edges)
         if len(edges := delimiter.edges_in(ids) + held):
             ids = np.concatenate([*pending, ids])
             yield IdRows(ids, np.append(0, edges[edges > 0]))
@@ -292,6 +359,7 @@ def _by_markers(
             f"short or its documents end otherwise. {CUT}. Or: {remedy[0].lower()}{remedy[1:]}"
         )
     if held:
-        if pending[0][0] != delimiter.token and held > _CHUNK_BYTES:
+        if next(ids for ids in pending if len(ids))[0] != delimiter.token and held > _CHUNK_BYTES:
             raise BadFile(f"no {scheme.shown(delimiter.token)} parts its documents. {remedy}")
-        yield IdRows(np.concatenate(pending), np.array([0, held]))
+        ids = np.concatenate([*pending, *seams.rest])
+        yield IdRows(ids, np.array([0, len(ids)]))

@@ -1,5 +1,6 @@
 """The files of four trainers as sources. `tokassets.layouts` describes their bytes."""
 
+import re
 from functools import lru_cache
 from typing import IO
 
@@ -8,15 +9,29 @@ from tokassets.base.errors import BadFile
 from tokassets.layouts import llmc, megatron, nanotron, olmo
 from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, range_by_ends
 from tokassets.sources import storage
-from tokassets.sources.formats.token_files import INDEX_BLOCK_BYTES, NUMPY_MAGIC, TokenFormat
+from tokassets.sources.formats.token_files import (
+    INDEX_BLOCK_BYTES,
+    TokenFormat,
+    numbered_neighbours,
+)
 
 
 class MegatronFiles(TokenFormat):
     name = "megatron"
     suffix = ".bin"
 
+    settings = ("labels",)
+    mask_dtype = "<i4"
+
+    def mask_of(self, location: str) -> str | None:
+        return megatron.labels_of(location)
+
     def companions(self, location: str) -> list[str]:
-        return [megatron.index_of(location)]
+        labels = megatron.labels_of(location)
+        return [
+            megatron.index_of(location),
+            *([labels, megatron.index_of(labels)] if labels else []),
+        ]
 
     def is_format_of(self, location: str, head: bytes) -> bool:
         return storage.exists(megatron.index_of(location))
@@ -29,6 +44,7 @@ class MegatronFiles(TokenFormat):
 class OlmoFiles(TokenFormat):
     name = "olmo"
     suffix = ".npy"
+    other_suffixes = (".bin",)  # nanoGPT's
     settings = ("dtype", "labels")
     states_dtype = False
 
@@ -38,8 +54,20 @@ class OlmoFiles(TokenFormat):
     def companions(self, location: str) -> list[str]:
         return [*filter(None, [olmo.index_of(location), olmo.mask_of(location)])]
 
+    def neighbours(self, location: str) -> list[str]:
+        is_of_nanogpt = re.search(r"_(train|val)_\d{6}\.npy$", location)
+        return numbered_neighbours(location) if is_of_nanogpt else []
+
     def is_format_of(self, location: str, head: bytes) -> bool:
-        return not head.startswith(NUMPY_MAGIC)
+        return True
+
+    def read_array(self, location: str, wanted: ByteRange, size: int) -> StoredRange:
+        with storage.open_stored(location, block_bytes=INDEX_BLOCK_BYTES) as file:
+            dtype, first = olmo.read_header(file, size)
+        if storage.exists(olmo.index_of(location)) or storage.exists(olmo.mask_of(location) or ""):
+            raise BadFile("it has a NumPy header, and an index or a mask. Write it with `tofile`")
+        stop = size if wanted[1] is None else wanted[1]
+        return StoredRange(max(wanted[0], first), stop, size, dtype, has_header=True)
 
     def read_range(self, location: str, wanted: ByteRange, head: bytes, size: int) -> StoredRange:
         if not storage.exists(index := olmo.index_of(location)):
@@ -85,6 +113,12 @@ class LlmcFiles(TokenFormat):
 
     def is_format_of(self, location: str, head: bytes) -> bool:
         return llmc.has_magic(head)
+
+    def companions(self, location: str) -> list[str]:
+        return [location.removesuffix(".bin") + ".bos.idx"]  # NeMo Automodel's, which is not needed
+
+    def neighbours(self, location: str) -> list[str]:
+        return numbered_neighbours(location)
 
     def read_range(self, location: str, wanted: ByteRange, head: bytes, size: int) -> StoredRange:
         start, stop = max(wanted[0], llmc.HEADER_BYTES), size if wanted[1] is None else wanted[1]

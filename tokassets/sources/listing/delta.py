@@ -6,16 +6,21 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote
+from typing import Any
+from urllib.parse import quote, unquote
 
 from tokassets.base.errors import DataError, reason_of, require_extra
 from tokassets.sources import storage
 
 LOG = "_delta_log"
+_CATALOG = {"catalogManaged", "catalogOwned-preview"}
 
 
-def live_files(table: str, log: list[str]) -> set[str]:
-    """Return the paths below `table` in its latest version. `log` names the files in its log."""
+def live_files(table: str, log: list[str]) -> dict[str, str]:
+    """Return the paths below `table` in its latest version, each with its partition as folders.
+
+    `log` names the files in its log.
+    """
     require_extra("delta", f"The Delta table {table}")
     from deltalake import DeltaTable
     from deltalake.exceptions import DeltaError
@@ -23,7 +28,9 @@ def live_files(table: str, log: list[str]) -> set[str]:
     with _local_log(table, log) as folder:
         try:
             state = DeltaTable(folder)
-            paths = {unquote(path) for path in state.get_add_actions()["path"].to_pylist()}
+            if _CATALOG & {*(state.protocol().reader_features or [])}:
+                raise _unreadable(table, "a catalog may hold later versions than its log")
+            paths = _paths(state)
             if state.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
                 raise _unreadable(table, "it maps its columns to other names")
             may_delete = "deletionVectors" in (state.protocol().reader_features or [])
@@ -36,6 +43,20 @@ def live_files(table: str, log: list[str]) -> set[str]:
     return paths
 
 
+def _paths(state: Any) -> dict[str, str]:
+    actions, names = state.get_add_actions(flatten=True), state.metadata().partition_columns
+    columns = [actions[name].to_pylist() for name in ("path", *(f"partition.{n}" for n in names))]
+    return {
+        unquote(path): "/".join(map(_as_folder, names, values))
+        for path, *values in zip(*columns, strict=True)
+    }
+
+
+def _as_folder(name: str, value: Any) -> str:
+    text = "__HIVE_DEFAULT_PARTITION__" if value is None else str(value)
+    return f"{quote(name, '')}={quote(text.lower() if isinstance(value, bool) else text, '')}"
+
+
 @contextmanager
 def _local_log(table: str, log: list[str]) -> Iterator[str]:
     """Yield a local folder with the table's log, since the library lacks our credentials."""
@@ -43,7 +64,7 @@ def _local_log(table: str, log: list[str]) -> Iterator[str]:
         yield table
         return
     checkpoints = [name[:20] for name in log if re.fullmatch(r"\d{20}\.checkpoint\.parquet", name)]
-    needed = [name for name in log if name >= max(checkpoints, default="")]
+    needed = [name for name in log if name >= max(checkpoints, default="")]  # and `_sidecars/`
     with tempfile.TemporaryDirectory(prefix="tokassets-") as folder:
         for name in needed:
             copy = Path(folder, LOG, name)

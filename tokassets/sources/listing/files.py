@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import Findings
+from tokassets.base.printable import some
 from tokassets.base.redaction import without_credentials
 from tokassets.base.retries import retrying
 from tokassets.base.settings import locate
@@ -18,14 +21,16 @@ from tokassets.recipe.stage import View
 from tokassets.sources import storage
 from tokassets.sources.formats.base import format_of, formats_where
 from tokassets.sources.formats.token_files import TokenFormat
-from tokassets.sources.listing import folders
-from tokassets.sources.listing.folders import data_files, names_hidden, some
+from tokassets.sources.listing import doubts, folders
+from tokassets.sources.listing.doubts import SizeOf
+from tokassets.sources.listing.folders import data_files, names_hidden
 from tokassets.sources.listing.splits import named_split, without_held_out
 from tokassets.sources.pieces import Piece
 from tokassets.sources.settings import Source
 from tokassets.store.files import find_remote
 
 _WILDCARD = re.compile(r"[*?[]")
+_LOGGED = "logged_folders"  # among what is known of a file
 Infos = dict[str, dict[str, Any]]  # what the file system says of each file, by its name
 
 
@@ -44,7 +49,7 @@ class Search:
     folder: Path  # the recipe's
     store_root: str | None  # it is never entered
     view: View
-    warnings: list[str]
+    findings: Findings
     held_out: list[str] = field(default_factory=list)  # gets the files that training leaves out
 
 
@@ -80,13 +85,16 @@ def find_files(search: Search) -> list[SourceFile]:
         expand = partial(_expand, search, number, entry)
         for file in retrying(expand, f"listing source {search.name!r}"):
             if files.setdefault(file.location, file) is not file:
-                search.warnings.append(
-                    f"{file.whole.path} is listed more than once, and is read once."
+                search.findings.notes.append(
+                    f"{file.whole.path} is listed twice, and is read once."
                 )
-    return _with_unique_paths(_without_links(list(files.values()), search.warnings))
+    distinct = _without_links(list(files.values()), search.findings)
+    if not (search.source.stated_format and search.source.stated_format.is_one_row):
+        search.findings.extend(doubts.of_copies({f.as_written: f.whole.size for f in distinct}))
+    return _with_unique_paths(distinct)
 
 
-def _without_links(files: list[SourceFile], warnings: list[str]) -> list[SourceFile]:
+def _without_links(files: list[SourceFile], findings: Findings) -> list[SourceFile]:
     """Keep one of several names for a file: the first that is no link."""
     names = Counter(file.inode for file in files if file.inode and file.whole.size)
     shared = [file for file in files if names[file.inode] > 1]  # type: ignore[index]
@@ -97,7 +105,7 @@ def _without_links(files: list[SourceFile], warnings: list[str]) -> list[SourceF
         first.setdefault(file.inode if is_hard else os.path.realpath(file.location), file)
     if links := set(shared) - set(first.values()):
         paths = sorted(file.whole.path for file in links)
-        warnings.append(f"Passed over as links to files that are read once: {some(paths)}.")
+        findings.notes.append(f"Passed over as links to files that are read once: {some(paths)}.")
     return [file for file in files if file not in links]
 
 
@@ -114,6 +122,7 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
             whole = whole_piece(name, search.source, member, *by_prefix)
             whole = replace(whole, entry=number, depth=1, member=member)
             written = _as_written(entry, 1, member)
+            _ask_of_masks_beside(search, by_prefix[0])
             return [SourceFile(by_prefix[0], whole, written, by_prefix[1].get("inode"))]
         if not literal and _WILDCARD.search(entry):
             first = next(
@@ -126,14 +135,16 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
         elif (info := _file_info(location)) is not None:
             path = _shown_path(location).rpartition("/")[2]
             whole = replace(whole_piece(name, search.source, path, location, info), entry=number)
+            _ask_of_masks_beside(search, location)
             return [SourceFile(location, whole, _as_written(entry, 0, ""), info.get("inode"))]
         root, pattern = location_of(entry, folder, depth, ""), "/".join(parts[len(parts) - depth :])
         files = []
         for member, listed in _members(search, location, root, pattern).items():
             location = location_of(entry, folder, depth, member)
-            info = listed or _local_info(location)
+            info = listed if "size" in listed else _local_info(location)
             whole = whole_piece(name, search.source, member, location, info)
             whole = replace(whole, entry=number, depth=depth, member=member)
+            whole = replace(whole, logged_folders=listed.get(_LOGGED))
             written = _as_written(entry, depth, member)
             files.append(SourceFile(location, whole, written, info.get("inode")))
         return files
@@ -148,6 +159,22 @@ def _by_prefix(source: Source, location: str) -> tuple[str, dict[str, Any]] | No
         return None
     file = location.removesuffix(".idx") + format.suffix
     return (file, info) if (info := _file_info(file)) else None
+
+
+def _ask_of_masks_beside(search: Search, location: str) -> None:
+    """Look for masks in the folder of one local file of tokens."""
+    if isinstance(search.source.stated_format, TokenFormat) and storage.is_local(location):
+        folder, _, name = location.rpartition("/")
+        with suppress(PermissionError):
+            beside = [entry.name for entry in os.scandir(folder) if entry.is_file()]
+            _ask_of_masks(search, [name], beside, lambda n: _local_info(f"{folder}/{n}")["size"])
+
+
+def _ask_of_masks(search: Search, tokens: list[str], names: list[str], size_of: SizeOf) -> None:
+    if isinstance(format := search.source.stated_format, TokenFormat):
+        known = {other for name in tokens for other in format.companions(name)}
+        others = [name for name in names if name not in known and not name.endswith(".idx")]
+        search.findings.extend(doubts.of_masks(tokens, others, size_of))
 
 
 def _members(search: Search, location: str, root: str, pattern: str) -> Infos:
@@ -174,34 +201,57 @@ def _members(search: Search, location: str, root: str, pattern: str) -> Infos:
 def _holding_rows(
     search: Search, root: str, pattern: str, names: list[str], infos: Infos
 ) -> list[str]:
-    source, warnings = search.source, search.warnings
+    source, findings = search.source, search.findings
     has_split = names and source.given("split")
-    if not pattern and (saved := folders.saved_split(search.name, source, root, names)) is not None:
+
+    def size_of(name: str) -> int:
+        known = infos[name] if "size" in infos[name] else _local_info(f"{root}/{name}")
+        return int(known["size"] or 0)
+
+    if not pattern and (saved := _saved_files(search, root, names)) is not None:
         return saved
     if storage.is_local(root):  # a broken link with no extension may stand for a whole folder
         for name in (name for name in names if "." not in name.rpartition("/")[2]):
             _local_info(f"{root}/{name}")
-    names = folders.without_own_objects(root, names, infos, warnings)
+    names = folders.without_own_objects(root, names, infos, findings)
     if source.stated_format and source.stated_format.is_one_row:
-        names = data_files(source, names, pattern, warnings)
+        names = data_files(source, names, pattern, findings)
         return (
-            named_split(search.name, source, names, not pattern, warnings) if has_split else names
+            named_split(search.name, source, names, not pattern, findings) if has_split else names
         )
     if not pattern:
         folders.refuse_other_tables(root, names)
-    names = folders.without_dead_files(
+    names, logged = folders.without_dead_files(
         root, names, infos, lambda log: sorted(_list(log, 2, "", None))
     )
-    names = data_files(source, names, pattern, warnings)
+    for name, logged_folders in logged.items():
+        infos[name] = infos[name] | {_LOGGED: logged_folders}
+    names = data_files(source, names, pattern, findings, root, size_of)
     if has_split:
-        names = named_split(search.name, source, names, not pattern, warnings)
+        names = named_split(search.name, source, names, not pattern, findings)
     else:
         is_trained = search.view == "training"
-        trained = without_held_out(source, names, not pattern, warnings if is_trained else [])
+        trained = without_held_out(
+            source, names, not pattern, findings if is_trained else Findings()
+        )
         search.held_out.extend(set(names) - set(trained))
         names = trained if is_trained else names
-    folders.warn_of_copies(names, warnings)
+    findings.extend(doubts.of_series(names, infos))
+    _ask_of_masks(search, names, [*infos], size_of)
     return names
+
+
+def _saved_files(search: Search, root: str, names: list[str]) -> list[str] | None:
+    """Return the files of a `save_to_disk` folder: of its split, or for a benchmark of all."""
+    source = search.source
+    splits = [] if source.given("split") else folders.saved_splits(names)
+    search.held_out.extend(split for split in splits if split != source.split)
+    if search.view != "whole" or not splits:
+        return folders.saved_split(search.name, source, root, names)
+    sources = (source.model_copy(update={"split": split}) for split in splits)
+    return [
+        name for one in sources for name in folders.saved_split(search.name, one, root, names) or []
+    ]
 
 
 def whole_piece(name: str, source: Source, path: str, location: str, info: dict[str, Any]) -> Piece:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -11,12 +12,13 @@ from urllib.parse import unquote
 import orjson
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import NOTABLE_SHARE, Findings
+from tokassets.base.printable import some
 from tokassets.sources import storage
-from tokassets.sources.decoding import has_compressed_name
 from tokassets.sources.formats.base import format_of
 from tokassets.sources.formats.parquet import Parquet
 from tokassets.sources.formats.token_files import TokenFormat
-from tokassets.sources.listing import delta
+from tokassets.sources.listing import delta, doubts
 from tokassets.sources.settings import Source
 from tokassets.store.manifest import MANIFEST
 
@@ -31,16 +33,13 @@ _OTHER_TABLES = {
     "Hudi": r"_\d+-\d+-\d+_\d{14,17}\.parquet$",
     "Spark streaming": r"(^|/)_spark_metadata/",
 }
+_LEAST_CORPUS_BYTES = 4096  # less plain text is somebody's notes
+_TOKENS = (".bin", ".npy", ".ds")
 _LOCATED = ("data_args.json", "sae_lens.json")  # in an export, and not in its manifest
 _OWN_FOLDER = re.compile(r"(.*/)?([0-9a-f]{32})/")
 _OWN_FILE = re.compile(
     r"(train|validation)\w*_\d{5}\.jsonl\.gz|data/(train|validation)\w*-\d{5}-of-\d{5}\.parquet"
 )
-
-
-def some(names: list[str], most: int = 8) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def names_hidden(path: str) -> bool:
@@ -59,11 +58,19 @@ def partition_fields(folders: list[str]) -> dict[str, Any]:
     return fields
 
 
-def data_files(source: Source, names: list[str], pattern: str, warnings: list[str]) -> list[str]:
-    """Return `names` less what is not data. Any that could have been is reported in `warnings`."""
+def data_files(
+    source: Source,
+    names: list[str],
+    pattern: str,
+    findings: Findings,
+    root: str | None = None,
+    size_of: doubts.SizeOf = lambda name: 0,
+) -> list[str]:
+    """Return `names`, which are below `root`, less what is not data. `findings` gets the others."""
     stated = source.stated_format
     if isinstance(stated, TokenFormat):
-        names = _token_files(stated, names, warnings)
+        names = _token_files(stated, names, findings)
+    unknown = []
     are_documents = stated is not None and stated.is_one_row
     passed: dict[str, list[str]] = defaultdict(list)
     kept = []
@@ -82,22 +89,33 @@ def data_files(source: Source, names: list[str], pattern: str, warnings: list[st
         elif _SIDECAR.fullmatch(base) and not asked:
             passed["describing the data"] += [name] if are_documents else []
         elif not format:
-            passed["of no known format (`format:` would read them)"].append(name)
+            unknown.append(name)
         elif _is_scratch(name, pattern, is_sparks or isinstance(format, Parquet)):
             passed["unfinished or private, as Spark and pyarrow take a leading _"].append(name)
         else:
             kept.append(name)
     plain = {name for name in kept if (format := format_of(name)) and format.is_plain_text}
     if not stated and len(plain) < len(kept):
-        passed["plain text beside structured data"] = [name for name in kept if name in plain]
         kept = [name for name in kept if name not in plain]
-    warnings += [f"Passed over as {why}: {some(files)}." for why, files in passed.items() if files]
+        size = sum(map(size_of, plain))
+        if size > _LEAST_CORPUS_BYTES and size > NOTABLE_SHARE * sum(map(size_of, kept)):
+            why, remedy = "as plain text beside structured data", "Give them a source of their own."
+            findings.questions.append(doubts.unread(why, [*plain], remedy))
+        else:
+            passed["plain text beside structured data"] = sorted(plain)
+    findings.extend(doubts.of_unknown_format(root, unknown, kept))
+    findings.notes += [
+        f"{len(files):,} files are passed over as {why}: {some(files)}."
+        for why, files in passed.items()
+        if files
+    ]
     return kept
 
 
-def _token_files(format: TokenFormat, names: list[str], warnings: list[str]) -> list[str]:
+def _token_files(format: TokenFormat, names: list[str], findings: Findings) -> list[str]:
     """Return the files that hold ids, and not their indexes and masks."""
     files = [name for name in names if name.endswith(format.suffix)]
+    files = files or [name for name in names if name.endswith(format.other_suffixes)]
     beside = {other for name in files for other in format.companions(name)}
     rest = [name for name in names if name not in beside and not names_hidden(name)]
     orphan = re.compile(r"(\.idx|\.ds\.index|labels_mask[^/]*\.npy)$")
@@ -107,8 +125,13 @@ def _token_files(format: TokenFormat, names: list[str], warnings: list[str]) -> 
             "Copy them too, or name the other files in `path`."
         )
     known = (format.suffix, ".json", ".md", ".yaml")
-    if passed := [name for name in rest if not name.endswith(known)]:
-        warnings.append(f"Passed over as not of `format: {format.name}`: {some(passed)}.")
+    if passed := [name for name in rest if not name.endswith(known) and name not in files]:
+        parts = [name for name in passed if f"{format.suffix}." in name or name.endswith(_TOKENS)]
+        if parts := [name for name in parts if not doubts.is_beside_data(name)]:
+            why = f"since they are not named as `format: {format.name}` needs"
+            findings.questions.append(doubts.unread(why, parts, "Name the others in `path`."))
+        else:
+            findings.notes.append(f"{len(passed):,} files hold no tokens: {some(passed)}.")
     return [name for name in files if name not in beside]
 
 
@@ -127,7 +150,7 @@ def _manifest_at(location: str) -> dict[str, Any]:
 
 
 def without_own_objects(
-    root: str, names: list[str], listed: Collection[str], warnings: list[str]
+    root: str, names: list[str], listed: Collection[str], findings: Findings
 ) -> list[str]:
     """Return `names` less the exports, whole or unfinished, and the other objects that tokassets
     wrote.
@@ -150,9 +173,8 @@ def without_own_objects(
             ours.add(match[0])
     alike = {match[0] for name, match in folders.items() if _OWN_FILE.fullmatch(name, match.end())}
     if unfinished := sorted(alike - ours):
-        warnings.append(
-            f"Passed over as unfinished exports of tokassets: {some(unfinished)}. Name them in "
-            "`path` if they are data."
+        findings.notes.append(
+            f"Passed over as unfinished exports of tokassets: {some(unfinished)}."
         )
     ours |= alike
     return [name for name in names if name not in folders or folders[name][0] not in ours]
@@ -160,29 +182,46 @@ def without_own_objects(
 
 def without_dead_files(
     root: str, names: list[str], listed: Collection[str], files_in: Callable[[str], list[str]]
-) -> list[str]:
+) -> tuple[list[str], dict[str, str]]:
     """Return `names` less the logs of Delta tables and the files that those have replaced.
 
-    `listed` is all that is known to be below `root`, which may be a partition of a table.
+    Also return, for each live file whose path lacks its partition values, folders that spell them.
+    `listed` is all that is known to be below `root`, which may be a part of a table.
     """
     tables = {name.partition(f"{delta.LOG}/")[0] for name in listed if f"{delta.LOG}/" in name}
-    files = defaultdict(list)  # by the innermost table that they could belong to
+    files = defaultdict(list)  # by the folder of the innermost table that they could belong to
+    log_in = cache(lambda folder: files_in(f"{folder}/{delta.LOG}"))
     for name in (name for name in names if name.endswith(".parquet")):
         above = [name[: match.end()] for match in re.finditer("^|/", name)]
-        folder_of = re.sub(r"([^/]*=[^/]*/)*[^/]*$", "", name)
-        files[next((table for table in reversed(above) if table in tables), folder_of)].append(name)
-    dead = {name for name in names if f"{delta.LOG}/" in name}
+        if (table := next((table for table in reversed(above) if table in tables), None)) is None:
+            table = re.sub(r"([^/]*=[^/]*/)*[^/]*$", "", name)
+        files[table].append(name)
+    dead, logged = {name for name in names if f"{delta.LOG}/" in name}, {}
     for table in sorted({*tables, *files}):
-        folder = re.sub(r"(/[^/]*=[^/]*)*/*$", "", f"{root}/{table}")
-        if not (log := files_in(f"{folder}/{delta.LOG}")):
+        folder = f"{root}/{table}".rstrip("/")
+        while not log_in(folder) and _may_be_in_a_table(folder):
+            folder = folder.rpartition("/")[0]
+        if not (log := log_in(folder)):
             continue
-        live = {f"{folder}/{path}" for path in delta.live_files(folder, log)}
-        dead.update(name for name in files[table] if f"{root}/{name}" not in live)
+        live = {f"{folder}/{path}": at for path, at in delta.live_files(folder, log).items()}
+        for name in files[table]:
+            if f"{root}/{name}" not in live:
+                dead.add(name)
+            elif (folders := live[f"{root}/{name}"]) and not all(
+                f"{part.partition('=')[0]}=" in f"{root}/{name}"[len(folder) :]
+                for part in folders.split("/")
+            ):
+                logged[name] = folders
         if f"{table}{delta.LOG}/{log[0]}" in listed and (
             gone := sorted(path for path in live if path[len(root) + 1 :] not in listed)
         ):
             raise DataError(f"The Delta log lists {some(gone)}, which is missing. Copy it again.")
-    return [name for name in names if name not in dead]
+    return [name for name in names if name not in dead], logged
+
+
+def _may_be_in_a_table(folder: str) -> bool:
+    """Say whether a folder is named as a partition, or as a random prefix of a Delta table."""
+    return re.search(r"[^/]/([^/]*=[^/]*|[A-Za-z0-9]{2})$", folder) is not None
 
 
 def refuse_other_tables(root: str, names: list[str]) -> None:
@@ -195,14 +234,19 @@ def refuse_other_tables(root: str, names: list[str]) -> None:
             )
 
 
+def saved_splits(names: list[str]) -> list[str]:
+    """Return the splits of a folder that a `DatasetDict` was saved to."""
+    is_saved = "dataset_dict.json" in names
+    return [item.split("/")[0] for item in names if is_saved and item.endswith("/state.json")]
+
+
 def saved_split(name: str, source: Source, root: str, names: list[str]) -> list[str] | None:
     """Return the files of one split of a `save_to_disk` folder, without its caches."""
     prefix = ""
     if "dataset_dict.json" in names:
         prefix = f"{source.split}/"
         if f"{prefix}state.json" not in names:
-            splits = [item.split("/")[0] for item in names if item.endswith("/state.json")]
-            raise no_split(name, source, splits)
+            raise no_split(name, source, saved_splits(names))
     elif not {"state.json", "dataset_info.json"} <= set(names):
         return None
     state = f"{root}/{prefix}state.json"
@@ -222,19 +266,3 @@ def no_split(name: str, source: Source, splits: list[str]) -> RecipeError:
     if not splits:
         remedy = "Remove `split`, and name the split's files in `path`"
     return RecipeError(f"Source {name!r} has no split {source.split!r}. {remedy}.")
-
-
-def warn_of_copies(names: list[str], warnings: list[str]) -> None:
-    """Warn of files that seem to be copies.
-
-    One data set is often kept in two formats, or both compressed and not.
-    """
-    by_stem = defaultdict(list)
-    for name in names:
-        if format_of(name):
-            by_stem[name.rsplit(".", 1 + has_compressed_name(name))[0]].append(name)
-    if copies := [" = ".join(group) for group in by_stem.values() if len(group) > 1]:
-        warnings.append(
-            f"Files that differ only in their extensions are all read: {some(copies)}. If they "
-            "hold the same rows, name one kind in `path`, as in `data/*.parquet`."
-        )

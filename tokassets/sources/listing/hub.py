@@ -9,11 +9,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from tokassets.base import errors
+from tokassets.base.printable import some
 from tokassets.base.redaction import without_credentials
 from tokassets.base.retries import retrying
 from tokassets.sources.hub_file import TIMEOUT
-from tokassets.sources.listing.files import SourceFile, matching, whole_piece
-from tokassets.sources.listing.folders import data_files, some
+from tokassets.sources.listing.files import Search, SourceFile, matching, whole_piece
+from tokassets.sources.listing.folders import data_files
 from tokassets.sources.listing.hub_card import HubCard
 from tokassets.sources.pieces import Origin
 from tokassets.sources.settings import Source
@@ -23,8 +24,9 @@ T = TypeVar("T")
 _NO_CROISSANT = (400, 401, 403, 404)  # statuses that asking again would not change
 
 
-def hub_files(name: str, source: Source, warnings: list[str]) -> tuple[list[SourceFile], Origin]:
+def hub_files(search: Search) -> tuple[list[SourceFile], Origin]:
     """Return the source's files and where they came from."""
+    name, source, findings = search.name, search.source, search.findings
     api, asked = hub.HfApi(), source.hub or ""
     ask = partial(_ask, name, source)
     info: Any = ask(lambda: api.dataset_info(asked, revision=source.revision, timeout=TIMEOUT))
@@ -39,7 +41,7 @@ def hub_files(name: str, source: Source, warnings: list[str]) -> tuple[list[Sour
     if source.files:
         paths = []
         for pattern in source.files:
-            names = data_files(source, matching(pattern, sorted(entries)), pattern, warnings)
+            names = data_files(source, matching(pattern, sorted(entries)), pattern, findings)
             if not names:
                 raise errors.DataError(
                     f"Source {name!r}: no data file of {asked} matches {pattern}. It holds "
@@ -48,8 +50,12 @@ def hub_files(name: str, source: Source, warnings: list[str]) -> tuple[list[Sour
             paths += names
     else:
         layout = HubCard(name, source, root, list(entries), card)
-        config, split = layout.config, source.split
-        paths = layout.files(warnings)
+        config, splits = layout.config, [source.split]
+        if not source.given("split"):
+            search.held_out.extend(set(layout.splits) - {source.split})
+            splits = layout.splits if search.view == "whole" and layout.splits else splits
+        paths = [path for one in splits for path in layout.files(one, findings)]
+        split = "+".join(splits)
     if not paths:
         raise errors.DataError(
             f"Source {name!r}: {asked} has no data files in a format that tokassets reads. It "

@@ -4,6 +4,7 @@ import codecs
 import csv
 import tempfile
 from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from tokassets.base.errors import DataError, RecipeError, reason_of
+from tokassets.base.findings import Findings
+from tokassets.base.printable import some
 from tokassets.sources import storage
 from tokassets.sources.formats.base import format_of
 from tokassets.sources.formats.tables import Csv
-from tokassets.sources.listing.folders import data_files, some
+from tokassets.sources.listing.folders import data_files
 from tokassets.sources.settings import Source
 
 CARD_OVERRIDE = ".huggingface.yaml"
@@ -99,22 +102,41 @@ class HubCard:
                 "`files:`; else download them, and give `path:`."
             )
 
-    def files(self, warnings: list[str]) -> list[str]:
+    def files(self, split: str, findings: Findings) -> list[str]:
         """Return the split's data files. Refuse those that `datasets` would make other rows of."""
-        listed = self._in_one_format(self._split_files(), warnings)
-        paths = data_files(self._source, listed, "", warnings)
+        listed = self._in_one_format(self._split_files(split), split, findings)
+        paths = data_files(self._source, listed, "", findings)
         if paths:
             self._refuse_loader_settings(paths[0])
         return paths
 
-    def _split_files(self) -> list[str]:
-        """Return the split's files.
+    @property
+    def splits(self) -> list[str]:
+        return [*self._matches]
+
+    def _split_files(self, split: str) -> list[str]:
+        if self._matches and split not in self._matches:
+            raise RecipeError(
+                f"{self._subject} has no split {split!r}. "
+                f"Set `split:` to one of {some(self.splits)}."
+            )
+        matches = self._matches.get(split, {})
+        for pattern in (pattern for pattern, files in matches.items() if files is None):
+            raise DataError(
+                f"{self._subject} has a card that names {pattern}, which is not in the repository. "
+                "Name the files with `files:`."
+            )
+        return sorted({file for files in matches.values() for file in files or ()})
+
+    @cached_property
+    def _matches(self) -> dict[str, dict[str, list[str] | None]]:
+        """By split, the files of each of its patterns; None where one names a missing file.
 
         The rules of `datasets` run on empty files of the same names, which costs no request.
         """
         from datasets import data_files as rules
 
-        config, split = self._settings, self._source.split
+        config = self._settings
         with tempfile.TemporaryDirectory(prefix="tokassets-") as temporary:
             root = Path(temporary).resolve()
             for path in self._paths:
@@ -122,35 +144,30 @@ class HubCard:
                     (root / path).parent.mkdir(parents=True, exist_ok=True)
                     (root / path).touch()
             base = str(root / (config.get("data_dir") or ""))
-            try:
-                if config.get("data_files"):
-                    splits = rules.sanitize_patterns(config["data_files"])
-                else:
-                    splits = rules.get_data_patterns(base)
-            except (FileNotFoundError, ValueError):
-                return []
-            patterns = {str(name): listed for name, listed in splits.items()}
-            if split not in patterns:
-                raise RecipeError(
-                    f"{self._subject} has no split {split!r}. Set `split:` to one of "
-                    f"{some(list(patterns))}."
-                )
-            files: list[str] = []
-            for pattern in patterns[split]:
+
+            def files_of(pattern: str) -> list[str] | None:
                 # A card is a stranger's text: it may name only files of its own repository.
                 inside = Path(base, pattern).resolve().is_relative_to(root) and ":" not in pattern
                 matched: list[str] = []
                 with suppress(FileNotFoundError):
                     matched = rules.resolve_pattern(pattern, base) if inside else []
                 if not matched and not (inside and set(pattern) & set("*?[")):
-                    raise DataError(
-                        f"{self._subject} has a card that names {pattern}, which is not in the "
-                        "repository. Name the files with `files:`."
-                    )
-                files += [Path(file).resolve().relative_to(root).as_posix() for file in matched]
-            return sorted(set(files))
+                    return None
+                return [Path(file).resolve().relative_to(root).as_posix() for file in matched]
 
-    def _in_one_format(self, paths: list[str], warnings: list[str]) -> list[str]:
+            try:
+                if config.get("data_files"):
+                    splits = rules.sanitize_patterns(config["data_files"])
+                else:
+                    splits = rules.get_data_patterns(base)
+            except (FileNotFoundError, ValueError):
+                return {}
+            return {
+                str(name): {pattern: files_of(pattern) for pattern in patterns}
+                for name, patterns in splits.items()
+            }
+
+    def _in_one_format(self, paths: list[str], split: str, findings: Findings) -> list[str]:
         """Keep the files of one format.
 
         `datasets` reads only the commonest format, and the others are often copies.
@@ -161,7 +178,7 @@ class HubCard:
         formats = {
             path: _family(format.name)
             for path in paths
-            if (format := format_of(path)) and data_files(source, [path], "", [])
+            if (format := format_of(path)) and data_files(source, [path], "", Findings())
         }
         if len(set(formats.values())) < 2:
             return paths
@@ -174,11 +191,11 @@ class HubCard:
         is_named = self._settings.get("data_files") and {*formats.values()} != {chosen, "lines"}
         if chosen is None or is_named or (chosen == "lines" and not source.format):
             raise DataError(
-                f"{self._subject} has files of several formats in split {source.split!r}: "
+                f"{self._subject} has files of several formats in split {split!r}: "
                 f"{some(sorted({format: path for path, format in formats.items()}.values()))}. "
                 "Name those that hold each row once with `files:`."
             )
-        warnings.append(
+        findings.notes.append(
             f"Passed over, as `datasets` reads only the {chosen} files: {some(others)}. "
             "`files:` names the files to read."
         )

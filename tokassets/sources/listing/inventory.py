@@ -12,6 +12,7 @@ import orjson
 import xxhash
 
 from tokassets.base.errors import BadFile, DataError, RecipeError, TokassetsError
+from tokassets.base.findings import Findings, Question
 from tokassets.base.redaction import without_credentials
 from tokassets.compute.pool import Pool, grouped
 from tokassets.documents.imported import IdScheme
@@ -93,7 +94,8 @@ def _state(location: str, size: int, format: SourceFormat) -> str:
     """
     with storage.explaining(location):
         status, version = os.stat(location), format.version(location)
-        others = [os.stat(other) for other in format.companions(location) if os.path.exists(other)]
+        beside = (*format.companions(location), *format.neighbours(location))
+        others = [os.stat(other) for other in beside if os.path.exists(other)]
     if status.st_size != size:
         raise DataError(f"{location}: {CHANGED}.")
     if time.time() - max(status_of.st_ctime for status_of in (status, *others)) < SETTLED_SECONDS:
@@ -117,7 +119,7 @@ class Inventory:
     pieces: list[Piece]  # by path, then index
     origin: Origin
     available_bytes: int  # before `limit`
-    warnings: list[str]
+    findings: Findings
     croissant_failure: str | None = None  # why it is unknown whether the source has one
     has_held_out: bool = False  # so its two views differ
 
@@ -136,30 +138,33 @@ def take_inventory(
     """List a source. Without `identify`, only the heads and footers of large files are read."""
     kind_of(name, source).templates()  # refuses one that is not valid, before any work
     failure = None
-    warnings: list[str] = []
+    findings = Findings()
     held_out: list[str] = []
     trained: list[SourceFile] = []  # where `limit` could leave them out of the whole view
     if source.hub is not None:
         from tokassets.sources.listing.hub import hub_croissant, hub_files
 
-        files, origin = hub_files(name, source, warnings)
+        files, origin = hub_files(Search(name, source, folder, None, view, findings, held_out))
         try:
             origin = origin.model_copy(update={"croissant": hub_croissant(str(origin.hub))})
         except TokassetsError as error:
             failure = str(error)
     else:
         store_root = store.url if store else None
-        files = find_files(Search(name, source, folder, store_root, view, warnings, held_out))
-        origin = Origin(croissant=_local_croissant(files, warnings))
+        files = find_files(Search(name, source, folder, store_root, view, findings, held_out))
+        origin = Origin(croissant=_local_croissant(files, findings))
         if view == "whole" and held_out and source.limit:
-            trained = find_files(Search(name, source, folder, store_root, "training", [], []))
+            trained = find_files(Search(name, source, folder, store_root, "training", Findings()))
     formats = [SOURCE_FORMATS[name] for name in sorted({file.whole.format for file in files})]
     _require_formats(name, source, formats)
-    if source.format is None and any(format.is_plain_text for format in formats):
-        warnings.append(
-            "Each line of a text file is a document. Set `format: lines` to confirm that, or "
-            "`format: files` for a document a file."
+    plain = [file.whole.path for file in files if SOURCE_FORMATS[file.whole.format].is_plain_text]
+    if plain and source.format is None and source.hub is None:
+        problem = f"{len(plain):,} files are plain text, whose lines may each be a document or not"
+        remedy = (
+            "Give the source `format: files` for a document a file, or `format: lines` for a "
+            "document a line."
         )
+        findings.questions.append(Question("plain_text", problem, remedy, plain[0]))
     within_limit = set(_choose(files, source, pool, scheme))
     if trained:  # the whole view has all that training reads, whatever test files take its room
         path_of = {file.location: file.whole.path for file in files}
@@ -175,9 +180,7 @@ def take_inventory(
         paths = [without_credentials(path) for path in source.path or []]
         pieces = identified(chosen, sizes, store, digest(name, paths, view), pool)
     available = sum(file.whole.size for file in files)
-    return Inventory(
-        pieces, origin, available, list(dict.fromkeys(warnings)), failure, bool(held_out)
-    )
+    return Inventory(pieces, origin, available, findings + Findings(), failure, bool(held_out))
 
 
 def _require_formats(name: str, source: Source, present: list[SourceFormat]) -> None:
@@ -216,7 +219,7 @@ def _order(file: SourceFile) -> tuple[int, str]:
     return xxhash.xxh3_64_intdigest(file.whole.path.encode()), file.whole.path
 
 
-def _local_croissant(files: list[SourceFile], warnings: list[str]) -> dict[str, Any] | None:
+def _local_croissant(files: list[SourceFile], findings: Findings) -> dict[str, Any] | None:
     """Return the `croissant.json` in the folder that was listed, or beside the first file."""
     if not files or not storage.is_local(files[0].location):
         return None
@@ -230,7 +233,7 @@ def _local_croissant(files: list[SourceFile], warnings: list[str]) -> dict[str, 
             continue
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
-            warnings.append(f"Its croissant.json cannot be read ({reason}), and is left out.")
+            findings.notes.append(f"Its croissant.json cannot be read ({reason}), and is left out.")
             continue
         if isinstance(content, dict):
             return content

@@ -3,7 +3,10 @@
 import os
 import re
 
-from tokassets.sources.listing.folders import no_split, some
+from tokassets.base.findings import Findings, Question
+from tokassets.base.printable import some
+from tokassets.sources.listing.doubts import unread
+from tokassets.sources.listing.folders import no_split
 from tokassets.sources.settings import Source
 
 # The words by which `datasets` tells splits. A name with two is taken for the earlier here.
@@ -40,7 +43,7 @@ def _splits_of(names: list[str]) -> dict[str, tuple[str, str]]:
 
 
 def named_split(
-    name: str, source: Source, names: list[str], is_folder: bool, warnings: list[str]
+    name: str, source: Source, names: list[str], is_folder: bool, findings: Findings
 ) -> list[str]:
     """Return the files of the split that the source asks for, by that very name or else by a
     synonym.
@@ -50,15 +53,21 @@ def named_split(
     fitting = [path for path in names if meant is None or splits.get(path) == meant]
     literal = _between_marks(re.escape(source.split))
     chosen = [path for path in fitting if literal.search(path)] or (fitting if meant else [])
+    if not chosen and meant == "train" and splits:
+        chosen = [path for path in names if path not in splits]
     if not chosen and (splits or is_folder):
         raise no_split(name, source, sorted(set(splits.values())))
     if chosen and (unnamed := sorted(set(names) - set(splits) - set(chosen))):
-        warnings.append(f"Passed over as named for no split: {some(unnamed)}.")
+        if meant == "train":
+            remedy = "To read them too, remove `split`, or name the files in `path`."
+            findings.questions.append(unread("since they are named for no split", unnamed, remedy))
+        else:
+            findings.notes.append(f"Passed over as named for no split: {some(unnamed)}.")
     return chosen or names
 
 
 def without_held_out(
-    source: Source, names: list[str], is_folder: bool, warnings: list[str]
+    source: Source, names: list[str], is_folder: bool, findings: Findings
 ) -> list[str]:
     """Return a folder's files less the test files that are named like its training files.
 
@@ -72,19 +81,23 @@ def without_held_out(
         if split != "train"
     }
     if left_out := [name for name in held if held[name]]:
-        warnings.append(
-            f"Left out as validation or test data: {some(left_out)}. Set `split: train` to confirm "
-            "that, or name the files in `path` to train on them."
+        findings.notes.append(
+            f"{len(left_out):,} files are left out as validation or test data: {some(left_out)}."
         )
     if (kept := [name for name in held if not held[name]]) and len(kept) < len(names):
-        warnings.append(
-            f"Trained on, though named as validation or test data: {some(kept)}. Name the files in "
-            "`path` to leave them out, or to confirm it."
+        findings.questions.append(
+            Question(
+                "test_files",
+                f"{len(kept):,} files are named as validation or test data, and would be trained "
+                f"on: {some(kept)}",
+                "To leave them out, give the source `split: train`.",
+            )
         )
     if source.tokenizer and is_folder and (again := [*filter(_LATER_EPOCH.search, names)]):
-        warnings.append(
-            f"Left out as later epochs of the same tokens: {some(again)}. Name the files in `path` "
-            "to confirm that, or to train on them."
-        )
+        findings.notes.append(f"Left out as later epochs of the same tokens: {some(again)}.")
         held |= dict.fromkeys(again, True)
     return [name for name in names if not held.get(name)]
+
+
+def names_a_split(name: str) -> bool:
+    return any(words.search(name) for words in _SPLITS.values())

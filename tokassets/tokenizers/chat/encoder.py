@@ -14,7 +14,7 @@ import orjson
 
 from tokassets.base.errors import RecipeError
 from tokassets.tokenizers import encoder
-from tokassets.tokenizers.chat.messages import Chat, Message, Tools, strings_in, wrapped
+from tokassets.tokenizers.chat.messages import PREFILL, Chat, Message, Tools, strings_in, wrapped
 from tokassets.tokenizers.chat.omissions import OmissionFinder, lacks, longest_text
 from tokassets.tokenizers.chat.sandbox import TemplateLimit
 from tokassets.tokenizers.chat.skeletons import ReplyFinder
@@ -26,7 +26,7 @@ from tokassets.tokenizers.masks import Mask, Masker
 
 MAX_CHAT_CHARACTERS = 1 << 21  # offsets need the reference to hold a chat whole
 _CHARACTERS_PER_TOKEN = 4
-_UNIFORM = {"all": 1, "none": 0}  # by `train_on`, the mask of every token
+_UNIFORM = {"all": 1, "none": 0, PREFILL: 0}  # by `train_on`, the mask of every token
 
 
 class _BoundTemplate:
@@ -119,12 +119,13 @@ class ChatEncoder:
 
     def _text_and_spans(self, chat: Chat, notes: Counter[str]) -> tuple[str, list[Extent]]:
         """Return a chat's text, and the spans of it to train."""
-        if self._train_on == "none":
-            if chat.messages[-1]["role"] == "assistant":
+        if self._train_on in ("none", PREFILL):
+            if self._train_on == "none" and chat.messages[-1]["role"] == "assistant":
                 raise RefusedChat(
-                    "it ends with a reply, and `train_on: none` is for prompts. Remove the reply"
+                    "it ends with a reply, and `train_on: none` is for prompts. Remove the reply, "
+                    "or if the model is to continue it, give the source `prefill: true`"
                 )
-            return self.checked(chat, notes, as_prompt=True).text, []
+            return _as_prompt(chat, self.checked(chat, notes, _awaits_reply(chat)).text), []
         replies = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
         wanted = [place not in chat.untrained for place in replies]
         if self._train_on == "last":
@@ -167,7 +168,7 @@ class ChatEncoder:
         if omitted or template.unread:
             notes.update([*omitted, *template.unread])
         if controls:
-            notes["control_tokens_in_text"] += controls
+            notes.update({"control_tokens_in_text": controls, "forged_turns": controls})
         return rendering
 
     def rendered(self, chat: Chat, as_prompt: bool = False) -> _Rendering:
@@ -188,6 +189,17 @@ class ChatEncoder:
                     text, tagged = render(messages, tools, as_prompt)
                     return _Rendering(template, messages, tools, text, tagged)
             raise
+
+    def reply_mask(self, chat: Chat, ids: Ids) -> Mask:
+        """Return which of a chat's ids are of replies, with the white space that follows each."""
+        rendering = self.rendered(chat)
+        wanted = [True for message in chat.messages if message["role"] == "assistant"]
+        spans = [
+            (start, len(rendering.text) - len(rendering.text[end:].lstrip()))
+            for start, end in _trained_spans(rendering, wanted)
+        ]
+        mask = self._masker.by_bytes(rendering.text, ids, spans)
+        return self._masker.by_offsets(rendering.text, spans)[1] if mask is None else mask
 
     def _masked(self, text: str, ids: Ids, spans: list[Extent]) -> tuple[Ids, Mask]:
         if self._train_on in _UNIFORM:
@@ -213,7 +225,9 @@ class ChatEncoder:
         return np.maximum(encoded.lengths, 1) * _CHARACTERS_PER_TOKEN
 
     def text_of(self, item: Chat) -> str:
-        return self.rendered(item, self._train_on == "none").text
+        if self._train_on not in ("none", PREFILL):
+            return self.rendered(item).text
+        return _as_prompt(item, self.rendered(item, _awaits_reply(item)).text)
 
 
 @lru_cache(maxsize=2)
@@ -223,6 +237,22 @@ def chat_encoder(frozen: Frozen, engine: str, train_on: str, variables: str = "{
 
 
 encoder.LOADED.append(chat_encoder)
+
+
+def _awaits_reply(chat: Chat) -> bool:
+    return bool(chat.messages[-1]["role"] != "assistant")
+
+
+def _as_prompt(chat: Chat, text: str) -> str:
+    """Return a rendering up to the end of a last reply's text, as `continue_final_message` does."""
+    if _awaits_reply(chat):
+        return text
+    begun = chat.messages[-1]["content"]
+    if not begun.strip() or (at := text.rfind(begun.strip())) < 0:
+        raise RefusedChat("the chat template does not print its last reply as it is. Remove it")
+    return text[
+        : at + len(begun.lstrip() if text.startswith(begun.lstrip(), at) else begun.strip())
+    ]
 
 
 def _trained_spans(rendering: _Rendering, wanted: list[bool]) -> list[Extent]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 Tools = list[Any] | None
 
+PREFILL = "prefill"  # as `train_on: none`, for prompts that may end with the start of a reply
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Those that well-known templates print. Any other counts only under a template that prints it.
 COMMON_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS}

@@ -93,7 +93,15 @@ class OmissionFinder:
                     f"the chat template does not print the {what} of turn {place + 1}, which "
                     "leaves an empty reply. Give the tokenizer a `chat_template` that does"
                 )
-        return [f"omitted:{kind}" for _, kind in lost]
+        # Templates omit the reasoning of earlier replies on purpose: the model sees them so.
+        last = max((n for n, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
+        is_prompt = last < len(messages) - 1 and messages[-1]["role"] == "user"
+        return [
+            "earlier_reasoning_omitted"
+            if kind == "reasoning" and (place < last or is_prompt)
+            else f"omitted:{kind}"
+            for place, kind in lost
+        ]
 
     def _probe_shape(
         self, outlines: tuple[Outline, ...], is_wrapped: bool | None

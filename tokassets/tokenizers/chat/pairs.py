@@ -13,7 +13,7 @@ import orjson
 
 from tokassets.base.errors import RecipeError
 from tokassets.tokenizers.chat.encoder import ChatEncoder, chat_encoder
-from tokassets.tokenizers.chat.messages import ChatPair, Pair, TextPair
+from tokassets.tokenizers.chat.messages import Chat, ChatPair, Pair, TextPair
 from tokassets.tokenizers.chat.sandbox import TemplateLimit
 from tokassets.tokenizers.chat.templates import RefusedChat
 from tokassets.tokenizers.controls import markers_of
@@ -21,14 +21,14 @@ from tokassets.tokenizers.encoder import (
     CHOSEN,
     LOADED,
     REJECTED,
+    UNTRAINED_IN_SIDE,
     Encoded,
     TextEncoder,
     text_encoder,
 )
 from tokassets.tokenizers.engines.admission import Ids
 from tokassets.tokenizers.frozen import Frozen, vocabulary
-
-_MASKS = np.array([0, CHOSEN, 0, REJECTED], np.uint8)
+from tokassets.tokenizers.masks import Mask
 
 
 class PairEncoder:
@@ -46,7 +46,7 @@ class PairEncoder:
         encoded = Encoded(np.empty(0, np.uint32), np.zeros(len(pairs), np.int64))
         encoded.longer_sides = np.zeros(len(pairs), np.int64)
         sequences = self._of_texts(pairs, encoded) | self._of_chats(pairs, encoded)
-        rows, runs = [encoded.ids], []
+        rows, masks = [encoded.ids], [np.empty(0, np.uint8)]
         for place, (prompt, chosen, rejected) in sorted(sequences.items()):
             shared = min(_shared(prompt, chosen), _shared(prompt, rejected))
             if len(chosen) == len(rejected) == _shared(chosen, rejected):
@@ -54,15 +54,38 @@ class PairEncoder:
             elif shared in (len(chosen), len(rejected)):
                 encoded.dropped["empty"] += 1
             else:
+                try:
+                    masks += self._masks(pairs[place], chosen, rejected, shared)
+                except RefusedChat as error:
+                    encoded.refused[place] = str(error)
+                    continue
                 rows += [chosen, rejected]
-                runs += [shared, len(chosen) - shared, shared, len(rejected) - shared]
                 encoded.lengths[place] = len(chosen) + len(rejected)
                 encoded.longer_sides[place] = max(len(chosen), len(rejected))
                 encoded.notes["prompt_ends_early"] += shared < len(prompt)
         encoded.ids = np.concatenate(rows)
-        encoded.mask = np.repeat(np.tile(_MASKS, len(runs) // 4), np.array(runs, np.int64))
+        encoded.mask = np.concatenate(masks)
         encoded.refused = dict(sorted(encoded.refused.items()))
         return encoded
+
+    def _masks(self, pair: Pair, chosen: Ids, rejected: Ids, shared: int) -> list[Mask]:
+        """Return the mask of each side, in which only the replies after the prompt are trained."""
+        masks = []
+        for side, ids, value in (
+            (pair.chosen, chosen, CHOSEN),
+            (pair.rejected, rejected, REJECTED),
+        ):
+            mask = np.full(len(ids), value, np.uint8)
+            if isinstance(side, Chat) and isinstance(pair.prompt, Chat):
+                later = side.messages[len(pair.prompt.messages) :]
+                if any(message["role"] != "assistant" for message in later):
+                    is_between = self._chats().reply_mask(side, ids) == 0
+                    if later[0]["role"] == "assistant":  # it starts where the prompt ends
+                        is_between[: shared + int(is_between[shared:].argmin())] = False
+                    mask[is_between] |= UNTRAINED_IN_SIDE
+            mask[:shared] = 0
+            masks.append(mask)
+        return masks
 
     def _of_texts(self, pairs: list[Pair], encoded: Encoded) -> dict[int, list[Ids]]:
         """Encode pairs of texts with the tokenizer's markers, and an EOS on each side that lacks
@@ -82,7 +105,10 @@ class PairEncoder:
             encoded.notes["control_tokens_in_text"] += self.plain.count_controls(sides)
             texts[place] = [prompt, *(side + ending for side in sides)]
         return {
-            place: [np.concatenate([before, *row, after]) for row in zip(ids, endings, strict=True)]
+            place: [
+                _framed(np.concatenate(row), before, after)
+                for row in zip(ids, endings, strict=True)
+            ]
             for place, ids in _encoded(self.plain, texts, encoded).items()
         }
 
@@ -156,6 +182,12 @@ def _encoded(
     report.refused |= {places[number // 3]: reason for number, reason in bare.refused.items()}
     rows = bare.rows()
     return {p: rows[3 * n : 3 * n + 3] for n, p in enumerate(places) if p not in report.refused}
+
+
+def _framed(ids: Ids, before: Ids, after: Ids) -> Ids:
+    """Put the tokenizer's markers around some ids, but none before ids that begin with it."""
+    is_begun = np.array_equal(ids[: len(before)], before)
+    return np.concatenate([before[:0] if is_begun else before, ids, after])
 
 
 def _shared(first: Ids, second: Ids) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokassets.base.errors import RecipeError
+from tokassets.base.findings import Findings, Question
 from tokassets.tokenizers.controls import added_tokens, set_markers
 from tokassets.tokenizers.engines.admission import EngineError, guarded
 from tokassets.tokenizers.frozen import SPECIALS, Tokenizer
@@ -29,7 +30,7 @@ class Published:
     tokens: dict[str, str]  # such as eos_token
     templates: dict[str, str]
     auto: Any = None
-    warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
 
 def make_plain(backend: Any) -> None:
@@ -69,7 +70,7 @@ def read_backend(file: Path) -> Any:
 def from_file(file: Path, settings: Tokenizer) -> Published:
     """Read a tokenizer from its file.
 
-    Tokens that only the files beside it list are added, or else named in a warning.
+    Tokens that only the files beside it list are added, or else asked about.
     """
     if native := is_native(file):
         from tokassets.tokenizers.freezing.conversions import from_sentencepiece, from_tekken
@@ -91,17 +92,20 @@ def from_file(file: Path, settings: Tokenizer) -> Published:
         raise RecipeError(f"A file beside {file} is damaged ({error}). Restore it.") from error
 
     added, left_out = _add(backend, listed, is_allowed=native or settings.loader == "auto")
-    if added and not native and not settings.given("loader"):
-        published.warnings.append(
-            f"{file.name} lacks tokens that the files beside it list, such as {added[0]!r}. They "
-            "are added, as AutoTokenizer adds them. Set `loader: auto` to confirm that, or "
-            "`loader: file` to leave them out."
+    if added and not native:
+        published.findings.notes.append(
+            f"{file.name} lacks {len(added):,} tokens that the files beside it list, such as "
+            f"{added[0]!r}. They are added, as AutoTokenizer adds them."
         )
     if left_out := [token for token in left_out if token not in settings.add_tokens]:
-        published.warnings.append(
-            f"The files beside {file.name} list tokens that it lacks or numbers otherwise, such "
-            f"as {left_out[0]!r}. They are encoded as text: list them in `add_tokens`, or remove "
-            "them from those files."
+        published.findings.questions.append(
+            Question(
+                "unlisted_tokens",
+                f"The files beside {file.name} list {len(left_out):,} tokens that it lacks or "
+                "numbers otherwise, which would be encoded as text",
+                f"Give the tokenizer `add_tokens: {[*settings.add_tokens, *left_out]}`, or remove "
+                "them from those files.",
+            )
         )
     if native:
         bos, eos = (

@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from tokassets.base.errors import RecipeError, TransientError
+from tokassets.base.findings import Findings, Question
 from tokassets.base.retries import is_transient
 from tokassets.tokenizers import frozen as freezing
 from tokassets.tokenizers.controls import (
@@ -18,7 +19,7 @@ from tokassets.tokenizers.controls import (
     added_tokens,
     markers_of,
     name_controls,
-    template_warnings,
+    template_questions,
 )
 from tokassets.tokenizers.freezing.differences import difference, hard_texts, ids_of, plain_texts
 from tokassets.tokenizers.freezing.files import (
@@ -80,7 +81,7 @@ class FreezeRequest:
 class FrozenFiles:
     files: dict[str, bytes]
     details: freezing.TokenizerDetails
-    warnings: list[str]
+    findings: Findings
 
 
 def load_apart(request: FreezeRequest) -> FrozenFiles:
@@ -98,7 +99,7 @@ def load(request: FreezeRequest) -> FrozenFiles:
     settings = request.settings
     bare = request.local if request.local and request.local.is_file() else None
     published = _from_file(bare, settings) if bare else _from_repository(request)
-    backend, warnings = published.backend, published.warnings
+    backend, findings = published.backend, published.findings
     if settings.fix_mistral_regex and not getattr(backend, "fix_mistral_regex", False):
         raise RecipeError(
             f"transformers has no correction for {settings.path!r}: it makes one only in a folder "
@@ -116,7 +117,8 @@ def load(request: FreezeRequest) -> FrozenFiles:
         raise RecipeError(f"The tokenizer {settings.path!r} has no vocabulary. Check its files.")
     add_controls(backend, settings)
     tokens = name_controls(backend, published.tokens, settings)
-    warnings += template_warnings(backend, templates.values(), is_own=not request.template)
+    is_own = not request.template
+    findings.questions += template_questions(backend, templates.values(), settings, is_own)
 
     ids = backend.get_vocab(with_added_tokens=True).values()
     specials = {
@@ -137,7 +139,7 @@ def load(request: FreezeRequest) -> FrozenFiles:
     chat = {"templates": templates, "variables": tokens | settings.chat_template_args}
     files[freezing.CHAT_FILE] = orjson.dumps(chat)
     _require_same_ids(published, files[freezing.TOKENIZER_FILE], settings)
-    return FrozenFiles(files, details, warnings)
+    return FrozenFiles(files, details, findings)
 
 
 def _from_file(file: Path, settings: freezing.Tokenizer) -> Published:
@@ -150,10 +152,13 @@ def _from_file(file: Path, settings: freezing.Tokenizer) -> Published:
     texts = plain_texts(published.backend)
     expected = SentencePieceProcessor(model_file=str(file)).encode(texts)
     if text := difference(published.backend, texts, expected):
-        published.warnings.append(
-            f"{file.name} is converted for the `tokenizers` library, and then gives other ids than "
-            f"sentencepiece for some texts, such as {text}. Run the model with the "
-            "converted tokenizer, which is in the `pretrained` folder."
+        published.findings.questions.append(
+            Question(
+                "converted_tokenizer",
+                f"{file.name} is converted for the `tokenizers` library, and then gives other ids "
+                f"than sentencepiece for some texts, such as {text}",
+                "The model must then be run with the converted one, in the `pretrained` folder.",
+            )
         )
     return published
 
@@ -173,10 +178,10 @@ def _from_repository(request: FreezeRequest) -> Published:
         if file and settings.loader == "file":
             return _from_fetched(request, file)
         raise
-    _warn_of_mistral_regex(request, published)
+    _ask_of_mistral_regex(request, published)
     if file is not None:
         written = read_backend(file)
-        _warn_of_loaders(published, written, hard_texts(published.backend), file.name, settings)
+        _compare_loaders(published, written, hard_texts(published.backend), file.name, settings)
         if settings.loader == "file":
             published.backend, published.auto = written, None
     return published
@@ -216,21 +221,26 @@ def _from_native(request: FreezeRequest, file: Path) -> Published:
             written = from_file(file, settings).backend
             pieces = written.get_vocab(with_added_tokens=False)
             if pieces.items() <= published.backend.get_vocab().items():
-                _warn_of_loaders(published, written, plain_texts(written), file.name, settings)
+                _compare_loaders(published, written, plain_texts(written), file.name, settings)
         return published
     by_its_class = _from_fetched(request, file)
     texts = plain_texts(by_its_class.backend)
     if text := difference(published.backend, texts, ids_of(by_its_class.backend, texts)):
-        by_its_class.warnings.append(
-            f"AutoTokenizer misreads {file.name}, as for {text}, so these ids are the file's own. "
-            "Run the model with the tokenizer in the `pretrained` folder, and set `loader: file`."
+        by_its_class.findings.questions.append(
+            Question(
+                "misread",
+                f"AutoTokenizer misreads {file.name}, as for {text}",
+                "Give the tokenizer `loader: file` for the file's own ids, and run the model with "
+                "the tokenizer in the `pretrained` folder.",
+                answered_by="loader",
+            )
         )
         return replace(by_its_class, templates=published.templates)
     # Stores hold shards under the hash of transformers' pipeline, so it is kept where it is right.
     unnamed = {
         name: token for name, token in by_its_class.tokens.items() if name not in published.tokens
     }
-    return replace(published, tokens=published.tokens | unnamed, warnings=by_its_class.warnings)
+    return replace(published, tokens=published.tokens | unnamed, findings=by_its_class.findings)
 
 
 def _names_a_class(request: FreezeRequest) -> bool:
@@ -269,22 +279,22 @@ def _from_auto(request: FreezeRequest, remedy: str) -> Published:
     return Published(backend, tokens, by_name(auto.chat_template), auto)
 
 
-def _warn_of_loaders(
+def _compare_loaders(
     published: Published, written: Any, texts: list[str], name: str, settings: freezing.Tokenizer
 ) -> None:
-    if settings.given("loader") or getattr(published.backend, "fix_mistral_regex", False):
+    if settings.loader == "file" or getattr(published.backend, "fix_mistral_regex", False):
         return  # the choice is made
     if text := difference(published.backend, texts, ids_of(written, texts)):
-        published.warnings.append(
+        published.findings.notes.append(
             f"AutoTokenizer and {name} give different ids, as for {text}. These ids are "
-            "AutoTokenizer's. Set `loader: auto` to confirm them, or `loader: file` for the others."
+            "AutoTokenizer's, and `loader: file` gives the others."
         )
 
 
-def _warn_of_mistral_regex(request: FreezeRequest, published: Published) -> None:
-    """Warn of Mistral's regex.
+def _ask_of_mistral_regex(request: FreezeRequest, published: Published) -> None:
+    """Ask which of two patterns Mistral's tokenizer is to have.
 
-    transformers marks what it suspects. Its warning is passed on if its fix changes an id.
+    transformers marks what it suspects. That matters only if its fix changes an id.
     """
     is_suspect = getattr(published.backend, "fix_mistral_regex", None) is False
     if not is_suspect or request.settings.fix_mistral_regex is not None:
@@ -293,10 +303,14 @@ def _warn_of_mistral_regex(request: FreezeRequest, published: Published) -> None
     fixed = _from_auto(replace(request, settings=settings), "Set `fix_mistral_regex: false`")
     texts = hard_texts(published.backend)
     if text := difference(published.backend, texts, ids_of(fixed.backend, texts)):
-        published.warnings.append(
-            "transformers says that this Mistral tokenizer cuts words by a wrong pattern, which "
-            f"changes the ids of texts such as {text}. Set `fix_mistral_regex: true` for "
-            "the ids of Mistral's own library, or `false` to keep these."
+        published.findings.questions.append(
+            Question(
+                "mistral_regex",
+                "transformers says that this Mistral tokenizer cuts words by a wrong pattern, "
+                f"which changes the ids of texts such as {text}",
+                "Give the tokenizer `fix_mistral_regex: true` for the ids of Mistral's own "
+                "library, or `fix_mistral_regex: false` to keep these.",
+            )
         )
 
 

@@ -1,0 +1,59 @@
+"""How much of an item, or of its question, the letters that a document shares with it amount to.
+
+Questions on one subject share many phrases. So shared letters count in full only if they run from
+the text's start to its end, or make a passage.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokassets.decontamination.items import LEAST_LETTERS, LEAST_OWN_LETTERS
+
+# A score of 1 needs so many letters unbroken, or so many in all; a lower one, fewer in proportion.
+UNBROKEN_LETTERS, SCATTERED_LETTERS = 128, 400
+_LONGEST_WORD = 16  # letters, which may be replaced in any text
+_LEAST_KEPT = 0.85  # of a text with several changes
+_LEAST_TELLING = 0.3  # of its letters outside quiz words
+_MOST_INSERTED = 0.3
+
+
+class SharedText(NamedTuple):
+    """An item or its question, with a value for each byte."""
+
+    weights: NDArray[np.uint8]  # the letters that it counts for
+    counted: NDArray[np.uint8]  # the same, but 0 where it is not the item's own
+    telling: NDArray[np.uint8]  # 0 in the words that any quiz has
+    covered: NDArray[np.bool_]  # the document has it
+    inserted: int  # letters of other words that the document has in between
+
+    def first(self, size: int) -> "SharedText":
+        weights, counted, telling = self.weights[:size], self.counted[:size], self.telling[:size]
+        return SharedText(weights, counted, telling, self.covered[:size], self.inserted)
+
+    def share(self) -> float:
+        total, shared = int(self.counted.sum()), int(self.counted[self.covered].sum())
+        told = self.counted * self.telling
+        if self.weights[self.covered].sum() < LEAST_LETTERS or not told[self.covered].any():
+            return 0.0
+        if shared < LEAST_OWN_LETTERS and not self.covered.all():
+            return 0.0
+        is_told = told[self.covered].sum() >= _LEAST_TELLING * told.sum()
+        if is_told and self._is_spanned(shared / total):
+            return shared / total
+        stretches = np.bincount(np.cumsum(~self.covered), self.counted * self.covered)
+        enough = max(stretches.max() / UNBROKEN_LETTERS, shared / SCATTERED_LETTERS)
+        return min(shared / total, float(enough))
+
+    def _is_spanned(self, share: float) -> bool:
+        """Say whether the document has the text from end to end, with few changes."""
+        if self.inserted > _MOST_INSERTED * self.weights.sum():
+            return False
+        own = np.flatnonzero(self.counted)
+        lost = own[~self.covered[own]]
+        if not len(lost):
+            return True
+        is_one_word = lost[-1] - lost[0] < _LONGEST_WORD
+        has_ends = self.covered[[0, own[0]]].any() and self.covered[[own[-1], -1]].any()
+        return bool(has_ends and (is_one_word or share >= _LEAST_KEPT))

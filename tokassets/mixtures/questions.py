@@ -1,0 +1,111 @@
+"""What a mixture asks that no filter can: of its markers, its sources' notes and its targets."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from tokassets.base.findings import NOTABLE_SHARE, Findings, Question
+from tokassets.base.printable import some
+from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.manifest import MixtureManifest
+from tokassets.mixtures.settings import Mixture
+from tokassets.recipe.stage import Context
+from tokassets.sources.conditions import bounds_of, values_of
+from tokassets.sources.notes import BEGUN, ENDED, INEXACT_COPIES, MARGIN, UNDESIRABLE
+from tokassets.tokenizers.frozen import Frozen
+
+_MOST_MISSES = 5  # that one question names
+
+
+def marker_questions(mixture: LinkedMixture[Any], frozen: Frozen) -> list[Question]:
+    if not (mixture.takes_markers and frozen.adds_bos and mixture.needs_begin_marker):
+        return []
+    problem = "The tokenizer puts BOS before every prompt, and no document would begin with it"
+    return [_of_begin(problem)]
+
+
+def _of_begin(problem: str) -> Question:
+    remedy = (
+        "To train as the model will be used, give the mixture `begin_document: bos`. For none, "
+        "give it `begin_document: null`."
+    )
+    return Question("begin_marker", problem, remedy, answered_by="begin_document")
+
+
+def source_note_questions(mixture: LinkedMixture[Any], context: Context) -> Iterator[Question]:
+    """Yield the questions of those notes of its sources that only matter in some mixtures."""
+    settings, frozen = mixture.settings, mixture.tokenizer.frozen(context)
+    compares = settings.dedup or settings.holdout or settings.after
+    meets_others = settings.exclude or (compares and len(mixture.sources) > 1)
+    for source in mixture.pooled_sources:
+        details, name = context.manifest(mixture.shards_of(source)).details, source.name
+        notes, questions = details.notes, []
+        if begun := notes.get(BEGUN):
+            is_moved = settings.end_document is not None and not notes.get(ENDED)
+            if mixture.needs_begin_marker and not (is_moved or frozen.adds_bos):
+                problem = f"{begun:,} documents of {name!r} begin with a marker, and would lose it"
+                questions.append(_of_begin(problem))
+        if meets_others and (count := notes.get(INEXACT_COPIES)):
+            problem = (
+                f"The tokenizer of {name!r} does not give back every text as it was, so a raw copy "
+                f"of one of its {count:,} documents may pass for another text"
+            )
+            questions.append(Question(INEXACT_COPIES, problem, "Use the raw text, if you have it."))
+        for note, count in notes.items() if mixture.gives_tokens else ():
+            kind, _, detail = note.partition(":")
+            example = f"{name}/{details.examples[note]}" if note in details.examples else ""
+            if kind == MARGIN:
+                problem = f"{count:,} pairs have a `margin`, which no `layout` holds"
+                remedy = "To train on it, export with `format: rows`."
+                questions.append(Question(MARGIN, problem, remedy, example))
+            elif kind == UNDESIRABLE and not _drops(settings, name, *detail.split("=")):
+                field, value = detail.split("=")
+                problem = f"{count:,} rows have `{field}: {value}`, which marks a reply to avoid"
+                remedy = f"To leave them out, give the mixture `drop: {{{field}: [{value}]}}`."
+                questions.append(Question(UNDESIRABLE, problem, remedy, example))
+        yield from (one for one in questions if one.name not in source.settings.accept)
+
+
+def _drops(mixture: Mixture, source: str, field: str, value: str) -> bool:
+    """Say whether no bucket takes the rows with that value, or one takes them on purpose."""
+    judged = set()
+    for rule in (rule for rule in mixture.rules() if rule.field == field):
+        is_listed = value in [str(listed).lower() for listed in values_of(rule.condition)]
+        if rule.verb == "keep" or is_listed or bounds_of(rule.condition):
+            judged.add(rule.bucket)
+    return None in judged or all(
+        name in judged or field in (bucket.by or ()) or bucket.weight == 0
+        for name, bucket in mixture.strata.items()
+        if source in bucket.sources
+    )
+
+
+def missed_targets(manifest: MixtureManifest) -> Findings:
+    """Ask about the declared buckets that whole documents leave well short of their targets."""
+    unit, findings = manifest.settings.unit.replace("_", " "), Findings()
+    for name, split in manifest.details.splits.items():
+        targets, misses = Counter[str](), Counter[str]()
+        for label, bucket in () if name in manifest.details.borrowed else split.buckets.items():
+            targets[label.partition("/")[0]] += bucket.target
+            misses[label.partition("/")[0]] += bucket.miss
+        notable = [
+            (n, miss) for n, miss in misses.most_common() if miss > NOTABLE_SHARE * targets[n]
+        ]
+        if not notable:
+            continue
+        said = [f"{label!r} by {miss:,} of {targets[label]:,}" for label, miss in notable]
+        problem = (
+            f"No document is cut, so {len(said):,} buckets of {name} miss their {unit}: "
+            + some(said, _MOST_MISSES)
+        )
+        # A validation is small, and serves as well if it is a little smaller.
+        is_lopsided = any(
+            miss > max(targets[label] / 2, NOTABLE_SHARE * targets.total())
+            for label, miss in notable
+        )
+        if name == "train" or is_lopsided:
+            remedy = f"Raise `{'size' if name == 'train' else 'holdout'}`, or set `max_tokens`."
+            findings.questions.append(Question("missed_target", problem, remedy))
+        else:
+            findings.notes.append(f"{problem}.")
+    return findings

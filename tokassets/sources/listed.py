@@ -1,0 +1,123 @@
+"""The values that a condition lists: what matches them, and what only nearly does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokassets.base.arrow import texts_of
+from tokassets.base.errors import DataError
+from tokassets.sources.conditions import Match
+from tokassets.sources.list_lines import ListLines, read_lines
+from tokassets.sources.value_lists import (
+    FORMS,
+    Form,
+    ValueList,
+    bare_pages,
+    joined_texts,
+    loosely,
+    reversed_hosts,
+    unslashed,
+)
+
+_SCHEME = "^[^/]*//"
+
+
+@dataclass(frozen=True)
+class Listed:
+    matching: list[ValueList]
+    near: list[ValueList] = field(default_factory=list)  # the author may have meant these too
+    below: list[ValueList] = field(default_factory=list)  # the pages under a listed one
+    has_null: bool = False
+    is_inline: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(len(one.texts) for one in self.matching)
+
+    @classmethod
+    def of(cls, lines: ListLines, match: Match | None) -> Self:
+        if match == "domain":
+            return cls([_domains(lines.hosts, "host")])
+        strays = _domains(lines.stray_hosts, "host_of_url")
+        if match == "prefix":
+            starts = _starts(_all(lines.hosts, lines.pages, lines.sections))
+            near = ValueList.of(loosely(lines.words), "loose")
+            return cls([ValueList.of(lines.values, "text", True), starts], [near, strays])
+        values = ValueList.of(lines.values)
+        if match == "exact":  # a page with its scheme then means that very text
+            is_url = pc.match_substring_regex(lines.values, _SCHEME)
+            loose = loosely(_all(lines.values.filter(pc.invert(is_url)), lines.words))
+            bare = lines.pages.filter(pc.invert(pc.match_substring_regex(lines.pages, _SCHEME)))
+            near_sites = _domains(lines.hosts, "host_of_url")
+            return cls(
+                [values, ValueList.of(lines.pages), _pages(bare)],
+                [ValueList.of(loose, "loose"), near_sites, strays],
+            )
+        sites, stems = _domains(lines.hosts, "host_of_url"), unslashed(bare_pages(lines.pages))
+        loose = ValueList.of(loosely(_all(lines.values, lines.words)), "loose")
+        below = _all(joined_texts(stems, b"/"), joined_texts(stems, b"?"))
+        return cls(
+            [values, sites, _pages(lines.pages), _starts(lines.sections)],
+            [loose, _domains(lines.hosts, "host"), strays],
+            [ValueList.of(below, "page", True)],
+        )
+
+    @classmethod
+    def inline(cls, values: Sequence[str | None]) -> Self:
+        """Return values that a recipe lists. Only an equal value matches one."""
+        listed = [value.encode(errors="replace") for value in values if value is not None]
+        near = [ValueList.of(loosely(texts_of(listed)), "loose")]
+        words = [value for value in listed if len(value.split()) == 1 and b"+" not in value]
+        try:
+            lines = read_lines(words, "exact", lambda problem, _: DataError(problem))
+            near += [_domains(lines.hosts, "host_of_url"), _pages(lines.pages)]
+        except DataError:  # they are no addresses, or were not pasted from a spreadsheet
+            pass
+        return cls([ValueList.of(texts_of(listed))], near, [], None in values, is_inline=True)
+
+    def to_bytes(self) -> bytes:
+        """Return a line of JSON with the sizes of the lists, and then those."""
+        header: list[list[Any]] = []
+        parts = []
+        for group in (self.matching, self.near, self.below):
+            header.append([])
+            for one in (one for one in group if len(one.texts)):
+                content = one.to_bytes()
+                parts.append(content + bytes(-len(content) % 8))
+                header[-1].append([len(parts[-1]), one.form, one.are_prefixes])
+        line = orjson.dumps(header)
+        return b"".join([line, b" " * (7 - len(line) % 8), b"\n", *parts])
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        start = content.index(b"\n") + 1
+        groups: list[list[ValueList]] = []
+        for group in orjson.loads(content[:start]):
+            groups.append([])
+            for size, form, are_prefixes in group:
+                part = memoryview(content)[start : (start := start + size)]
+                groups[-1].append(ValueList.from_bytes(part, form, are_prefixes))
+        return cls(groups[0], groups[1], groups[2])
+
+
+def _all(*arrays: Any) -> Any:
+    return pa.concat_arrays(arrays)
+
+
+def _domains(hosts: Any, form: Form) -> ValueList:
+    return ValueList.of(reversed_hosts(hosts), form, are_prefixes=True)
+
+
+def _pages(pages: Any) -> ValueList:
+    return ValueList.of(FORMS["page"](pages), "page")
+
+
+def _starts(addresses: Any) -> ValueList:
+    """Return addresses as prefixes of pages. A host alone is no prefix of a longer host."""
+    pages = bare_pages(addresses)
+    has_path = pc.match_substring_regex(pages, "[/?]")
+    return ValueList.of(pc.if_else(has_path, pages, joined_texts(pages, b"/")), "page", True)

@@ -1,0 +1,301 @@
+"""The questions that the counts of a source raise."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokassets.base.findings import NOTABLE_SHARE, Question, as_name
+from tokassets.sources.conditions import doubt_question, open_doubts
+from tokassets.sources.notes import (
+    ENDED,
+    FORGED,
+    LACKS,
+    PAIRS_JUDGED,
+    PAIRS_STRANGE,
+    TEXT_ELSEWHERE,
+    Counts,
+    doubt_prefix,
+)
+from tokassets.sources.settings import Source
+
+_LEAST_STRANGE_PAIRS, _STRANGE_SHARE = 4, 0.1
+_LEAST_NULL_ROWS = 10
+
+
+@dataclass(frozen=True)
+class _Asking:
+    name: str  # these three may hold `{count}`, `{detail}`, and `{slug}` for it as a name
+    problem: str
+    remedy: str
+    answered_by: str = ""
+    above: float = 0  # it is asked only above this share of the documents
+
+
+_AS_BLOCKS = (
+    "If they are packed blocks, give the source `begin_document: null` and `end_document: null`, "
+    "which keeps them as they are. If each is a document, give it `end_document: eos`."
+)
+_LOSSY = "Decoding the ids for another tokenizer loses text: "
+_ASKED = {
+    "stray_quotes": _Asking(
+        "stray_quotes",
+        "In {count} rows, quotes do not pair or a quoted cell holds what look like whole rows",
+        "If quotes are ordinary characters in this file, give the source `quoting: false`. If they "
+        "do enclose cells, give it `quoting: true`.",
+        answered_by="quoting",
+    ),
+    "turn_weights": _Asking(
+        "turn_weights",
+        "{count} replies have a weight other than 0 or 1, and would be trained in full, since a "
+        "mask holds no weights",
+        "Make each weight 0 or 1.",
+    ),
+    "flagged_prompts": _Asking(
+        "flagged_prompts",
+        "{count} turns that are not replies are flagged for training, and would not be trained",
+        "To train every turn, give the source `train_on: all`.",
+        answered_by="train_on",
+    ),
+    "flags_overruled": _Asking(
+        "flagged_replies",
+        "{count} replies are flagged as not to be trained, and `train_on: all` would train them",
+        "To obey the flags, remove `train_on`.",
+    ),
+    "flagged_sides": _Asking(
+        "flagged_replies",
+        "In {count} pairs a reply is flagged as not to be trained, and would be trained",
+        "Remove those pairs.",
+    ),
+    "flag": _Asking(
+        "flag_{slug}",
+        "{count} replies have the flag `{detail}`, whose meaning is not known, so they would be "
+        "trained whatever it says",
+        "If it says whether to train a reply, write that as `train: true` or `train: false`.",
+    ),
+    "turn_mask": _Asking(
+        "flag_{slug}",
+        "{count} rows have `{detail}`, which looks like a flag for each turn, and is not used",
+        "If it says which replies to train, put `train: false` on each of the others.",
+    ),
+    "unused": _Asking(
+        "unused_{slug}",
+        "{count} rows have a `{detail}` that is not used",
+        "If it belongs in the chat, put it among the turns or in `chat`'s templates.",
+    ),
+    "unread_variable": _Asking(
+        "unread_variable",
+        "The chat template never reads `{detail}`, which {count} chats set",
+        "Check its spelling, or give the tokenizer a `chat_template` that reads it.",
+    ),
+    "no_stop_token": _Asking(
+        "no_stop_token",
+        "The chat template ends a reply with no stop token, so {count} chats would not teach a "
+        "model to stop",
+        "Give the tokenizer a `chat_template` with `{{% generation %}}` tags that hold one.",
+    ),
+    "no_prompt": _Asking(
+        "no_prompt",
+        "{count} pairs have no prompt that both sides share, so all of each side is its reply",
+        "If the prompt is in a field of its own, name it as `prompt` in `pair`.",
+        above=NOTABLE_SHARE,
+    ),
+    "unused_prompt": _Asking(
+        "unused_prompt",
+        "In {count} pairs the sides are whole chats, and no turn of theirs is the text in "
+        "`prompt`, which is not used",
+        "If it belongs in the chats, put it among their turns.",
+    ),
+    "unused_in_pair": _Asking(
+        "unused_{slug}",
+        "{count} pairs of plain text have a `{detail}` that is not used",
+        "To put them through the chat template with it, add `as_turns: true` to `pair`.",
+    ),
+    "other_end_marker": _Asking(
+        "end_marker",
+        "{count} documents end with the control token {detail}, which is not the tokenizer's EOS",
+        "If it is their end marker, give the source `end_document: {first_word}`. If it is a part "
+        "of them, give it `end_document: eos`.",
+        answered_by="end_document",
+        above=NOTABLE_SHARE,
+    ),
+    "markers_inside": _Asking(
+        "end_marker",
+        "{count} rows hold a marker and do not end with one, so they would get one in mid-text",
+        _AS_BLOCKS,
+        answered_by="end_document",
+        above=NOTABLE_SHARE,
+    ),
+    "trailing_padding": _Asking(
+        "trailing_padding",
+        "{count} rows end in a run of one control token, which would be trained",
+        "If it is padding, give the rows an `attention_mask` that is 0 there.",
+        above=NOTABLE_SHARE,
+    ),
+    "unused_mask": _Asking(
+        "mask",
+        "{count} rows have `{detail}`, which may say which ids are trained, and is not used",
+        "To train only on those, give the source `labels: {detail}`. To train on every id, give it "
+        "`labels: false`.",
+        answered_by="labels",
+    ),
+    "unused_mask_file": _Asking(
+        "mask",
+        "{count} documents have a mask in a file beside them, which is not used",
+        "To train only on what it marks, give the source `labels: true`. To train on every id, "
+        "give it `labels: false`.",
+        answered_by="labels",
+    ),
+    "inexact_text": _Asking(
+        "lossy_decoding",
+        _LOSSY + "the source's tokenizer does not give back case, spaces or Unicode forms, in up "
+        "to {count} documents",
+        "Use the raw text, if you have it.",
+    ),
+    "broken_characters": _Asking(
+        "lossy_decoding",
+        _LOSSY + "in {count} documents they spell a part of a character, which becomes U+FFFD",
+        "Use the raw text, if you have it.",
+        above=NOTABLE_SHARE,
+    ),
+    "unknown_tokens": _Asking(
+        "lossy_decoding",
+        _LOSSY + "{count} ids are the unknown token, whose text is gone",
+        "Use the raw text, if you have it.",
+        above=NOTABLE_SHARE,
+    ),
+    "controls_as_text": _Asking(
+        "lossy_decoding",
+        _LOSSY + "{count} control tokens of the source's tokenizer are plain text to the other",
+        "List them in the other's `add_tokens`.",
+    ),
+    "omitted": _Asking(
+        "omitted_{slug}",
+        "The chat template leaves out {part} ({count} counted), as `apply_chat_template` does",
+        "To train on them, give the tokenizer a `chat_template` that prints them.",
+    ),
+}
+_PARTS = {
+    "calls": "tool calls",
+    "results": "tools' results",
+    "tools": "lists of tools",
+    "reasoning": "the reasoning of last replies",
+    "documents": "lists of documents",
+}
+
+
+def source_questions(
+    name: str, source: Source, fields: list[str], counts: Counts
+) -> list[tuple[str, Question]]:
+    """Return the questions of a source, each after the note or the drop that an example shows.
+
+    `fields` are those that its documents are made from.
+    """
+    return [
+        *_of_lost_rows(source, fields, counts),
+        *_of_conditions(name, source, counts),
+        *_of_notes(counts),
+        *_of_ids(counts),
+        *_of_pairs(source, counts),
+    ]
+
+
+def _of_notes(counts: Counts) -> Iterator[tuple[str, Question]]:
+    for note, count in sorted(counts.notes.items()):
+        kind, _, detail = note.partition(":")
+        asking = _ASKED.get(kind)
+        if asking is None or count <= asking.above * counts.documents:
+            continue
+        if kind == "flag" and f"not_a_flag:{detail}" in counts.notes:
+            continue
+        words = {
+            "count": f"{count:,}",
+            "detail": detail,
+            "slug": as_name(detail),
+            "first_word": detail.partition(" ")[0],
+            "part": _PARTS.get(detail, f"the text of {detail} turns"),
+        }
+        texts = (text.format(**words) for text in (asking.name, asking.problem, asking.remedy))
+        name, problem, remedy = texts
+        yield note, Question(name, problem, remedy, answered_by=asking.answered_by)
+
+
+def _of_lost_rows(
+    source: Source, fields: list[str], counts: Counts
+) -> Iterator[tuple[str, Question]]:
+    judged = counts.rows - counts.dropped.get("filtered", 0)
+    of_all, named = f"of {judged:,} rows", " or ".join(f"`{name}`" for name in fields)
+    if (lacking := counts.dropped.get("missing_field", 0)) > NOTABLE_SHARE * judged:
+        problem = f"{lacking:,} {of_all} lack {named}, and would be left out"
+        remedy = "If they are of another kind, give them a source of their own, or a `template`."
+        yield "missing_field", Question("missing_field", problem, remedy)
+    nulls, empty = (counts.dropped.get(reason, 0) for reason in ("null", "empty"))
+    reason, lost = "null" if nulls else "empty", nulls + empty
+    if lost <= NOTABLE_SHARE * judged:
+        return
+    if elsewhere := next(iter(counts.detailed(f"{TEXT_ELSEWHERE}:")), None):
+        problem = f"{lost:,} {of_all} have nothing in {named}, and some have text in `{elsewhere}`"
+        remedy = "To read both, give the source a `template`, or give those rows a source."
+    elif source.has_templates and nulls > NOTABLE_SHARE * judged:
+        problem = f"A template prints a null in {nulls:,} {of_all}, which would be left out"
+        remedy = "To print nothing there, write `{{ FIELD or '' }}`."
+    elif lost >= max(_LEAST_NULL_ROWS, judged / 2):
+        problem = f"{lost:,} {of_all} give a null or nothing, and would be left out"
+        remedy = "Check the fields that the source names."
+    else:
+        return
+    yield reason, Question("null_field", problem, remedy)
+
+
+def _of_conditions(name: str, source: Source, counts: Counts) -> Iterator[tuple[str, Question]]:
+    for field in source.drop:
+        if counts.notes.get(note := f"{LACKS}:{field}", 0) >= counts.rows:
+            problem = f"None of its {counts.rows:,} rows has `{field}`, so `drop` drops nothing"
+            yield note, Question(f"{name}_lacks_{as_name(field)}", problem, "Check its spelling.")
+    for verb, conditions in (("keep", source.keep), ("drop", source.drop)):
+        for field in conditions:
+            doubts = counts.detailed(prefix := doubt_prefix(verb, field))
+            for doubt, rest in open_doubts(doubts):
+                yield prefix + rest, doubt_question(f"{verb}.{field}", doubt, doubts[rest], "")
+
+
+def _of_ids(counts: Counts) -> Iterator[tuple[str, Question]]:
+    notes = counts.notes
+    judged, strange = notes.get(PAIRS_JUDGED, 0), notes.get(PAIRS_STRANGE, 0)
+    if strange >= max(_LEAST_STRANGE_PAIRS, _STRANGE_SHARE * judged):
+        problem = (
+            f"Its `tokenizer` would not put {strange:,} of {judged:,} sampled pairs of its ids "
+            "side by side, so another one may have made them"
+        )
+        remedy = "Set `tokenizer` to the one that made the files."
+        yield PAIRS_STRANGE, Question("unlike_tokenizer", problem, remedy)
+    ended = notes.get(ENDED, 0)
+    is_explained = "markers_inside" in notes or counts.detailed("other_end_marker:")
+    unended = counts.documents - ended
+    if ended and unended > NOTABLE_SHARE * counts.documents and not is_explained:
+        problem = f"{unended:,} documents lack the end marker that {ended:,} have"
+        yield "unended", Question("end_marker", problem, _AS_BLOCKS, answered_by="end_document")
+
+
+def _of_pairs(source: Source, counts: Counts) -> Iterator[tuple[str, Question]]:
+    inside = counts.notes.get("prompt_in_sides", 0)
+    if source.pair and source.pair.prompt_in_sides is None and 0 < 2 * inside < counts.documents:
+        problem = f"In {inside:,} of {counts.documents:,} pairs both sides begin with the prompt"
+        remedy = (
+            "If those replies echo it, add `prompt_in_sides: false` to `pair`. If those sides are "
+            "whole texts, add `prompt_in_sides: true`."
+        )
+        yield "prompt_in_sides", Question("prompt_in_sides", problem, remedy)
+
+
+def forged_question(source: str, count: int, example: str) -> Question:
+    """Return the tokenizer's question of chats that spell control tokens."""
+    return Question(
+        FORGED,
+        f"The chats of source {source!r} spell {count:,} control tokens, each of which could "
+        "forge a turn",
+        "To read them as control tokens, give the tokenizer `special_tokens_in_text: parse`. To "
+        "leave those chats out, give it `special_tokens_in_text: text`, and the source "
+        "`on_bad_row: skip`.",
+        example,
+        answered_by="special_tokens_in_text",
+        is_the_tokenizers=True,
+    )
