@@ -28,26 +28,40 @@ class SharedText(NamedTuple):
     covered: NDArray[np.bool_]  # the document has it
     inserted: int  # letters of other words that the document has in between
 
-    def first(self, size: int) -> "SharedText":
+    def score(self, question: int) -> float:
+        """Return the higher share: of the first `question` bytes, or of them all.
+
+        Different questions often have the same options, so those need twice the passage.
+        """
+        asked = self._first(question)
+        of_question = asked._share() if asked._is_spanned() else asked._share_in_passage(1)
+        return max(of_question, self._share_in_passage(2))
+
+    def _first(self, size: int) -> "SharedText":
         weights, counted, telling = self.weights[:size], self.counted[:size], self.telling[:size]
         return SharedText(weights, counted, telling, self.covered[:size], self.inserted)
 
-    def share(self) -> float:
-        total, shared = int(self.counted.sum()), int(self.counted[self.covered].sum())
-        told = self.counted * self.telling
-        if self.weights[self.covered].sum() < LEAST_LETTERS or not told[self.covered].any():
+    def _share(self) -> float:
+        """Return the covered share of the counted letters; 0 if so few may agree by chance."""
+        shared = int(self.counted[self.covered].sum())
+        if self.weights[self.covered].sum() < LEAST_LETTERS:
             return 0.0
         if shared < LEAST_OWN_LETTERS and not self.covered.all():
             return 0.0
-        is_told = told[self.covered].sum() >= _LEAST_TELLING * told.sum()
-        if is_told and self._is_spanned(shared / total):
-            return shared / total
-        stretches = np.bincount(np.cumsum(~self.covered), self.counted * self.covered)
-        enough = max(stretches.max() / UNBROKEN_LETTERS, shared / SCATTERED_LETTERS)
-        return min(shared / total, float(enough))
+        is_telling = (self.counted * self.telling)[self.covered].any()
+        return shared / int(self.counted.sum()) if is_telling else 0.0
 
-    def _is_spanned(self, share: float) -> bool:
+    def _share_in_passage(self, times: int) -> float:
+        letters = self.counted * self.covered
+        unbroken = np.bincount(np.cumsum(~self.covered), letters).max()
+        length = max(unbroken / UNBROKEN_LETTERS, letters.sum() / SCATTERED_LETTERS)
+        return min(self._share(), float(length) / times)
+
+    def _is_spanned(self) -> bool:
         """Say whether the document has the text from end to end, with few changes."""
+        told = self.counted * self.telling
+        if told[self.covered].sum() < _LEAST_TELLING * told.sum():
+            return False
         if self.inserted > _MOST_INSERTED * self.weights.sum():
             return False
         own = np.flatnonzero(self.counted)
@@ -56,4 +70,4 @@ class SharedText(NamedTuple):
             return True
         is_one_word = lost[-1] - lost[0] < _LONGEST_WORD
         has_ends = self.covered[[0, own[0]]].any() and self.covered[[own[-1], -1]].any()
-        return bool(has_ends and (is_one_word or share >= _LEAST_KEPT))
+        return bool(has_ends and (is_one_word or self._share() >= _LEAST_KEPT))

@@ -114,7 +114,7 @@ class BenchmarkJudge:
 
         def score(counted: Any, covered_bytes: Any) -> float:
             match = SharedText(weights, counted, telling, covered_bytes, inserted)
-            return max(match.first(question).share(), match.share())
+            return match.score(question)
 
         def without(common: NDArray[np.bool_]) -> float:
             if not common.any():
