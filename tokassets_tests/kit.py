@@ -14,7 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
+from ruamel.yaml import YAML
 
+from tokassets.base.findings import QuestionError
 from tokassets.compute.pool import InlinePool
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.runner import Runner
@@ -131,6 +134,40 @@ class Project:
             runner.build_all(keys, partitions)
         return runner.outcomes
 
+    def questions(self, *keys):
+        """Build, which must stop. Return the text of each open question, by its name."""
+        with pytest.raises(QuestionError) as stopped:
+            self.build(*keys)
+        return {one.question.name: str(one) for one in stopped.value.questions}
+
+    def add_settings(self, section, name, **settings):
+        recipe = YAML(typ="safe").load(self.recipe)
+        entry = recipe[section][name]
+        recipe[section][name] = ({"path": entry} if isinstance(entry, str) else entry) | settings
+        self.recipe.write_text(json.dumps(recipe, indent=1, default=str))
+
+    def answer(self, *lines, keys=()):
+        """Build, add one printed line for each question, and build again. Return the outcomes.
+
+        Each of `lines` must stand in the message of one question, which says where it goes.
+        """
+        with pytest.raises(QuestionError) as stopped:
+            self.build(*keys)
+        questions = stopped.value.questions
+        assert len(questions) == len(lines), str(stopped.value)
+        for line, question in zip(lines, questions, strict=True):
+            assert f"`{line}`" in str(question)
+        for entry in {question.entry for question in questions}:
+            settings = {}
+            for line, question in zip(lines, questions, strict=True):
+                if question.entry == entry:
+                    added = YAML(typ="safe").load(line)
+                    accepted = settings.get("accept", []) + added.pop("accept", [])
+                    settings |= added | {"accept": accepted}
+            kind, name = entry.split(" ", 1)
+            self.add_settings(f"{kind}s", name.strip("'"), **settings)
+        return self.build(*keys)
+
     def path(self, key):
         stage = self.graph().stage(key)
         location = stage.location(stage.built().folder)
@@ -143,6 +180,11 @@ class Project:
         dataset = open_dataset(self.recipe, key, split)
         dataset.set_epoch(epoch)
         return [{name: column.tolist() for name, column in row.items()} for row in dataset]
+
+    def usage(self, key):
+        """What a build prints on how to train on an export."""
+        stage = self.graph().stage(key)
+        return "\n".join(stage.usage(stage.built()))
 
     def ids(self, key, split="train", epoch=0):
         return [row["input_ids"] for row in self.rows(key, split, epoch)]
@@ -172,6 +214,20 @@ class Project:
 
     def json(self, *arguments):
         return json.loads(self.command(*arguments, "--json"))
+
+
+def notes_of(outcomes):
+    """Every note of a build, a line each."""
+    return "\n".join(note for outcome in outcomes.values() for note in outcome.findings.notes)
+
+
+def said(findings):
+    """The notes and the questions of one object, open or not."""
+    return [*findings.notes, *(f"{q.problem}. {q.remedy}" for q in findings.questions)]
+
+
+def warnings_of(outcomes):
+    return [warning for outcome in outcomes.values() for warning in outcome.warnings]
 
 
 def pieces_tokenized(outcomes):

@@ -20,7 +20,7 @@ from tokassets.commands.gc import collect
 from tokassets.sources import storage
 from tokassets.sources.formats.base import FormatOptions, Parser
 from tokassets.sources.pieces import Cursor, Piece
-from tokassets.sources.values import ValueList
+from tokassets.sources.value_lists import ValueList
 from tokassets.store.refs import Refs
 from tokassets_tests.kit import EOS, SHORTEST, texts
 

@@ -71,7 +71,8 @@ def test_the_ledger_names_every_row_that_is_not_written(project):
     project.write_rows("data/a.jsonl", rows)
     mixture = {"sources": ["web"], "dedup": True, "max_tokens": 10}
     project.write_recipe(**SHORTEST | {"mixtures": {"all": mixture}})
-    ledgers = {key: outcome.manifest.ledger for key, outcome in project.build().items()}
+    outcomes = project.answer("accept: [missing_field]")
+    ledgers = {key: outcome.manifest.ledger for key, outcome in outcomes.items()}
     tokens, mixed = ledgers["tokens/bytes/web"], ledgers["mixture/all"]
     assert (tokens.read.rows, tokens.written) == (7, Amount(4, 58))
     assert tokens.dropped == dict.fromkeys(["empty", "null", "missing_field"], Amount(1))

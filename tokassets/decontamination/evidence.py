@@ -35,7 +35,8 @@ class SharedText(NamedTuple):
         """
         asked = self._first(question)
         of_question = asked._share() if asked._is_spanned() else asked._share_in_passage(1)
-        return max(of_question, self._share_in_passage(2))
+        is_whole = self.covered[self.counted > 0].all()
+        return max(of_question, self._share() if is_whole else self._share_in_passage(2))
 
     def _first(self, size: int) -> "SharedText":
         weights, counted, telling = self.weights[:size], self.counted[:size], self.telling[:size]
@@ -53,7 +54,9 @@ class SharedText(NamedTuple):
 
     def _share_in_passage(self, times: int) -> float:
         letters = self.counted * self.covered
-        unbroken = np.bincount(np.cumsum(~self.covered), letters).max()
+        breaks = ~self.covered
+        breaks[1:-1] &= breaks[:-2] | breaks[2:]  # one lost letter may be an option's label
+        unbroken = np.bincount(np.cumsum(breaks), letters).max()
         length = max(unbroken / UNBROKEN_LETTERS, letters.sum() / SCATTERED_LETTERS)
         return min(self._share(), float(length) / times)
 

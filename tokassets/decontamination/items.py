@@ -129,7 +129,7 @@ class ItemIndex:
 index_of = lru_cache(64)(ItemIndex)
 
 
-class _Gathered(NamedTuple):
+class _DistinctItems(NamedTuple):
     """The distinct items of a benchmark."""
 
     text: NDArray[np.uint8]  # their letters, end to end
@@ -139,7 +139,7 @@ class _Gathered(NamedTuple):
     questions: Integers  # of each item; the options of one question have the same
 
 
-def _gather(job: ItemsJob, manifest: ItemsManifest) -> _Gathered:
+def _gather(job: ItemsJob, manifest: ItemsManifest) -> _DistinctItems:
     text, telling, seen, copies = bytearray(MARGIN), bytearray(MARGIN), set[int](), 0
     places, part_ends, stems = array("q"), array("q"), array("q")
     for file, row, parts, spelt in item_rows(job, manifest):
@@ -164,7 +164,7 @@ def _gather(job: ItemsJob, manifest: ItemsManifest) -> _Gathered:
     for column, name in enumerate(("start", "stop", "row", "file")):
         items[name] = np.asarray(places)[column::4]
     text += bytes(MARGIN)
-    return _Gathered(
+    return _DistinctItems(
         np.frombuffer(text, np.uint8),
         np.packbits(np.frombuffer(telling, np.uint8)),
         items,
@@ -184,7 +184,7 @@ def _per_byte(items: NDArray[np.void], values: NDArray[Any]) -> NDArray[Any]:
     return np.repeat(values, items["stop"] - items["start"])
 
 
-def _own_bytes(gathered: _Gathered) -> NDArray[np.uint8]:
+def _own_bytes(gathered: _DistinctItems) -> NDArray[np.uint8]:
     """Return a bit a byte: whether it is outside every stock run. Windows are sorted in shares."""
     text, items, questions = gathered.text, gathered.items, gathered.questions.astype(np.uint64)
     is_own, shares = np.ones(len(text), np.bool_), -(-len(text) // _WINDOWS_AT_ONCE)
@@ -235,7 +235,7 @@ def _is_among(keys: Hashes, known: Hashes) -> NDArray[np.bool_]:
     return among
 
 
-def _seed(gathered: _Gathered, own_bits: NDArray[np.uint8]) -> Hashes:
+def _seed(gathered: _DistinctItems, own_bits: NDArray[np.uint8]) -> Hashes:
     """Set each item's `question` and `step`, and return the sorted seeds.
 
     The question ends with the first part that gives it enough letters to be judged.
@@ -291,7 +291,9 @@ def _uncrowded(seeds: Hashes, items: NDArray[np.void]) -> tuple[Hashes, NDArray[
     return seeds[:kept], np.logical_and.reduce(phases, axis=1)
 
 
-def _whole_keys(job: ItemsJob, gathered: _Gathered, is_short: NDArray[np.bool_]) -> NDArray[Any]:
+def _whole_keys(
+    job: ItemsJob, gathered: _DistinctItems, is_short: NDArray[np.bool_]
+) -> NDArray[Any]:
     """Return the keys by which a document is known to be one of the short items."""
     items, keys = gathered.items, list[tuple[int, int, int]]()
     rows = items[is_short][["file", "row"]].tolist()

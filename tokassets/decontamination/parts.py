@@ -7,7 +7,7 @@ from typing import Any
 
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import ChatFields
-from tokassets.tokenizers.chat.messages import Chat
+from tokassets.tokenizers.chat.messages import Chat, TextPair
 
 _CUT = "\x1f"
 _OPTIONS = re.compile(r"(?<=\s)\(?[Aa][.):]\s(?=.{1,1000}?\s\(?[Bb][.):]\s)", re.DOTALL)
@@ -43,6 +43,9 @@ def _texts(document: Any) -> Iterator[str]:
         yield document
     elif isinstance(document, Chat):
         yield from _texts(document.messages)
+    elif isinstance(document, TextPair):  # each side begins with the prompt, which counts once
+        prompt = document.prompt or ""
+        yield from (prompt, *(side.removeprefix(prompt) for side in document[1:3]))
     elif isinstance(document, dict):
         if document.get("role") not in ("system", "developer"):
             yield from _texts(document.get("content"))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 KNOWN_MASKS = (LABELS, "completion_mask", "assistant_masks")  # as transformers and TRL read them
 _OF_THE_LOSS = re.compile("(?i)mask|label|loss|weight|train|target")
-Flags = NDArray[np.bool_]
+IdFlags = NDArray[np.bool_]
 
 
 def _numbers(name: str, value: Any, count: int | None = None, kinds: str = "iub") -> NDArray[Any]:
@@ -38,14 +38,14 @@ def _numbers(name: str, value: Any, count: int | None = None, kinds: str = "iub"
     return numbers.astype(np.int64) if is_list_of_ids or not len(numbers) else numbers
 
 
-def _mask(name: str, value: Any, ids: NDArray[Any]) -> Flags:
+def _mask(name: str, value: Any, ids: NDArray[Any]) -> IdFlags:
     """Read labels, a 0 or a 1 for each id, or the length of the prompt."""
     if type(value) is int and not re.search("(?i)(answer|response|completion|target)_?len", name):
         return np.arange(len(ids)) >= value
     if type(value) is int:
         return np.arange(len(ids)) >= len(ids) - value
     labels = _numbers(name, value, len(ids), "iubf")
-    mask: Flags = labels != UNTRAINED
+    mask: IdFlags = labels != UNTRAINED
     if not (mask & (labels != ids)).any():
         return mask
     if not np.isin(labels, (0, 1)).all():
@@ -56,7 +56,7 @@ def _mask(name: str, value: Any, ids: NDArray[Any]) -> Flags:
     return labels.astype(np.bool_)
 
 
-def _may_be_other_mask(name: str, value: Any, ids: NDArray[Any], mask: Flags | None) -> bool:
+def _may_be_other_mask(name: str, value: Any, ids: NDArray[Any], mask: IdFlags | None) -> bool:
     """Say whether a field could say that other ids are trained than `mask` does."""
     if name in (ATTENTION, *NO_MASKS) or not isinstance(value, list | np.ndarray | int):
         return False
@@ -73,7 +73,9 @@ def _may_be_other_mask(name: str, value: Any, ids: NDArray[Any], mask: Flags | N
     return bool((~other if mask is None else mask & ~other).any())
 
 
-def _unpadded(ids: NDArray[Any], attended: Flags, mask: Flags | None, scheme: "IdScheme") -> Flags:
+def _unpadded(
+    ids: NDArray[Any], attended: IdFlags, mask: IdFlags | None, scheme: "IdScheme"
+) -> IdFlags:
     """Say which ids are no padding.
 
     Where EOS pads too, a packer that masks by id gives 0 to the separators, which must stay.

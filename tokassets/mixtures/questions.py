@@ -94,10 +94,7 @@ def missed_targets(manifest: MixtureManifest) -> Findings:
         if not notable:
             continue
         said = [f"{label!r} by {miss:,} of {targets[label]:,}" for label, miss in notable]
-        problem = (
-            f"No document is cut, so {len(said):,} buckets of {name} miss their {unit}: "
-            + some(said, _MOST_MISSES)
-        )
+        problem = f"No document is cut, so {name} misses its {unit}: {some(said, _MOST_MISSES)}"
         # A validation is small, and serves as well if it is a little smaller.
         is_lopsided = any(
             miss > max(targets[label] / 2, NOTABLE_SHARE * targets.total())

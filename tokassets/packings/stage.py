@@ -174,16 +174,17 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
         return Made(manifest)
 
     def overlong_question(self, lost: Amount, of_all: Amount, example: str) -> Question:
-        has_text = not all(source.kind.has_mask for source in self.mixture.sources)
+        seq_len, share = self.settings.seq_len, lost.tokens / of_all.tokens
+        leaving = "`overlong: drop` to leave them out"
+        if not all(source.kind.has_mask for source in self.mixture.sources):
+            leaving = "`overlong: split` to leave them out and split plain text"
         return Question(
             "overlong",
-            f"{lost.rows:,} of {of_all.rows:,} documents, with {lost.tokens / of_all.tokens:.1%} "
-            "of "
-            f"the tokens, have a mask and are longer than a block of {self.settings.seq_len:,}",
-            f"Raise `seq_len`, or give the packing `overlong: {'split' if has_text else 'drop'}` "
-            "to "
-            "leave them out, or `overlong: truncate` to cut them short. To leave them out before "
-            f"the weights are met, give the mixture `max_tokens: {self.settings.seq_len}`.",
+            f"{lost.rows:,} of {of_all.rows:,} documents, with {share:.1%} of the tokens, have a "
+            f"mask and are longer than a block of {seq_len:,}",
+            f"Raise `seq_len`, or give the packing {leaving}, or `overlong: truncate` to cut them "
+            "short. To leave them out before the weights are met, give the mixture "
+            f"`max_tokens: {seq_len}`.",
             example,
         )
 

@@ -36,7 +36,7 @@ def _sentencepiece(token: str) -> bytes:
     return bytes.fromhex(token[3:5]) if is_byte else token.replace("▁", " ").encode()
 
 
-class _Spellings(dict[int, bytes]):
+class _TokenBytes(dict[int, bytes]):
     """The bytes of each id, worked out on first use: an import decodes only a small sample."""
 
     def __init__(
@@ -79,9 +79,9 @@ class TextDecoder:
         self._spellings = None
         if [step["type"] for step in steps] == ["ByteLevel"]:
             literal = {id_: token.content.encode() for id_, token in added.items()}
-            self._spellings = _Spellings(tokens, _byte_level, literal)
+            self._spellings = _TokenBytes(tokens, _byte_level, literal)
         elif self._strips or steps == _SENTENCEPIECE:
-            self._spellings = _Spellings(tokens, _sentencepiece, {})
+            self._spellings = _TokenBytes(tokens, _sentencepiece, {})
 
     def decode(self, ids: NDArray[Any], edges: NDArray[np.int64]) -> list[Any]:
         """Return the bytes of each `ids[edges[n] : edges[n + 1]]`.

@@ -342,12 +342,7 @@ def test_chats_under_a_base_tokenizer_are_refused_before_a_recipe_is_written(pro
     assert not project.recipe.exists()
 
 
-def test_files_that_a_split_folder_leaves_out_are_named(tmp_path):
-    project, warnings = Project(tmp_path), []
+def test_a_split_folders_test_files_get_no_source(tmp_path):
     for name, row in {"train": "a", "test": "b", "talk": {"messages": [Q, A]}}.items():
-        project.write_rows(f"data/{name}.jsonl", [row])
-    assert [*propose_sources([str(tmp_path / "data")], tmp_path, Choice(), warnings)] == [
-        "talk",
-        "train",
-    ]
-    assert "test.jsonl" in warnings[0]
+        Project(tmp_path).write_rows(f"data/{name}.jsonl", [row])
+    assert [*propose_sources([str(tmp_path / "data")], tmp_path, Choice())] == ["talk", "train"]

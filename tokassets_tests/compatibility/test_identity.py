@@ -71,7 +71,7 @@ def present_defaults():
         )
         for kind in ours
         for name, field in kind.model_fields.items()
-        if not field.is_required()
+        if not (field.is_required() or field.exclude)
     }
 
 

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import QuestionError
 from tokassets.commands.gc import collect
 from tokassets.commands.verify import verify_key
 from tokassets.compute.pool import InlinePool
@@ -81,9 +82,8 @@ def test_a_score_is_the_share_of_the_item_that_one_document_has(project, monkeyp
 def test_a_few_changed_words_do_not_hide_an_item(project):
     item = words(0, 20).split()
     edited = [*item[:6], "other", *item[7:12], "<a href='/here'>", *item[12:17], *item[18:]]
-    decontaminated(
-        project, [" ".join(item), "ab" * 200 + "c"], [page(" ".join(edited)), "ab" * 900]
-    )
+    items, pages = [" ".join(item), "ab" * 200 + "c"], [page(" ".join(edited)), "ab" * 900]
+    decontaminated(project, items, pages, {"accept": "short_items"})
     [one] = project.json("overlaps", "mixture/m")
     assert one["text"] == " ".join(edited)
     assert one["score"] == pytest.approx(1 - len(item[6] + item[17]) / len("".join(item)), abs=0.02)
@@ -154,7 +154,7 @@ def test_what_is_common_in_the_corpus_is_no_evidence_but_copies_of_an_item_are(p
     pages += [f"{licence}\n{code}", page(code), *(f"{n} {QUESTIONS[0]}" for n in range(12))]
     outcomes = decontaminated(project, [f"# {licence}\n{code}", QUESTIONS[0]], pages)
     assert dropped(project) == {12: 0, 13: 0} | dict.fromkeys(range(14, 26), 1)
-    [spared] = outcomes["overlaps/m"].manifest.warnings
+    [spared] = outcomes["overlaps/m"].findings.notes
     assert spared.startswith("12 documents have much") and "items.jsonl, row 0 (12)" in spared
 
 
@@ -171,16 +171,16 @@ def test_a_whole_question_is_common_only_if_distinct_documents_have_it_everywher
 
 def test_every_row_of_a_benchmark_is_accounted_for(project):
     items = [QUESTIONS[0], "What is 2 + 2?", QUESTIONS[0].upper(), {"other": 1}, "?!", "a" * 99]
-    outcome = decontaminated(project, items, ["What is 2 + 2?", "a" * 99])["items/bytes/quiz"]
+    with pytest.raises(QuestionError, match=r"(?s)3 of 4 items are too short.*1 missing_field"):
+        decontaminated(project, items, ["what is 2+2", page("What is 2 + 2?"), "a" * 99])
+    outcome = project.answer("accept: [short_items]", "accept: [unread_items]")["items/bytes/quiz"]
     drops = {reason: amount.rows for reason, amount in outcome.manifest.ledger.dropped.items()}
     assert drops == {"too_short": 3, "duplicate": 1, "missing_field": 1}
-    short, unread = outcome.warnings
-    assert short.startswith("3 of 6 items are too short") and "(1 missing_field)" in unread
     listed = "Too short to judge, 3 of quiz: items.jsonl, rows 1, 4, 5\n"
     assert project.command("overlaps", "mixture/m").endswith(listed)
-    assert dropped(project) == {}
-    decontaminated(project, ["?"], ["?"])
-    assert dropped(project) == {}
+    assert dropped(project) == {0: 1, 2: 5}
+    decontaminated(project, ["?"], ["?", "!"], {"accept": "short_items"})
+    assert len(project.ids("mixture/m")) == 2
 
 
 def test_mistakes_are_refused_with_a_remedy(project, monkeypatch):

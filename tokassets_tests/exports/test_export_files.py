@@ -74,17 +74,18 @@ def test_data_args_follow_a_moved_store(project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("origin", "warning"), [("all", None), ("concat", "--seq-length 64"), ("whole", "undoes")]
+    ("origin", "remark"), [("all", None), ("concat", "--seq-length 64"), ("whole", "undoes")]
 )
-def test_a_megatron_export_of_a_packing_warns(project, origin, warning):
+def test_a_megatron_export_of_a_packing_says_how_it_is_read(project, origin, remark):
     project.write_rows("data/a.jsonl", texts(1, 20))
     project.write_recipe(
         **SHORTEST | {"exports": {"train": {"from": origin, "format": "megatron"}}},
         packings={m: {"from": "all", "seq_len": 64, "method": m} for m in ("concat", "whole")},
     )
-    warnings = project.build("megatron/train")["megatron/train"].manifest.warnings
-    assert [warning in w for w in warnings if "GPTDataset" in w] == ([True] if warning else [])
-    key = f"packed/{origin}" if warning else "mixture/all"
+    project.build("megatron/train")
+    remarks = [line for line in project.usage("megatron/train").splitlines() if "GPTData" in line]
+    assert [remark in line for line in remarks] == ([True] if remark else [])
+    key = f"packed/{origin}" if remark else "mixture/all"
     assert read_megatron(project.path("megatron/train")) == project.ids(key)
 
 

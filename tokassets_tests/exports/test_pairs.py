@@ -12,7 +12,7 @@ from tokassets.base.arrays import starts_of
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.exports.rules import wrong_pairs
 from tokassets.reading.stream import Column
-from tokassets_tests.kit import EOS, TURN, chat, texts
+from tokassets_tests.kit import EOS, TURN, chat, pieces_tokenized, said, texts
 
 
 def turns(*said):
@@ -70,7 +70,7 @@ def test_each_layout_has_its_ids_and_verifies(project, format, layout):
     rows = [pair("q", "yes", "n"), {"chosen": "a", "rejected": "bc"}]
     rows.append({"chosen": "Q: yes", "rejected": "Q: no</s>"})
     write(project, rows, export={"format": format, "layout": layout})
-    manifest = project.build()[key := f"{format}/out"].manifest
+    manifest = project.answer("accept: [no_prompt]")[key := f"{format}/out"].manifest
     sides = [(asked("q"), b"yes", b"n"), ([], b"a", b"bc"), ([*b"Q:"], b" yes", b" no")]
     assert exported(project, key) == [expected(layout, *own) for own in sides]
     assert project.rows("mixture/all") == [expected("labels", *own) for own in sides]
@@ -113,12 +113,12 @@ def test_empty_equal_and_overlong_sides_are_dropped_and_counted(project):
         pair("q", " ", "b"),
         {"chosen": turns("q"), "rejected": turns("q", "b")},
     ]
-    rows += [{"chosen": "Q: a", "rejected": "Q:"}, {"chosen": turns("q", "a"), "rejected": None}]
+    rows += [{"chosen": turns("q", "a"), "rejected": None}]
     rows += [pair("q", "a", "a"), thinking, {"chosen": "Q: a", "rejected": "Q: a</s>"}]
     rows += [pair("q", "aaaa", "b"), pair("q", "a", "bbbb"), pair("q", "aaa", "bbb")]
     write(project, rows, {"max_tokens": len(asked("q")) + 4})
-    outcomes = project.build()
-    assert dropped(outcomes["tokens/bytes/prefs"]) == {"empty": 5, "null": 1, "equal_sides": 2}
+    outcomes = project.answer("accept: [omitted_reasoning]")
+    assert dropped(outcomes["tokens/bytes/prefs"]) == {"empty": 3, "null": 1, "equal_sides": 3}
     assert dropped(outcomes["mixture/all"]) == {"too_long": 2}
     assert exported(project) == [expected("dpo", asked("q"), b"aaa", b"bbb")]
     assert project.json("plan")["mixtures"]["all"]["tokens"] == 2 * (len(asked("q")) + 4)
@@ -135,7 +135,7 @@ def test_a_pair_is_one_document_to_dedup_holdout_show_and_trace(project):
     write(project, [*whole, *copies, swapped], mixture, pair={"prompt": "prompt"})
     outcomes = project.build()
     assert dropped(outcomes["mixture/all"]) == {"duplicate": 20}
-    assert not outcomes["tokens/bytes/prefs"].manifest.warnings
+    assert not said(outcomes["tokens/bytes/prefs"].findings)
     train, held = (project.rows("mixture/all", split) for split in ("train", "validation"))
     assert (len(train), len(held)) == (17, 5) and not any(row in train for row in held)
     [span] = project.json("show", "jsonl/out", 0)["spans"]
@@ -186,21 +186,32 @@ def test_parquet_and_a_rows_system_text_give_the_same_pair(project):
 
 
 @pytest.mark.parametrize(
-    ("row", "fields", "warning"),
+    ("row", "fields", "name"),
     [
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, {}, "a `prompt` that is not in their"),
-        ({"chosen": turns("q", "a"), "rejected": turns("r", "b")}, {}, "no prompt that both"),
-        ({"p": "q", "chosen": "q a", "rejected": "q b"}, {"prompt": "p"}, "comes twice"),
-        ({"p": "other"} | pair("q", "a", "b"), {"prompt": "p"}, "`prompt`, which is not used"),
-        ({"chosen": "q a", "rejected": "q b", "system": "s"}, {}, "`system` that is not used"),
-        ({"margin": 0} | pair("q", "a", "b"), {}, "have a `margin`"),
-        ({"p": "q<", "chosen": "s>a", "rejected": "b"}, {"prompt": "p"}, "start where they part"),
+        ({"chosen": turns("q", "a"), "rejected": turns("r", "b")}, {}, "no_prompt"),
+        ({"p": "other"} | pair("q", "a", "b"), {"prompt": "p"}, "unused_prompt"),
+        ({"chosen": "q a", "rejected": "q b", "system": "s"}, {}, "unused_system"),
+        ({"margin": 0} | pair("q", "a", "b"), {}, "unused_margin"),
     ],
 )
-def test_what_is_not_used_as_written_is_warned_of(project, row, fields, warning):
+def test_what_is_not_used_as_written_is_asked_about(project, row, fields, name):
     write(project, [row], pair=fields)
-    warnings = project.build("tokens/bytes/prefs")["tokens/bytes/prefs"].manifest.warnings
-    assert any(warning in text for text in warnings), warnings
+    assert "a.jsonl, line 1" in project.questions()[name]
+    assert pieces_tokenized(project.answer(f"accept: [{name}]")) == 0
+    assert len(exported(project)) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "fields"),
+    [
+        ({"prompt": "q", "chosen": " a", "rejected": " b"}, {}),
+        ({"p": "q", "chosen": "q a", "rejected": "q b"}, {"prompt": "p"}),
+    ],
+)
+def test_a_prompt_is_neither_lost_nor_doubled(project, row, fields):
+    write(project, [row], pair=fields)
+    project.build()
+    assert exported(project) == [expected("dpo", [*b"q"], b" a", b" b")]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +277,7 @@ def test_every_kind_gives_the_same_prompt(project):
     sources = [{"text": "q"}, {"chat": "m"}, {"prompt": "{{ q }}", "completion": "{{ a }}"}]
     sources += [{"pair": fields} for fields in ({}, texts, texts | {"as_turns": True})]
     for source in [*sources, {"chat": "q", "train_on": "none"}]:
-        corpus, [piece], _ = list_source("a", {"path": "a.jsonl"} | source, project.folder)
+        corpus, [piece] = list_source("a", {"path": "a.jsonl"} | source, project.folder)
         [(_, document)] = PieceReader(corpus, piece).documents()
         assert corpus.kind.prompt(document) == "why"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tokassets.base.errors import DataError
-from tokassets_tests.kit import Project, built_keys, read_megatron
+from tokassets_tests.kit import Project, built_keys, notes_of, read_megatron, said
 from tokassets_tests.servers.hub import serve_hub
 
 WEB = {"path": "web/*.jsonl"}
@@ -170,7 +170,7 @@ def test_a_busy_hub_never_takes_the_licence_away(project, refusals):
         _, before, _ = export(project, far=far)
         hub.throttle("croissant", refusals)
         _, after, croissant = export(project, far=far)
-        assert project.build()["raw/far"].warnings == []
+        assert said(project.build()["raw/far"].findings) == []
     assert (after, croissant["license"]) == (before, ["MIT"])
 
 
@@ -188,7 +188,7 @@ def test_a_first_build_goes_on_without_the_hubs_croissant_only_if_a_licence_is_k
         assert export(project, far=far | {"license": "ISC"})[2]["license"] == ["ISC"]
 
 
-def test_a_local_croissant_that_cannot_be_read_is_warned_of(project):
+def test_a_local_croissant_that_cannot_be_read_is_noted(project):
     export(project, web=WEB)
     (project.folder / "web/croissant.json").write_text('{"license": "MI')
-    assert "croissant.json cannot be read" in project.build()["raw/web"].warnings[-1]
+    assert "croissant.json cannot be read" in notes_of(project.build())

@@ -45,7 +45,7 @@ def write(project, export=None, **top):
     pq.write_table(pa.Table.from_pylist(own), project.folder / "b.parquet", row_group_size=3)
     buckets = {name: {"weight": 1, "sources": [name], "max_passes": 4} for name in "ab"}
     project.write_recipe(
-        sources={"a": {"path": "a"}, "b": {"path": "b.parquet"}},
+        sources={"a": {"path": "a", "accept": "missing_field"}, "b": {"path": "b.parquet"}},
         mixtures={"m": {"buckets": buckets, "size": 36, "holdout": 4, "unit": "documents"}},
         exports={"r": {"from": "m", "format": "rows"} | (export or {})},
         **{"partitions": 3} | top,
@@ -66,8 +66,8 @@ def test_the_rows_are_the_mixtures_and_each_piece_is_read_once(project, monkeypa
         chosen = [bytes(ids[:-1]).decode() for ids in project.ids("mixture/m", split)]
         assert exported(folder, split) == [rows[text] for text in chosen]
     assert len(data_of(folder)) == 4
-    [warning] = project.build()["rows/r"].warnings
-    assert "lack a field" in warning and "tags (20)" in warning
+    [note] = project.build()["rows/r"].findings.notes
+    assert "lack a field" in note and "tags (20)" in note
     assert list(read.values()) == [1, 1, 1]
     [span] = project.json("trace", "rows/r", 20, "--raw")
     assert span["raw"].items() <= exported(folder)[20].items()

@@ -77,10 +77,14 @@ def test_each_trap_is_warned_of_and_nothing_else(project):
         "bins": {"from": "docs", "seq_len": 64, "method": "whole", "pad_multiple": 8},
     }
     keys = write_project(project, [*expected], mixtures=mixtures, packings=packings, partitions=1)
-    outcomes = project.build(*keys)
+    project.add_settings("exports", "nanotron_bins", accept="trained_padding")
+    project.build(*keys)
     for key, pattern in zip(keys, expected.values(), strict=True):
-        warnings = outcomes[key].manifest.warnings
-        assert [bool(re.search(pattern or "", own)) for own in warnings] == [True] * bool(pattern)
+        stage = project.graph().stage(key)
+        format = stage.built().format
+        notes = format.packing_notes(stage._packed_as) + format.mixture_notes()
+        assert [bool(re.search(pattern or "", own)) for own in notes] == [True] * bool(pattern)
+        assert all(note in project.usage(key) for note in notes)
         assert problems(project.path(key)) == []
 
 

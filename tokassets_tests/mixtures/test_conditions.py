@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from collections import Counter
 from fractions import Fraction
@@ -13,13 +14,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import QuestionError
 from tokassets.mixtures import mix
 from tokassets.shards import row_values
 from tokassets.sources.conditions import Bounds
 from tokassets.sources.matching import matcher_for
 from tokassets.sources.reader import PieceReader
 from tokassets.sources.values import FieldBlock
-from tokassets_tests.kit import built_keys, pieces_tokenized, texts
+from tokassets_tests.kit import built_keys, notes_of, pieces_tokenized, texts, warnings_of
 
 HOSTS = ["a.com", "www.a.com", "nota.com", "b.org", "x.b.org:80", "B.org"]
 LISTS = {
@@ -187,8 +189,8 @@ KINDS += [[1, "a"], [None], [[3]], {"a": 1}, -0.0, "007", 7]
 @pytest.mark.parametrize(
     ("condition", "values", "expected"),
     [
-        (["3"], KINDS, ["3", 3, 3.0]),
-        (["3.0"], KINDS, ["3.0", 3, 3.0]),
+        (["3"], KINDS, ["3", 3, 3.0, [[3]]]),
+        (["3.0"], KINDS, ["3.0", 3, 3.0, [[3]]]),
         (["True"], KINDS, [True, "TRUE"]),
         (["é"], KINDS, ["é"]),
         ([None], KINDS, [None, "", float("nan"), [None]]),
@@ -204,7 +206,9 @@ def test_every_kind_of_value_is_judged_alike_before_and_after_it_is_stored(
 ):
     fresh, matcher = FieldBlock.of(values), matcher_for("f", condition, None)
     for block in fresh, FieldBlock.from_column(fresh.to_column()):
-        matched = [value for value, hit in zip(values, matcher.matches(block), strict=True) if hit]
+        matched = [
+            value for value, hit in zip(values, matcher.judge(block).matches, strict=True) if hit
+        ]
         assert repr(matched) == repr(expected)
 
 
@@ -220,10 +224,6 @@ def web(project):
         return project.build()
 
     return build
-
-
-def warnings_of(project, outcomes):
-    return " ".join(outcomes["mixture/m"].warnings)
 
 
 def bucket(**settings):
@@ -266,7 +266,7 @@ def test_a_damaged_column_is_read_again_and_an_unused_one_is_collected(project, 
     [file] = project.folder.glob(f"store/annotations/*/{link.fingerprint}.arrows")
     file.write_bytes(file.read_bytes().replace(b"enfr", b"fren"))
     assert not project.json("verify", "fields/m")["ok"]
-    assert "was rebuilt" in warnings_of(project, web(keep={"lang": "en"}))
+    assert "was rebuilt" in str(warnings_of(web(keep={"lang": "en"})))
     assert len(project.ids("mixture/m")) == sum(row["lang"] == "en" for row in rows_of(1))
     web()
     project.command("gc", "--yes")
@@ -282,7 +282,7 @@ def test_top_breaks_ties_to_meet_its_share_and_bands_nest(project, web):
     assert manifest.details.thresholds["best.keep:tier"] == 3
 
 
-def test_each_drop_has_its_line_and_a_rule_that_matches_nothing_warns(project, web):
+def test_each_drop_has_its_line_and_a_rule_that_matches_nothing_is_noted(project, web):
     buckets = {
         "b": bucket(keep={"tier": {"min": 1}}, by="lang", weights={"en": 1, "fr": 1, "no": 0})
     }
@@ -296,7 +296,7 @@ def test_each_drop_has_its_line_and_a_rule_that_matches_nothing_warns(project, w
         "b.keep:tier": sum(bool(row["lang"]) and not row["tier"] for row in rows),
         "b.zero_weight": sum(row["lang"] == "no" and row["tier"] > 0 for row in rows),
     }
-    assert "No document matches `drop:url`." in warnings_of(project, outcomes)
+    assert notes_of(outcomes) == "0 documents match `drop.url`."
 
 
 def test_alpha_passes_sharing_and_simulating_give_these_amounts(project):
@@ -312,14 +312,14 @@ def test_alpha_passes_sharing_and_simulating_give_these_amounts(project):
         )
         outcomes = project.build()
         found = built_buckets(project).values()
-        return sorted((len(own), len(set(own))) for own in found), warnings_of(project, outcomes)
+        return sorted((len(own), len(set(own))) for own in found), notes_of(outcomes)
 
     root = {"weight": 1, "alpha": 0.5}  # 20 : 10 : 2
     assert uses(root) == ([(4, 4), (20, 20), (40, 40)], "")
     assert uses({"passes": 2.5})[0] == [(10, 4), (250, 100), (1000, 400)]
-    shared, warning = uses(root | {"max_passes": 2}, size=308, when_short="share")
+    shared, note = uses(root | {"max_passes": 2}, size=308, when_short="share")
     assert shared == [(8, 4), (100, 100), (200, 200)]
-    assert "11 documents that some buckets lack went to the others" in warning
+    assert "11 documents that some buckets lack went to the others" in note
     with pytest.raises(DataError, match=r"'w/no' needs 19 documents and has 4.*when_short: share"):
         uses(root, size=308)
     large = {"weight": 1, "max_passes": 2}  # 1,008 would read everything twice
@@ -361,7 +361,7 @@ def test_a_bad_setting_gets_one_message(web, settings, message):
         ),
         ({"drop": {"Lang": "en"}}, "No row of source 'web' has the field 'Lang'"),
         ({"keep": {"lang": {"min": 1}}}, r"web/web.jsonl, row \d+: `lang` has bounds, and '"),
-        ({"keep": {"lang": "EN"}}, "has no tokens left. No document matches `keep:lang`"),
+        ({"keep": {"lang": "EN"}}, "no tokens left.* 120 by `keep.lang`.* 43 rows nearly match"),
         ({"drop": {"url": {"file": "gone.txt"}}}, r"gone.txt \(there is no such file\)"),
         ({"buckets": {"a": bucket(by="lang", weights={"en": 1})}}, "lacks 'fr', 'no', 'null'"),
     ],
@@ -372,6 +372,14 @@ def test_data_that_does_not_fit_is_refused(web, settings, message):
 
 
 URLS = sorted({row["url"] for row in rows_of(1)})[:5]
+
+
+def is_listed(row):
+    """A page is the same with or without `www.` and a port, and in any case of its host."""
+    [page, *listed] = (re.sub(r"www\.|:80", "", url.lower()) for url in (row["url"], *URLS))
+    return page in listed
+
+
 SAVED_LISTS = {
     "plain.txt": "\n".join(URLS).encode(),
     "windows.txt": ("\r\n".join(URLS) + " \r\n\r\n").encode("utf-8-sig"),
@@ -382,7 +390,7 @@ SAVED_LISTS = {
 
 
 def test_a_list_as_people_save_it_drops_the_same_rows_on_a_mixture_or_a_source(project, web):
-    expected = sorted(row["text"] for row in rows_of(1) if row["url"] not in URLS)
+    expected = sorted(row["text"] for row in rows_of(1) if not is_listed(row))
     for name, content in SAVED_LISTS.items():
         (project.folder / name).write_bytes(content)
         web(drop={"url": {"file": name}})
@@ -408,7 +416,7 @@ def test_an_edited_list_makes_the_mixture_stale(project, web, on_source):
     reason = "a list of web changed" if on_source else "list.txt changed"
     assert project.json("status")["assets"]["mixture/m"]["reasons"] == [reason]
     assert pieces_tokenized(project.build()) == on_source
-    assert len(project.ids("mixture/m")) == sum(row["url"] not in URLS for row in rows_of(1))
+    assert len(project.ids("mixture/m")) == sum(not is_listed(row) for row in rows_of(1))
 
 
 def test_a_weights_file_is_read_as_saved_or_its_gap_is_named(project, web):
@@ -417,18 +425,20 @@ def test_a_weights_file_is_read_as_saved_or_its_gap_is_named(project, web):
         own = bucket(by="tier", weights={"file": "w.csv"}, max_passes=9)
         return web(buckets={"t": own}, unit="documents", size=40)
 
-    outcomes = build("Weights", "", "Weight; Tier", "0,5; 0", "25%; 1.0", "0,25; 2", "0; 3", "1; 4")
+    with pytest.raises(QuestionError, match="'4'"):
+        build("Weights", "", "Weight; Tier", "0,5; 0", "0,25; 1.0", "0,25; 2", "0; 3", "1; 4")
+    project.answer("accept: [absent_values]")
     assert {n: len(own) for n, own in built_buckets(project).items()} == {
         "t/0": 20,
         "t/1": 10,
         "t/2": 10,
     }
-    assert "No document of bucket 't' has '4'" in warnings_of(project, outcomes)
     for lines, message in [
         (["tier,weight", "0,1", "1,", "2,1"], "w.csv, line 3: '1' has no weight"),
         (["tier,weight", "0,1", "1,1", "2,1"], "`weights` of bucket 't' lacks '3'"),
         (["tier,weight", "0,1", "0,2"], "line 3: '0' has a weight already"),
         (["tier;weight", "0;1,000"], "the weight '1,000' is not a number"),
+        (["tier,weight", "0,60%", "1,40"], "line 3: .*write all with a % sign, or none"),
         (["tier,share", "0,1"], "it has no column 'weight'"),
     ]:
         with pytest.raises(DataError, match=message):

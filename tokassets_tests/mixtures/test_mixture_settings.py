@@ -28,7 +28,15 @@ def read(project, key="mixture/m", split="train"):
 
 def test_a_golden_order(project):
     files = {"a": [f"a{n}" + "." * (n % 4) for n in range(12)], "b": ["b0", "b1.", "b2..", "b3"]}
-    build(project, files, buckets=buckets(2, a=3, b=2), size=50, holdout=10, seed=42)
+    build(
+        project,
+        files,
+        buckets=buckets(2, a=3, b=2),
+        size=50,
+        holdout=10,
+        seed=42,
+        accept="missed_target",
+    )
     assert " ".join(read(project)) == "a2.. b2.. a1. b0 a11... b3 a8 b0 a10.. b2.. a6.."
     assert " ".join(read(project, split="validation")) == "a0 b1. a4"
 

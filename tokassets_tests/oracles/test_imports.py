@@ -13,6 +13,7 @@ from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.engines.admission import hard_strings
 from tokassets.tokenizers.frozen import Frozen, vocabulary
 from tokassets_tests.exports.trainers import FAR, widen
+from tokassets_tests.kit import said
 
 pytestmark = pytest.mark.slow
 TOKENIZERS = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -51,7 +52,7 @@ def test_megatrons_builder_with_several_sequences_a_document(project):
         edges = theirs.document_indices.tolist()
         expected = [np.concatenate(theirs[a:b]).tolist() for a, b in pairwise(edges)]
         recipe(project, "smol", path="old_text_document", format="megatron")
-        assert not project.build()["tokens/smol/old"].manifest.warnings
+        assert not said(project.build()["tokens/smol/old"].findings)
         assert project.ids("mixture/all") == expected
     # Its ids all lie within GPT-2's larger vocabulary.
     recipe(project, "gpt2", path="old_text_document", format="megatron")

@@ -19,7 +19,7 @@ from ruamel.yaml import YAML
 from tokassets.commands.verify import verify_key
 from tokassets.compute.pool import InlinePool
 from tokassets_tests.exports.trainers import EVERY_FORMAT, FAR, built_project, key_of, named, usage
-from tokassets_tests.kit import EOS, PAD, chat, texts
+from tokassets_tests.kit import EOS, PAD, chat, said, texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("readers")]
 OTHERS = {
@@ -284,7 +284,7 @@ def test_the_recipes_and_the_lines_that_the_docs_call_run(project, bridge, docum
     def run(heading, key, block, **names):
         recipe = re.search(rf"## {heading}\n+```yaml\n(.*?)```", page, re.DOTALL)[1]
         project.write_recipe(**usual | YAML(typ="safe").load(recipe))
-        assert project.build()[key].manifest.warnings == []
+        assert said(project.build()[key].findings) == []
         return documented("trainers.md", block, FOLDER=project.path(key), **names)
 
     specs = run("Megatron-Bridge", "megatron_sft/sft", 0)["specs"]

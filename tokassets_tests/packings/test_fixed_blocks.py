@@ -152,7 +152,7 @@ def test_stratified_blocks_have_one_bucket_keep_the_weights_and_with_align_drop_
     mixture = mix(tmp_path, seven_pools(), buckets=buckets(**WEIGHTS), size=4200, align=32)
     packing = mixture.pack(32, "stratified")
     assert not packing.manifest.ledger.dropped
-    assert not packing.manifest.warnings
+    assert not packing.manifest.findings.notes
     epochs = [packing.ids(epoch=epoch) for epoch in range(3)]
     assert len({tuple(blocks) for blocks in epochs}) == 3
     for blocks in epochs:
@@ -177,11 +177,11 @@ def test_blocks_that_cannot_follow_the_weights_are_all_kept(tmp_path):
         8, "stratified"
     )
     assert packing.facts().bucket_blocks == {"a": 10, "b": 40}
-    assert (packing.facts().deviation, packing.manifest.warnings) == (15, [])
+    assert (packing.facts().deviation, packing.manifest.findings.notes) == (15, [])
 
 
-def test_blocks_that_miss_weights_in_tokens_warn_of_align(tmp_path):
+def test_blocks_that_miss_weights_in_tokens_point_to_align(tmp_path):
     pools = {"a": documents(0, [2] * 40), "b": documents(1, [40] * 2)}
     packing = mix(tmp_path, pools, buckets=buckets(a=1, b=1)).pack(8, "stratified", separator=9)
     assert packing.facts().bucket_blocks == {"a": 13, "b": 10}
-    assert "1.5 blocks from their weights" in packing.manifest.warnings[0]
+    assert "1.5 blocks from their weights" in packing.manifest.findings.notes[0]

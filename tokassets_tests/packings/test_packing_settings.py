@@ -6,6 +6,7 @@ from itertools import accumulate, combinations, pairwise
 import pytest
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import QuestionError
 from tokassets.store.manifest import Amount
 from tokassets_tests.kit import BOS, EOS, PAD, TURN, chat, texts
 
@@ -67,10 +68,11 @@ def test_a_split_document_keeps_its_markers_at_its_ends(project):
 CHATS = [("q", "short"), ("q", "r" * 40), ("q" * 40, "late"), ("q" * 21, "r")]
 
 
-@pytest.mark.parametrize("overlong", [None, "split"])
-def test_a_long_chat_is_dropped_where_a_long_text_is_split(project, overlong):
+def test_a_long_chat_is_asked_about_and_then_dropped_where_a_long_text_is_split(project):
     chats = [chat(*turns) for turns in CHATS]
-    manifest = build(project, ["t" * 50], chats, seq_len=40, overlong=overlong)
+    with pytest.raises(QuestionError, match=r"3 of 5 documents, with 68\.3%.*c/c\.jsonl, row 1"):
+        build(project, ["t" * 50], chats, seq_len=40)
+    manifest = project.answer("overlong: split")["packed/p"].manifest
     text = [(116,) * 40, (116,) * 10 + (EOS,)]
     assert sequences(project) == [*text, rendered(*CHATS[0])[0]]
     assert sequences(project, "labels") == [rendered(*CHATS[0])[1], *text]

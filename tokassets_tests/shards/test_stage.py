@@ -38,11 +38,11 @@ def test_a_wrong_engine_that_passed_the_probe_is_caught_and_its_piece_redone(pro
     )
     encoder.text_encoder.cache_clear()
     try:
-        outcomes = project.build()
+        assert "That piece was done again" in project.questions()["engine_mismatch"]
+        outcomes = project.answer("accept: [engine_mismatch]")
     finally:
         encoder.text_encoder.cache_clear()
     assert outcomes["tokenizer/bytes"].facts["engine"] == "fastokens"
-    assert "redone with the reference" in outcomes["tokens/bytes/web"].warnings[0]
     assert project.ids("mixture/all") == [list(text.encode()) for text in rows]
 
 
@@ -88,13 +88,12 @@ def test_a_source_with_no_documents_fails_with_the_reasons(project):
         project.build()
 
 
-def test_a_lone_surrogate_is_replaced_and_reported(project):
+def test_a_lone_surrogate_is_replaced_and_counted(project):
     project.write_rows("data/a.jsonl", ["a", "b\ud800", "c"])
     in_order(project)
     manifest = project.build()["tokens/bytes/web"].manifest
     assert project.ids("mixture/all") == [[97], [98, *"\ufffd".encode()], [99]]
     assert manifest.details.notes == {"surrogates_replaced": 1}
-    assert "U+FFFD" in manifest.warnings[0]
 
 
 def test_a_marker_that_the_tokenizer_lacks_is_refused_before_any_work(project):

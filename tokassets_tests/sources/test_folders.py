@@ -10,7 +10,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from tokassets.base.errors import DataError, RecipeError
-from tokassets_tests.kit import SHORTEST, chat, pieces_tokenized
+from tokassets_tests.kit import SHORTEST, chat, notes_of, pieces_tokenized, said
 from tokassets_tests.sources.sources import jsonl, pin, read, write
 
 
@@ -21,8 +21,15 @@ def parquet(*rows):
     return sink.getvalue().to_pybytes()
 
 
-def warnings(folder, **settings):
-    return " ".join(pin(folder, **settings)[1].warnings)
+def notes(folder, **settings):
+    """What the listing notes, where it asks nothing."""
+    findings = pin(folder, **settings)[1].findings
+    assert not findings.questions
+    return " ".join(findings.notes)
+
+
+def asked(folder, **settings):
+    return {q.name: q.problem for q in pin(folder, **settings)[1].findings.questions}
 
 
 def test_what_spark_leaves_beside_its_rows_needs_no_word(tmp_path):
@@ -30,14 +37,14 @@ def test_what_spark_leaves_beside_its_rows_needs_no_word(tmp_path):
         ["d/_SUCCESS", "d/.a.parquet.crc", "d/_committed_12", "d/._a.jsonl"], b"x"
     )
     write(tmp_path, marks | {"d/a.parquet": parquet("a"), "d/README.md": b"x"})
-    assert (read(tmp_path, path="d").texts, warnings(tmp_path, path="d")) == (["a"], "")
+    assert (read(tmp_path, path="d").texts, notes(tmp_path, path="d")) == (["a"], "")
 
 
 @pytest.mark.parametrize("path", ["d", "d/**/*.jsonl"])
 def test_unfinished_files_are_passed_over_and_other_underscores_are_not(tmp_path, path):
     write(tmp_path, {"d/_raw/a.jsonl": jsonl("a"), "d/_temporary/0/a.jsonl": jsonl("again")})
     assert read(tmp_path, path=path).texts == ["a"]
-    assert "_temporary/0/a.jsonl" in warnings(tmp_path, path=path)
+    assert "_temporary/0/a.jsonl" in notes(tmp_path, path=path)
 
 
 def write_delta(table, *rows, **options):
@@ -142,14 +149,14 @@ def test_a_folder_with_splits_gives_one(tmp_path, train, test):
         {f"d/{train}": jsonl("a"), f"d/{test}": jsonl("held"), "d/latest.jsonl": jsonl("b")},
     )
     assert sorted(read(tmp_path, path="d").texts) == ["a", "b"]
-    assert f"Left out as validation or test data: {test}." in warnings(tmp_path, path="d")
+    assert f"left out as validation or test data: {test}." in notes(tmp_path, path="d")
     assert read(tmp_path, path="d", split="validation" if "dev" in test else "test").texts == [
         "held"
     ]
-    assert "Left out as validation" not in warnings(tmp_path, path="d", split="train")
-    assert "latest.jsonl" in warnings(tmp_path, path="d", split="train")
-    assert "Trained on, though" in warnings(tmp_path, path="d/**/*.jsonl")
-    assert warnings(tmp_path, path=[f"d/{train}", f"d/{test}"]) == ""
+    assert "left out as validation" not in notes(tmp_path, path="d", split="train")
+    assert "latest.jsonl" in notes(tmp_path, path="d", split="train")
+    assert test in asked(tmp_path, path="d/**/*.jsonl")["test_files"]
+    assert notes(tmp_path, path=[f"d/{train}", f"d/{test}"]) == ""
     with pytest.raises(RecipeError, match="no split 'extra'"):
         pin(tmp_path, path="d", split="extra")
 
@@ -176,7 +183,7 @@ def test_links_to_one_file_or_folder_are_read_once(tmp_path):
     os.link(tmp_path / "d/v2/a.jsonl", tmp_path / "d/z.jsonl")
     listing = pin(tmp_path, path="d")[1]
     assert [piece.path for piece in listing.pieces] == ["copy.jsonl", "far.jsonl", "v2/a.jsonl"]
-    assert "b.jsonl, latest/a.jsonl, z.jsonl" in listing.warnings[0]
+    assert "b.jsonl, latest/a.jsonl, z.jsonl" in listing.findings.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -189,9 +196,9 @@ def test_a_broken_link_is_named(tmp_path, link, path):
         pin(tmp_path, path=path)
 
 
-def test_one_file_in_two_forms_is_warned_of(tmp_path):
+def test_one_file_in_two_forms_is_asked_about(tmp_path):
     write(tmp_path, {"a.jsonl": jsonl("a"), "a.jsonl.gz": gzip.compress(jsonl("a"))})
-    assert "a.jsonl = a.jsonl.gz" in warnings(tmp_path, path=".")
+    assert "a.jsonl = a.jsonl.gz" in asked(tmp_path, path=".")["copied_files"]
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
@@ -204,7 +211,7 @@ def test_an_export_inside_a_source_is_not_read(project, is_whole):
         (project.path("jsonl/out") / "manifest.json").unlink()
     outcomes = project.build()
     assert [piece.path for piece in outcomes["raw/web"].manifest.details.pieces] == ["a.jsonl"]
-    assert (pieces_tokenized(outcomes), not outcomes["raw/web"].warnings) == (0, is_whole)
+    assert (pieces_tokenized(outcomes), not notes_of(outcomes)) == (0, is_whole)
 
 
 def test_partition_folders_are_fields_and_equal_files_in_two_give_two_shards(project):
@@ -215,7 +222,7 @@ def test_partition_folders_are_fields_and_equal_files_in_two_give_two_shards(pro
     project.write_recipe(
         sources={"web": source}, mixtures={"all": {"sources": ["web"], "end_document": None}}
     )
-    project.build()
+    project.answer("accept: [null_field]")
     assert sorted(map(bytes, project.ids("mixture/all"))) == [b"en2same", b"f/r3same", b"nl5own"]
 
 
@@ -236,7 +243,7 @@ def test_a_split_is_told_by_its_siblings_or_by_its_very_name(tmp_path, names, se
     write(tmp_path, {f"d/{name}.jsonl": jsonl(name) for name in names.split()})
     listing = pin(tmp_path, **{"path": "d"} | settings)[1]
     assert [piece.path for piece in listing.pieces] == [f"{n}.jsonl" for n in expected.split()]
-    assert bool(listing.warnings) == (not settings)
+    assert bool(said(listing.findings)) == (not settings)
 
 
 def test_what_lies_beside_a_table_or_a_saved_data_set_is_read_and_its_caches_are_not(tmp_path):

@@ -201,8 +201,8 @@ def test_a_repository_gives_the_rows_that_datasets_gives(hub, tmp_path, monkeypa
 
 def test_a_copy_that_is_passed_over_is_named(hub, tmp_path):
     hub.add("me/web", LIKE_DATASETS["a copy"])
-    [warning] = pin(tmp_path, hub="me/web")[1].warnings
-    assert "only the parquet files: train.jsonl" in warning
+    [note] = pin(tmp_path, hub="me/web")[1].findings.notes
+    assert "only the parquet files: train.jsonl" in note
 
 
 REFUSED = {

@@ -12,12 +12,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import QuestionError
 from tokassets.sources.listing import inventory
 from tokassets.store.shard_file import Shard
-from tokassets_tests.kit import BOS, EOS, PAD, TURN, pieces_tokenized, texts
+from tokassets_tests.kit import BOS, EOS, PAD, TURN, notes_of, pieces_tokenized, texts
 
 FORMATS = ["megatron", "nanotron", "olmo", "olmo alone", "llmc", "parquet", "arrow"]
 ALL = {"all": {"sources": ["old"], "shuffle": False}}
+UNBEGUN = {"all": ALL["all"] | {"begin_document": None}}
 
 
 def write(project, form, documents, dtype="<u2"):
@@ -64,10 +66,6 @@ def write(project, form, documents, dtype="<u2"):
 
 def ended(*words):
     return [[*word.encode(), EOS] for word in words]
-
-
-def warnings_of(outcomes):
-    return " ".join(w for o in outcomes.values() for w in o.manifest.warnings + o.warnings)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -121,11 +119,11 @@ def test_markers_are_neither_doubled_nor_lost_in_silence(project):
     source = write(project, "megatron", documents)
     mixtures = ALL | {"begun": ALL["all"] | {"begin_document": "bos"}}
     project.write_recipe(sources={"old": source}, mixtures=mixtures)
-    outcomes = project.build()
+    questions = project.questions()
+    assert "3 documents of 'old' begin with a marker" in questions["begin_marker"]
+    assert "end with the control token 259" in questions["end_marker"]
+    outcomes = project.answer("end_document: eos", "begin_document: null")
     assert project.ids("mixture/begun") == [*documents[:2], [BOS, 3, TURN, EOS]]
-    assert not outcomes["mixture/begun"].manifest.warnings
-    assert "3 documents of source 'old' began with a marker" in warnings_of(outcomes)
-    assert "end with the control token 259" in warnings_of(outcomes)
     assert outcomes["tokens/bytes/old"].manifest.ledger.dropped.keys() == {"empty", "no_tokens"}
     whole = source | {"begin_document": None, "end_document": None}
     project.write_recipe(sources={"old": whole}, mixtures=ALL)
@@ -139,7 +137,7 @@ def test_labels_give_the_mask_and_padding_is_left_out(project):
     file = project.folder / "data/a.parquet"
     pq.write_table(pa.Table.from_pylist([row | {"attention_mask": [1, 1, 1, 0]}]), file)
     project.write_recipe(sources={"old": source}, mixtures=ALL)
-    assert "1 ids whose `attention_mask` is 0" in warnings_of(project.build())
+    assert project.build()["tokens/bytes/old"].manifest.details.notes["padding_removed"] == 1
     [got] = project.rows("mixture/all")
     assert (got["input_ids"], got["labels"]) == ([1, 2, EOS], [-100, 2, EOS])
     pq.write_table(pa.Table.from_pylist([row | {"labels": [2, EOS, -100, -100]}]), file)
@@ -197,11 +195,11 @@ def test_one_odd_row_in_a_whole_batch_is_seen(project, form):
 
     def build():
         source = write_table(project, form, input_ids=documents, attention_mask=masks)
-        project.write_recipe(sources={"old": source | {"end_document": "eos"}}, mixtures=ALL)
-        return project.build()
+        project.write_recipe(sources={"old": source | {"end_document": "eos"}}, mixtures=UNBEGUN)
+        return project.build()["tokens/bytes/old"].manifest.details.notes
 
     documents[150], masks[150] = [*documents[150], PAD, PAD], [*masks[150], 0, 0]
-    assert "2 ids whose `attention_mask` is 0" in warnings_of(build())
+    assert build()["padding_removed"] == 2
     assert project.ids("mixture/all") == ended_only(bodies)
     masks[20].append(masks[21].pop())  # as many flags as ids, in all
     with pytest.raises(DataError, match=r"row 20: `attention_mask` has"):
@@ -304,10 +302,11 @@ def test_another_tokenizer_encodes_the_text_again_and_says_what_is_lost(project)
         },
         mixtures={name: {"sources": [name], "tokenizer": "gpt2"} for name in ("old", "sft")},
     )
-    warnings = warnings_of(project.build())
+    with pytest.raises(QuestionError, match=r"(?s)(?=.*a part of a character).*1 control tokens"):
+        project.build()
+    project.add_settings("sources", "old", accept="lossy_decoding")
+    project.build()
     assert [15496, 995, 50256] in project.ids("mixture/old")
-    assert "in 1 documents the ids spell a part of a character" in warnings
-    assert "1 control tokens of the source's tokenizer are plain text" in warnings
     [got] = project.rows("mixture/sft")
     assert (got["input_ids"], got["labels"]) == ([15496, 995, 50256], [-100, 995, 50256])
 
@@ -329,6 +328,6 @@ def test_an_exports_folder_gives_one_epoch_and_no_validation(project, format):
     how = {"ids": "input_ids"} if format == "huggingface" else {"format": format}
     source = {"path": "copy", "tokenizer": "bytes"} | how
     project.write_recipe(sources={"old": source}, mixtures=ALL)
-    warnings = warnings_of(project.build())
+    notes = notes_of(project.build())
     assert sorted(bytes(ids[:-1]) for ids in project.ids("mixture/all")) == expected
-    assert "later epochs" in warnings and "Left out as validation" in warnings
+    assert "later epochs" in notes and "left out as validation" in notes

@@ -101,8 +101,8 @@ def test_folders_pass_over_what_is_not_data(tmp_path):
         listing = pin(tmp_path, Store(str(tmp_path / "store")), path=path)[1]
         assert [piece.path for piece in listing.pieces] == ["a.jsonl", "x/b.jsonl"]
         assert listing.origin.plain() == {"croissant": {"name": "a"}}
-        assert all(n in str(listing.warnings) for n in (".a.jsonl", "notes.txt", "logo.png"))
-        assert "README" not in str(listing.warnings)
+        assert all(n in str(listing.findings.notes) for n in (".a.jsonl", "notes.txt", "logo.png"))
+        assert "README" not in str(listing.findings.notes)
     assert paths(tmp_path, path="*.md", format="files") == ["README.md"]
 
 
@@ -183,9 +183,7 @@ def test_proposed_sources_read(tmp_path, monkeypatch):
     }
     write(tmp_path, files)
     monkeypatch.chdir(tmp_path)
-    sources = propose_sources(
-        [name.removesuffix("/a.py") for name in files], tmp_path, Choice(), []
-    )
+    sources = propose_sources([name.removesuffix("/a.py") for name in files], tmp_path, Choice())
     assert sources.keys() == {"data_2020_web", "chat", "chat_2", "src", "rows"}
     assert sources["data_2020_web"] == {"path": "2020 Web.jsonl.gz", "text": "meta.body"}
     assert (sources["src"]["format"], sources["rows"]["format"]) == ("files", "jsonl")

@@ -161,8 +161,7 @@ def test_lines_of_a_table_that_are_not_rows_are_noted(load):
     assert content.readers[0].notes == {
         "lines_above_header": 1,
         "repeated_headers": 1,
-        "filter_field_missing": 2,
-        "unmatched:lang": 1,
+        "lacks:lang": 2,
     }
 
 

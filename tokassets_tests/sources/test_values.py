@@ -9,7 +9,7 @@ import pytest
 from tokassets.base.errors import DataError, RecipeError, TokassetsError
 from tokassets.sources.proposal import propose_sources
 from tokassets.sources.shapes import Choice
-from tokassets_tests.kit import BOS, EOS, SHORTEST, chat
+from tokassets_tests.kit import BOS, EOS, SHORTEST, chat, pieces_tokenized
 from tokassets_tests.sources.sources import jsonl, read
 
 
@@ -62,7 +62,7 @@ def test_a_narrow_float_is_the_number_that_was_written(load, kind, rule):
 def test_init_takes_a_binary_column_for_text(tmp_path, monkeypatch):
     (tmp_path / "a.parquet").write_bytes(stored(id=["1"], text=[b"caf\xc3\xa9"]))
     monkeypatch.chdir(tmp_path)
-    [settings] = propose_sources(["a.parquet"], tmp_path, Choice(), []).values()
+    [settings] = propose_sources(["a.parquet"], tmp_path, Choice()).values()
     assert read(tmp_path, **settings).texts == ["café"]
 
 
@@ -147,7 +147,7 @@ def test_a_setting_for_another_format_is_refused(load, setting):
         load("a.parquet", stored(text=["a"]), **setting)
 
 
-def test_a_drop_that_matches_nothing_and_rows_of_another_kind_are_warned_of_each_time(project):
+def test_a_drop_that_nearly_matches_and_rows_of_another_kind_are_asked_about_each_time(project):
     project.write_rows(
         "data/a.jsonl", [{"text": "a", "lang": "en", "n": 1}, {"lang": "en", "n": 1}]
     )
@@ -155,9 +155,12 @@ def test_a_drop_that_matches_nothing_and_rows_of_another_kind_are_warned_of_each
     source = {"path": "data", "drop": {"lang": "EN", "n": 2}}
     project.write_recipe(**SHORTEST | {"sources": {"web": source}})
     for _ in range(2):
-        lacking, idle = project.build()["tokens/bytes/web"].warnings
-        assert "1 rows lack the field 'text'" in lacking
-        assert "`drop` matches no row by `lang`" in idle
+        questions = project.questions()
+        assert "1 of 2 rows lack `text`" in questions["missing_field"]
+        assert "a.jsonl, line 2" in questions["missing_field"]
+        assert "3 rows nearly match `drop.lang`" in questions["near_misses"]
+    outcomes = project.answer("accept: [missing_field]", "accept: [near_misses]")
+    assert (pieces_tokenized(outcomes), project.ids("mixture/all")) == (0, [[*b"a", EOS]])
 
 
 def test_a_completion_and_its_end_marker_are_trained_and_nothing_before(project):
@@ -267,8 +270,8 @@ def test_init_does_not_guess(tmp_path, content, choice, expected):
     (file := tmp_path / "a.json").write_text(json.dumps(content))
     if isinstance(expected, str):
         with pytest.raises(TokassetsError, match=expected):
-            propose_sources([str(file)], tmp_path, choice, [])
+            propose_sources([str(file)], tmp_path, choice)
     else:
-        assert propose_sources([str(file)], tmp_path, choice, []) == {
+        assert propose_sources([str(file)], tmp_path, choice) == {
             "a": {"path": "a.json", **expected}
         }

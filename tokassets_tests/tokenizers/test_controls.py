@@ -9,9 +9,9 @@ from tokenizers import models, processors
 
 from tokassets.base.errors import RecipeError
 from tokassets.tokenizers import stage
-from tokassets.tokenizers.controls import template_warnings
+from tokassets.tokenizers.controls import template_questions
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary
-from tokassets_tests.kit import chat
+from tokassets_tests.kit import chat, said
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -78,22 +78,22 @@ def test_the_pretrained_folder_has_the_added_and_named_tokens(tiny_file, frozen_
 
 
 @pytest.mark.slow
-def test_the_warning_of_a_templates_missing_tokens_has_a_remedy_that_works(project):
+def test_the_question_of_a_templates_missing_tokens_has_a_remedy_that_works(project):
     (project.folder / "chatml.jinja").write_text(CHATML)
     project.write_rows("chats.jsonl", [chat("a", "b")])
 
-    def build(**settings):
+    def write(**settings):
         tokenizer = {"path": "./bytes/tokenizer.json", "chat_template": "chatml.jinja", **settings}
         project.write_recipe(
             tokenizers={"base": tokenizer},
             sources={"chats": {"path": "chats.jsonl", "chat": "messages"}},
             mixtures={"all": {"sources": ["chats"]}},
         )
-        return project.build()["tokenizer/base"].manifest.warnings
 
-    [warning] = build()
-    assert "`add_tokens: ['<|im_start|>', '<|im_end|>']`" in warning
-    assert build(add_tokens=["<|im_start|>", "<|im_end|>"], eos="<|im_end|>") == []
+    write(eos="</s>")
+    assert "`add_tokens: ['<|im_start|>', '<|im_end|>']`" in project.questions()["missing_tokens"]
+    write(add_tokens=["<|im_start|>", "<|im_end|>"], eos="<|im_end|>")
+    project.build()
     [row] = project.rows("mixture/all")
     assert row["input_ids"] == [260, *b"user\na", 261, 10, 260, *b"assistant\nb", 261, 10]
     assert [label for label in row["labels"] if label != -100] == [*b"b", 261]
@@ -115,16 +115,17 @@ def test_the_warning_of_a_templates_missing_tokens_has_a_remedy_that_works(proje
 )
 def test_shipped_templates_over_a_chatml_vocabulary(tiny_file, name, is_own, missing):
     file = Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja"
-    found = template_warnings(Backend.from_file(str(tiny_file)), [file.read_text("utf-8")], is_own)
-    assert [missing in warning for warning in found] == ([True] if missing else [])
+    backend, templates = Backend.from_file(str(tiny_file)), [file.read_text("utf-8")]
+    found = template_questions(backend, templates, Tokenizer(path="t"), is_own)
+    assert [missing in question.remedy for question in found] == ([True] if missing else [])
 
 
-def test_markup_that_is_trained_as_text_gives_no_warning(tiny_file):
+def test_markup_that_is_trained_as_text_raises_no_question(tiny_file):
     backend = Backend.from_file(str(tiny_file))
     plain = ["<|user|>\n{{ a }}</s>", "<s>[INST] <<SYS>> [/INST]", "{# <|x|> #}{{ '<|'+a+'|>' }}"]
-    assert template_warnings(backend, plain, is_own=False) == []
-    assert template_warnings(backend, ["<｜tool▁sep｜>"], is_own=True) == []
-    assert template_warnings(backend, ["<｜tool▁sep｜>"], is_own=False) != []
+    assert template_questions(backend, plain, Tokenizer(path="t"), is_own=False) == []
+    assert template_questions(backend, ["<｜tool▁sep｜>"], Tokenizer(path="t"), is_own=True) == []
+    assert template_questions(backend, ["<｜tool▁sep｜>"], Tokenizer(path="t"), is_own=False) != []
 
 
 @pytest.mark.parametrize("place", ["added_tokens_decoder", "added_tokens.json", "list", "name"])
@@ -141,12 +142,12 @@ def test_a_token_that_is_only_beside_the_file_is_added(tiny_file, freeze_here, p
         configure(tiny_file, pad_token="<tool>")
     added = freeze(tiny_file)
     assert vocabulary(Frozen.of(store, added)).encode("<tool></s>").ids == [size, 1]
-    assert ["'<tool>'" in warning for warning in added.warnings] == [True]
+    assert ["'<tool>'" in note for note in added.findings.notes] == [True]
     confirmed = freeze(tiny_file, loader="auto")
-    assert (confirmed.folder, confirmed.warnings) == (added.folder, [])
+    assert (confirmed.folder, confirmed.findings.questions) == (added.folder, [])
     left_out = freeze(tiny_file, loader="file")
     assert Frozen.of(store, left_out).text_key == Frozen.of(store, written).text_key
-    assert ["`add_tokens`" in warning for warning in left_out.warnings] == [True]
+    assert [question.name for question in left_out.findings.questions] == ["unlisted_tokens"]
 
 
 def test_a_token_is_never_given_another_id_than_its_config_says(tiny_file, freeze_here):
@@ -154,8 +155,8 @@ def test_a_token_is_never_given_another_id_than_its_config_says(tiny_file, freez
     configure(tiny_file, added_tokens_decoder={size + 5: TOOL})
     manifest = freeze(tiny_file)
     assert manifest.details.vocab_size == size
-    assert ["'<tool>'" in warning for warning in manifest.warnings] == [True]
-    assert freeze(tiny_file, add_tokens=["<tool>"]).warnings == []
+    assert ["'<tool>'" in question.remedy for question in manifest.findings.questions] == [True]
+    assert said(freeze(tiny_file, add_tokens=["<tool>"]).findings) == []
 
 
 def test_what_the_first_release_froze_is_not_taken_from_the_cache(tiny_file, freeze_here):

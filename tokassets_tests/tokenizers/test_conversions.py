@@ -15,6 +15,7 @@ from tokassets.compute.pool import InlinePool
 from tokassets.tokenizers.encoder import text_encoder
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary
 from tokassets.tokenizers.stage import admit_engine
+from tokassets_tests.kit import said
 
 pytestmark = pytest.mark.slow  # each imports transformers
 
@@ -73,8 +74,7 @@ def test_the_admitted_engine_and_the_pretrained_folder_give_them_too(tmp_path, f
     config["added_tokens_decoder"] = {len(library): {"content": "<end>", "special": True}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     manifest, chosen = freeze(tmp_path), freeze(tmp_path, loader="file")
-    assert ["AutoTokenizer misreads" in warning for warning in manifest.warnings] == [True]
-    assert (chosen.folder, chosen.warnings) == (manifest.folder, [])
+    assert (chosen.folder, manifest.findings.questions) == (manifest.folder, [])
 
     frozen, expected = Frozen.of(store, manifest), library.encode(TEXTS)
     engine = admit_engine(frozen, Tokenizer(path="x"), InlinePool())[0]
@@ -92,7 +92,8 @@ def test_a_model_that_transformers_reads_rightly_keeps_its_pipeline(tmp_path, fr
     write_sentencepiece(tmp_path, add_dummy_prefix=False, **VERBATIM)
     manifest, auto = freeze(tmp_path), AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
     auto.post_processor = None
-    assert (Frozen.of(store, manifest).read_tokenizer(), manifest.warnings) == (auto.to_str(), [])
+    assert Frozen.of(store, manifest).read_tokenizer() == auto.to_str()
+    assert said(manifest.findings) == []
 
 
 def test_a_class_that_numbers_the_pieces_anew_is_followed(tmp_path, freeze_here):
@@ -102,7 +103,7 @@ def test_a_class_that_numbers_the_pieces_anew_is_followed(tmp_path, freeze_here)
     manifest = freeze(tmp_path)
     expected = [id_ + 1 for id_ in library.encode("river stone")]
     assert ids_of(Frozen.of(store, manifest), ["river stone"]) == [expected]
-    assert manifest.warnings == []
+    assert said(manifest.findings) == []
 
 
 def test_offline_a_repository_needs_no_tokenizer_json(tmp_path, frozen_of, monkeypatch):
@@ -118,8 +119,8 @@ def test_offline_a_repository_needs_no_tokenizer_json(tmp_path, frozen_of, monke
 def test_a_conversion_that_is_not_exact_says_so(tmp_path, freeze_here):
     # sentencepiece does not normalize a user's symbol.
     write_sentencepiece(tmp_path, user_defined_symbols=["ﬁ"])
-    [warning] = freeze_here[1](tmp_path / "tokenizer.model").warnings
-    assert "other ids than sentencepiece for some texts, such as 'ﬁ'" in warning
+    [question] = freeze_here[1](tmp_path / "tokenizer.model").findings.questions
+    assert question.name == "converted_tokenizer" and "'ﬁ'" in question.problem
 
 
 def test_files_that_cannot_be_converted_are_refused(tmp_path, frozen_of):
@@ -168,7 +169,7 @@ def test_transformers_warning_of_a_mistral_pattern_is_passed_on(tmp_path, freeze
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
 
     unsaid, kept, fixed = (freeze(tmp_path, fix_mistral_regex=fix) for fix in (None, False, True))
-    assert ["`fix_mistral_regex: true`" in warning for warning in unsaid.warnings] == [True]
-    assert (kept.folder, kept.warnings, fixed.warnings) == (unsaid.folder, [], [])
+    assert ["`fix_mistral_regex: true`" in warning for warning in said(unsaid.findings)] == [True]
+    assert (kept.folder, said(kept.findings), said(fixed.findings)) == (unsaid.folder, [], [])
     assert ids_of(Frozen.of(store, kept), ["12"]) == [[ids["12"]]]
     assert ids_of(Frozen.of(store, fixed), ["12"]) == [[ids["1"], ids["2"]]]

@@ -19,6 +19,7 @@ from tokassets.tokenizers.engines.admission import hard_strings
 from tokassets.tokenizers.freezing.revisions import resolve_revision
 from tokassets.tokenizers.frozen import Frozen, Tokenizer, vocabulary
 from tokassets.tokenizers.stage import admit_engine, freeze, request_for
+from tokassets_tests.kit import said
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = [
@@ -88,12 +89,11 @@ def test_unigram_scores_survive_to_the_last_bit(frozen_of):
 
 
 @pytest.mark.slow
-def test_the_loaders_disagree_with_a_warning_until_one_is_chosen(freeze_here):
+def test_loaders_that_disagree_are_noted(freeze_here):
     store, freeze_it = freeze_here
     auto, file = freeze_it(SMOL), freeze_it(SMOL, loader="file")
-    assert "`loader: file`" in auto.warnings[0]
-    assert file.warnings == freeze_it(SMOL, loader="auto").warnings == []
-    assert len(auto.warnings) == 1
+    assert ["`loader: file`" in note for note in auto.findings.notes] == [True]
+    assert auto.findings.questions == said(file.findings) == []
     ids = [vocabulary(Frozen.of(store, one)).encode("a  12 b").ids for one in (auto, file)]
     assert ids[0] != ids[1]
     assert len(request_for(Tokenizer(path=SMOL), Path()).commit) == 40

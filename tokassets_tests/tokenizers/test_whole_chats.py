@@ -1,4 +1,4 @@
-"""Each part of a chat's row is used, counted and warned of, or refused."""
+"""Each part of a chat's row is used, counted, asked about, or refused."""
 
 import json
 from collections import Counter
@@ -7,8 +7,10 @@ import pytest
 
 from tokassets.base.errors import DataError
 from tokassets.documents.chats import chat_of
-from tokassets.sources.notes import warnings_of
+from tokassets.sources.notes import Counts
 from tokassets.sources.pieces import BadRow
+from tokassets.sources.questions import source_questions
+from tokassets.sources.settings import Source
 from tokassets.tokenizers.chat.encoder import chat_encoder
 from tokassets_tests.kit import EOS, chat
 from tokassets_tests.tokenizers.test_chats import (
@@ -26,6 +28,8 @@ PLAIN = (
     "{% for m in messages if m.role in ('user', 'assistant') %}"
     "<s>{{ m.role }} {{ m.content }}</s>{% endfor %}"
 )
+# A mixture asks about the last.
+COUNTED_ONLY = {"untrained_replies", "earlier_reasoning_omitted", "undesirable_replies:label=false"}
 
 
 @pytest.fixture
@@ -38,7 +42,9 @@ def encode(with_template):
         encoded = encoder.encode([chat_of({"chat": messages}, row, notes)])
         texts = encoded.refused.get(0) or trained(frozen, encoded.ids, encoded.mask)
         notes += encoded.notes
-        assert len(warnings_of(notes)) == len(notes.keys() - {"untrained_replies"})
+        source, counts = Source(path="x", chat="messages"), Counts(1, 1, {}, notes)
+        asked = {note for note, _ in source_questions("s", source, [], counts)}
+        assert notes.keys() - asked <= COUNTED_ONLY
         return texts, notes
 
     return encode
@@ -68,7 +74,7 @@ def test_flags_that_a_mask_cannot_follow_are_counted(encode):
     assert encode(template, [Q, A | {"weight": 0.5}]) == (["a<|eot_id|>"], {"turn_weights": 1})
     assert encode(template, [Q | {"train": True}, A])[1] == {"flagged_prompts": 1}
     assert encode(template, [Q, A | {"weight": 0}], "all")[1] == {"flags_overruled": 1}
-    assert encode(template, [Q, A], label=False)[1] == {"undesirable_replies": 1}
+    assert encode(template, [Q, A], label=False)[1] == {"undesirable_replies:label=false": 1}
     assert "no reply to train" in encode(template, [Q, A, Q, A | {"weight": 0}], "last")[0]
     with pytest.raises(BadRow, match="`weight` of turn 2 is 'high'"):
         encode(template, [Q, A | {"weight": "high"}])
@@ -96,7 +102,7 @@ def test_what_is_left_out_is_counted_by_kind(encode, messages, row, note, train_
 def test_reasoning_that_a_template_cuts_from_a_reply_is_counted(encode):
     thought = A | {"content": "<think>\nlet me see\n</think>\n\nyes"}
     assert encode(untagged(QWEN_LIKE), [Q, thought])[1] == {}
-    assert encode(untagged(QWEN_LIKE), [Q, thought, Q, A])[1] == {"omitted:reasoning": 1}
+    assert encode(untagged(QWEN_LIKE), [Q, thought, Q, A])[1] == {"earlier_reasoning_omitted": 1}
 
 
 def test_a_role_is_mapped_only_where_the_template_lacks_it(encode):

@@ -30,12 +30,12 @@ def live_files(table: str, log: list[str]) -> dict[str, str]:
             state = DeltaTable(folder)
             if _CATALOG & {*(state.protocol().reader_features or [])}:
                 raise _unreadable(table, "a catalog may hold later versions than its log")
-            paths = _paths(state)
             if state.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
                 raise _unreadable(table, "it maps its columns to other names")
             may_delete = "deletionVectors" in (state.protocol().reader_features or [])
             if may_delete and any(batch.num_rows for batch in state.deletion_vectors()):
                 raise _unreadable(table, "it has deletion vectors, so its files hold deleted rows")
+            paths = _paths(state)
         except (DeltaError, OSError) as error:
             raise _unreadable(table, f"its log cannot be followed ({reason_of(error)})") from None
     if any(path.startswith("/") or ":/" in path for path in paths):

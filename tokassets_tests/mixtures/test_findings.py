@@ -1,24 +1,25 @@
-"""A mixture warns of what its user can act on, and of nothing else."""
+"""A mixture asks about what its user must settle, and only notes the rest."""
 
 import pytest
 
+from tokassets.base.findings import QuestionError
 from tokassets.mixtures import mix
 
 
-def warnings_of(project, **mixture):
+def notes(project, **mixture):
     sources = {file.stem: {"path": file.name} for file in project.folder.glob("*.jsonl")}
     other = {"sources": ["web"], "holdout": 1, "unit": "documents"}
     mixtures = {"other": other, "m": {"sources": ["web"]} | mixture}
     project.write_recipe(sources=sources, mixtures=mixtures)
-    return project.build("mixture/m")["mixture/m"].warnings
+    return project.build("mixture/m")["mixture/m"].findings.notes
 
 
 @pytest.mark.parametrize(
     ("exclude", "idle"),
     [
-        (["near"], "near"),
-        (["near", "same", "other/validation", "far"], "near, far"),
-        (["same", "twin", "other/validation"], None),
+        (["near"], ["near"]),
+        (["near", "same", "other/validation", "far"], ["near", "far"]),
+        (["same", "twin", "other/validation"], []),
     ],
 )
 def test_an_entry_of_exclude_that_matches_nothing_is_named(project, monkeypatch, exclude, idle):
@@ -27,12 +28,14 @@ def test_an_entry_of_exclude_that_matches_nothing_is_named(project, monkeypatch,
     for name, text in {"same": "two", "twin": "two", "near": "two ", "far": "five"}.items():
         project.write_rows(f"{name}.jsonl", [text])
     for _ in ("built", "reused"):
-        found = [warning.partition(". ")[0] for warning in warnings_of(project, exclude=exclude)]
-        assert found == [f"`exclude` left out nothing for {idle}"] * bool(idle)
+        expected = [f"0 documents have a whole text of {entry}." for entry in idle]
+        assert notes(project, exclude=exclude) == expected
 
 
-def test_only_a_miss_that_skews_the_weights_is_a_warning(project):
+def test_only_a_miss_that_skews_the_weights_is_asked_about(project):
     project.write_rows("web.jsonl", [f"{n:09}" for n in range(30)])
-    assert warnings_of(project, size=201) == []
-    [warning] = warnings_of(project, size=29)
-    assert "9 short of its 29 tokens" in warning and "Raise `size`" in warning
+    assert notes(project, size=201) == []
+    with pytest.raises(QuestionError, match=r"'all' by 9 of 29\. Raise `size`"):
+        notes(project, size=29)
+    project.answer("accept: [missed_target]")
+    assert len(project.ids("mixture/m")) == 2
