@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from tokassets.base.findings import ACCEPTABLE
 from tokassets.base.settings import Settings, groups_in
 from tokassets.exports.format import FORMATS, Export
 from tokassets.mixtures.settings import filter_settings_type
@@ -38,9 +39,14 @@ def schema() -> str:
 
 def page(present: str) -> str:
     """`present` with its tables written anew."""
-    return (
-        present.partition(_TABLES_START)[0] + _TABLES_START + "".join(_sections(Recipe, "", set()))
-    )
+    tables = "".join([*_sections(Recipe, "", set()), *_findings()])
+    return present.partition(_TABLES_START)[0] + _TABLES_START + tables
+
+
+def _findings() -> Iterator[str]:
+    yield "\n## What `accept` takes\n\nA `*` stands for the name of a field or a source.\n\n"
+    yield "| Name | Allows |\n|---|---|\n"
+    yield from (f"| `{name}` | {meaning} |\n" for name, meaning in ACCEPTABLE.items())
 
 
 def _sections(

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tokassets.recipe.graph import Graph
-from tokassets_tests.kit import EOS, chat, read_megatron, texts
+from tokassets_tests.kit import EOS, chat, read_megatron, texts, warnings_of
 from tokassets_tests.mixtures.pools import apportion
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -52,6 +52,7 @@ def test_continued_pretraining_builds(project):
         packing["seq_len"] = 64
     project.write_recipe(**sections)
     outcomes = project.build()
+    assert warnings_of(outcomes) == []
     for name, scale in (("1b", 1), ("5b", 5)):
         manifest = outcomes[f"packed/blocks_{name}"].manifest
         blocks = manifest.details.splits["train"].bucket_blocks
@@ -77,6 +78,7 @@ def test_sft_builds(project):
     sections["packings"]["blocks"]["seq_len"] = 256
     project.write_recipe(**sections)
     outcomes = project.build()
+    assert warnings_of(outcomes) == []
     chats = Counter(bytes(id_ for id_ in ids if id_ < 256) for ids in project.ids("mixture/sft"))
     assert list(chats.values()) == [1] * 100
     assert not any(b"longalign" in text for text in chats)
@@ -100,7 +102,8 @@ def test_topics_and_quality_builds(project):
     sections["mixtures"]["pretraining"]["holdout"] = {"each_bucket": 30}
     sections["mixtures"]["flatter_topics"] |= {"size": 20_000, "simulate": 60_000}
     project.write_recipe(**sections | {"partitions": 2})
-    outcomes = project.build()
+    outcomes = project.answer(*["accept: [missed_target]"] * 2)  # 192 buckets of a few documents
+    assert warnings_of(outcomes) == []
     assert len(outcomes["mixture/pretraining"].manifest.details.splits["train"].buckets) == 192
 
     def numbers(export, split="train"):

@@ -159,13 +159,13 @@ def test_plan_estimates_from_a_sample_and_builds_nothing(project):
     assert (b["supply"], b["need"], b["enough"]) == (sum(map(len, small)) + 20, 100_000, False)
     assert plan["bytes_sampled"] < 0.15 * plan["bytes_to_read"]
     assert 100_000 < a["limit_bytes"]["big"] < 130_000
-    assert [w for w in plan["warnings"] if "licence" in w] == []
+    assert plan["warnings"] == plan["questions"] == []
     assert not (project.folder / "store/shards").exists()
     assert "NO" in project.command("plan")
 
 
 @pytest.mark.slow
-def test_plan_warns_where_the_tokenizer_prepends_bos_and_the_mixture_has_none(project):
+def test_plan_asks_where_the_tokenizer_prepends_bos_and_the_mixture_has_none(project):
     from tokenizers import Tokenizer, processors
 
     file = str(project.folder / "bytes/tokenizer.json")
@@ -180,5 +180,5 @@ def test_plan_warns_where_the_tokenizer_prepends_bos_and_the_mixture_has_none(pr
         "begun": {"sources": ["web"], "begin_document": "bos"},
     }
     project.write_recipe(sources=SHORTEST["sources"], mixtures=mixtures)
-    [warning] = [w for w in project.json("plan")["warnings"] if "BOS" in w]
-    assert "'bare'" in warning
+    [question] = project.json("plan")["questions"]
+    assert "'bare'" in question and "`begin_document: bos`" in question

@@ -198,7 +198,7 @@ REFUSED = {
     "TRL conversational prompt": ({"prompt": [Q]}, "prompts with no `completion`"),
     "half a pair": ({"prompt": "q", "best": "a", "rejected": "b"}, "preference pairs.*`pair:`"),
     "a pair with an input": (
-        {"instruction": "q", "input": "i", "chosen": "a", "rejected": "b"},
+        {"question": "q", "input": "i", "chosen": "a", "rejected": "b"},
         "a prompt in two fields",
     ),
     "TRL unpaired": ({"prompt": [Q], "completion": [A], "label": False}, "KTO"),

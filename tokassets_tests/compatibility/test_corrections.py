@@ -1,6 +1,6 @@
-"""`misread_1` is a store that the first release built from inputs that it partly misread.
+"""`misread_1` and `misread_3` are stores that releases built from inputs that they partly misread.
 
-Never regenerate it.
+Never regenerate them.
 """
 
 import gzip
@@ -34,15 +34,27 @@ def test_the_next_build_corrects_what_was_misread_and_reuses_plain_text(misread)
     assert {'"quoted"', "['list']", "fr", "test", "unfinished"} <= set(trained_texts(misread))
     assets = misread.json("status")["assets"]
     assert {assets[f"tokens/bytes/{name}"]["state"] for name in REDONE} == {"stale"}
-    outcomes = misread.build()
+    outcomes = misread.answer("accept: [omitted_reasoning]")
     assert trained_texts(misread) == sorted(RIGHT)
     shards = outcomes["tokens/bytes/text"].manifest.details.shards
     redone = [shard.path for shard in shards if shard.fingerprint not in released]
     assert redone == ["b.parquet", "c.csv", "json.parquet"] and len(shards) > len(redone)
-    assert "leaves out the reasoning" in outcomes["tokens/bytes/chats"].manifest.warnings[0]
 
 
 def test_the_corrected_shards_outlast_a_collection(misread):
-    misread.build()
+    misread.answer("accept: [omitted_reasoning]")
     misread.command("gc", "--yes", "--exports")
     assert (built_keys(misread.build()), trained_texts(misread)) == ([], sorted(RIGHT))
+
+
+def test_what_the_third_release_misread_is_corrected_or_asked_about(tmp_path):
+    project = Project.from_template(Path(__file__).with_name("misread_3"), tmp_path / "copy")
+    released = {file.stem for file in project.folder.glob("store/shards/*/*")}
+    wrong = ["flagged", "listed", "listed", "listed at the source", "prompt"]
+    assert set(wrong) <= set(" | ".join(trained_texts(project)).replace("+", " | ").split(" | "))
+    assert "1 of 2 rows lack `text`" in project.questions()["missing_field"]
+    outcomes = project.answer("accept: [missing_field]")
+    assert trained_texts(project) == ["kept", "page", "plain", "reply", "right"]
+    for name in ("web", "partial"):
+        shards = outcomes[f"tokens/bytes/{name}"].manifest.details.shards
+        assert {shard.fingerprint for shard in shards} <= released

@@ -50,8 +50,8 @@ def grown(folder):
         tree = ast.parse(file.read_text("utf-8"))
         for node in (node for node in tree.body if isinstance(node, ast.ClassDef)):
             bases, source = set(map(ast.unparse, node.bases)), ast.unparse(node)
-            count += "Settings" in bases
-            if bases & {"Settings", "Record"}:
+            count += bool(bases & {"Settings", "Entry"})
+            if bases & {"Settings", "Entry", "Record"}:
                 node.body += ast.parse("added_later: int = 7").body
             if "\n    KIND = " in source:
                 node.body += ast.parse("VERSION = 9").body

@@ -38,7 +38,7 @@ def test_a_hub_source_gives_its_revision_licence_share_and_own_croissant(project
     assert [source["additionalProperty"]["value"] for source in (far, web)] == [0.25, 0.75]
     assert json.loads((folder / far["subjectOf"]).read_text()) == own
     assert croissant["license"] == ["ISC", "mit"]
-    assert manifest.warnings == []
+    assert said(manifest.findings) == []
 
 
 @pytest.mark.parametrize(
@@ -66,15 +66,13 @@ def test_no_licence_is_invented(project):
     assert "license" not in croissant
     stated = {s["name"]: s.get("license") for s in croissant["prov:wasDerivedFrom"]}
     assert stated == {"web": None, "more": "MIT"}
-    assert manifest.warnings == []
+    assert said(manifest.findings) == []
     assert "| not stated |" in (folder / "README.md").read_text()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("push_to", "named"), [(None, "far"), ("me/tokens", "far, web")])
-def test_a_missing_licence_is_warned_of_for_the_hubs_data_and_for_a_push(
-    project, monkeypatch, push_to, named
-):
+@pytest.mark.parametrize("push_to", [None, "me/tokens"])
+def test_a_missing_licence_is_warned_of_for_a_push(project, monkeypatch, push_to):
     project.write_rows("web/a.jsonl", ["abcde"])
     project.write_recipe(
         sources={"far": {"hub": "them/set", "files": "*.jsonl"}, "web": WEB},
@@ -84,8 +82,8 @@ def test_a_missing_licence_is_warned_of_for_the_hubs_data_and_for_a_push(
     with serve_hub() as hub:
         monkeypatch.setenv("HF_TOKEN", hub.token)
         hub.add("them/set", {"a.jsonl": b'{"text": "x"}\n'})
-        warnings = project.build()["huggingface/out"].manifest.warnings
-    assert warnings == [f"No licence is stated for {named}; add `license:`."]
+        warnings = project.build()["huggingface/out"].warnings
+    assert warnings == ["No licence is stated for far, web; add `license:`."] * bool(push_to)
 
 
 def test_the_manifest_and_the_croissant_list_every_file_and_no_location(project):
@@ -143,7 +141,7 @@ def test_an_export_of_a_released_store_gains_a_licence_and_no_warning(tmp_path):
     documents = read_megatron(project.path("megatron/train"))
     recipe = project.recipe.read_text()
     project.recipe.write_text(recipe.replace("notes.jsonl", "notes.jsonl, license: MIT"))
-    outcome = project.build()["megatron/train"]
+    outcome = project.answer("accept: [missed_target]")["megatron/train"]
     assert read_megatron(project.path("megatron/train")) == documents
     assert (outcome.manifest.settings.sources["notes"].license, outcome.warnings) == ("MIT", [])
 

@@ -182,13 +182,16 @@ def test_a_push_that_was_cut_short_goes_on_from_its_last_commit(project, hub, mo
 
 @pytest.mark.slow
 def test_a_commit_that_was_made_though_it_timed_out_is_not_an_error(project, hub):
-    repository = hub.add("me/tokens", {"data/train-00000-of-00009.parquet": b"old"}, private=True)
+    write(project, count=1, origin="all")
+    project.build()
+    repository = hub.repositories["me/tokens"]
+    hub.requests.clear()
     write(project)
     hub.on_response = lambda request, response: (
         Response(status=504) if "/commit/" in request.path and commits_asked(hub) == 1 else response
     )
     project.build()
-    assert repository.files == pushable(project)
+    assert repository.files == pushable(project) | {".gitattributes": b""}
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ def test_export_import_export(template, wide_template, tmp_path, monkeypatch, se
         if format != "huggingface":
             exports[format]["dtype"] = rng.choice(["auto", "int32"])
     recipe = {"sources": sources, "mixtures": mixtures, "exports": exports}
+    recipe["tokenizers"] = {"bytes": {"path": "./bytes", "special_tokens_in_text": "parse"}}
     project.write_recipe(**recipe)
     project.build(*(f"{format}/{format}" for format in formats))
 

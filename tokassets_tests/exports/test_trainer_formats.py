@@ -51,13 +51,13 @@ def test_no_mask_is_dropped_in_silence(project, format, origin, message):
 
 
 @pytest.mark.slow
-def test_each_trap_is_warned_of_and_nothing_else(project):
+def test_each_trap_is_in_the_usage_lines_and_nothing_else(project):
     expected = {
         ("nanotron", "docs"): None,
         ("nanotron", "blocks"): None,
         ("nanotron", "even"): "`sequence_length` . 1 .* `seq_len: 33`",
         ("nanotron", "led"): "restarts positions at every EOS.*`end_document: eos`",
-        ("nanotron", "bins"): "undoes `whole`, and it will train on the padding",
+        ("nanotron", "bins"): "undoes `whole`",
         ("litdata", "blocks"): None,
         ("litdata", "even"): "litgpt reads windows .* `seq_len: 33`",
         ("olmo", "even"): None,
@@ -166,7 +166,8 @@ def test_each_buckets_holdout_has_files_of_its_own(project):
         mixtures={"all": {"buckets": buckets, "holdout": {"each_bucket": 80}}},
         exports={format: {"from": "all", "format": format} for format in ORIGINS},
     )
-    outcomes, splits = project.build(), [f"validation_{name}" for name in names]
+    outcomes = project.answer("accept: [missed_target]")
+    splits = [f"validation_{name}" for name in names]
     for format in ORIGINS:
         key = f"{format}/{format}"
         folder, manifest = project.path(key), outcomes[key].manifest

@@ -7,7 +7,6 @@ import orjson
 import pytest
 
 from tokassets.base.errors import DataError
-from tokassets.base.findings import Question
 from tokassets.models import evaluation
 from tokassets.models.evaluation import EvaluationManifest, markdown
 from tokassets.models.items import (
@@ -23,7 +22,10 @@ from tokassets.store.files import Store
 from tokassets_tests.models.tiny import SENTENCES, make_model, save_model, stored
 
 ITEMS = Items(
-    [Question(f"Question: {s}\nAnswer:", ["river", "the old mill", "é"], 1) for s in SENTENCES[:7]],
+    [
+        ChoiceQuestion(f"Question: {s}\nAnswer:", ["river", "the old mill", "é"], 1)
+        for s in SENTENCES[:7]
+    ],
     [" ".join(SENTENCES[start : 2 * start + 1]) for start in range(5)],
 )
 

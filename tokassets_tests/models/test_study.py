@@ -81,6 +81,8 @@ def scaled_down(folder):
     mixtures["questions"]["size"] = 12
     mixtures["cpt_5b"] |= {"size": 2560, "holdout": 640, "align": 32}
     mixtures["cpt_1b"] |= {"size": 512, "align": 32}
+    for mixture in mixtures.values():
+        mixture["accept"] = "missed_target"  # at these sizes, one document is a large share
     mixtures["chats"]["holdout"], mixtures["more_chats"]["holdout"] = {"each_bucket": 100}, 100
     for name, packing in study["packings"].items():
         packing["seq_len"] = 64 if "chats" in name else 32

@@ -49,7 +49,9 @@ def in_process(monkeypatch):
 def test_a_batch_by_hand():
     ids = np.array([5, 6, 7, 8, 9])
     chat = {"input_ids": ids, "labels": np.array([-100, 6, 7, -100, 9]), "seq_lengths": [2, 3]}
-    assert {k: v.tolist() for k, v in collate([chat, {"input_ids": ids[:3]}]).items()} == {
+    batch = collate([chat, {"input_ids": ids[:3]}])
+    assert batch.pop("use_cache") is False
+    assert {k: v.tolist() for k, v in batch.items()} == {
         "input_ids": [[5, 6, 7, 8, 9], [5, 6, 7, 0, 0]],
         "position_ids": [[0, 1, 0, 1, 2], [0, 1, 2, 0, 1]],
         "labels": [[-100, 6, -100, -100, 9], [-100, 6, 7, -100, -100]],

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from tokassets.base.errors import TokassetsError
+from tokassets.base.errors import DataError, TokassetsError
 from tokassets.commands.gc import collect
 from tokassets.store.files import Store
 from tokassets_tests.kit import SHORTEST, pieces_tokenized, texts
@@ -169,3 +169,23 @@ def test_credentials_reach_no_manifest_log_or_dagster_record(project, s3, monkey
     assert any(b"line 1" in places[str(file)] for file in recorded)
     places["output"] = "".join([said, str(failure.value), *capfd.readouterr()]).encode()
     assert not [(n, s) for n, content in places.items() for s in secrets if s.encode() in content]
+
+
+def test_a_collection_that_s3_refuses_fails(project, s3):
+    for seed in (1, 2):
+        project.write_rows("data/a.jsonl", texts(seed, 5))
+        project.write_recipe(**SHORTEST, store="s3://bucket/store")
+        project.build()
+    answer = s3._moto
+
+    def refuse_deletions(environ, start_response):
+        """S3 answers a refused deletion of several objects with 200, and a list of errors."""
+        if not environ["QUERY_STRING"].startswith("delete"):
+            return answer(environ, start_response)
+        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        start_response("200 OK", [("Content-Type", "application/xml")])
+        return [b"<DeleteResult><Error><Code>AccessDenied</Code></Error></DeleteResult>"]
+
+    s3._moto = refuse_deletions
+    with pytest.raises(DataError, match="could not be deleted"):
+        project.command("gc", "--yes", "--exports")

@@ -249,7 +249,7 @@ def test_each_buckets_holdout_is_a_validation_set_of_its_own(project, tmp_path):
         "short": {"weight": 9, "sources": "web", "max_tokens": 50},
         "long": {"weight": 1, "sources": "web"},
     }
-    mixture = {"buckets": buckets, "holdout": {"each_bucket": 385}}
+    mixture = {"buckets": buckets, "holdout": {"each_bucket": 385}, "accept": "missed_target"}
     project.write_recipe(**SHORTEST | {"mixtures": {"all": mixture}})
     project.build()
     data_args = json.loads((project.path("megatron/train") / "data_args.json").read_text())

@@ -14,7 +14,7 @@ CASES = json.loads((DATA / "megatron_sample_hashes.json").read_text())["cases"]
 @pytest.mark.parametrize("tokenizer", dict.fromkeys(case["tokenizer"] for case in CASES))
 def test_bin_and_idx_are_those_of_megatrons_script(project, tokenizer):
     cases = {"eod" if c["append_eod"] else "bare": c for c in CASES if c["tokenizer"] == tokenizer}
-    mixture = {"sources": ["sample"], "shuffle": False}
+    mixture = {"sources": ["sample"], "shuffle": False, "begin_document": None}
     project.write_recipe(
         tokenizers={"published": tokenizer},
         sources={"sample": {"path": str(DATA / "megatron_sample.jsonl")}},

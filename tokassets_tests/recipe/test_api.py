@@ -18,9 +18,12 @@ def test_a_dict_builds_what_its_yaml_builds(project, monkeypatch):
     recipe["tokenizers"] = {"bytes": Path("bytes")}
     with pytest.raises(tokassets.TokassetsError, match="no complete build"):
         tokassets.path(recipe, "megatron/train")
-    with pytest.warns(UserWarning, match="tokens/bytes/web: `drop` matches no row by `text`"):
-        partial, whole = tokassets.build(recipe, "mixture/all"), tokassets.build(recipe)
-        from_file = tokassets.build(project.recipe)
+    partial = tokassets.build(recipe, "mixture/all")
+    [shard] = project.folder.glob("store/shards/*/*")
+    shard.write_bytes(shard.read_bytes().replace(b"o\0n\0e", b"t\0w\0o"))
+    with pytest.warns(UserWarning, match="was damaged or missing, and was rebuilt"):
+        whole = tokassets.build(recipe)
+    from_file = tokassets.build(project.recipe)
     folder = whole.path("megatron/train")
     assert read_megatron(folder) == [[*b"one", EOS]]
     assert folder == from_file.path("megatron/train") == tokassets.path(recipe, "megatron/train")

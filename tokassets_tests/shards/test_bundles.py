@@ -53,7 +53,8 @@ def observed(project, seed):
         "mixtures": {
             "all": {"sources": ["web"], "seed": seed, "dedup": True, "holdout": 500},
             "plain": {"sources": ["web"], "shuffle": False, "decontaminate": ["quiz"]},
-            "french": {"sources": ["web"], "keep": {"lang": ["fr"]}, "drop": listed},
+            "french": {"sources": ["web"], "keep": {"lang": ["fr"]}, "drop": listed}
+            | {"accept": "stray_documents"},
             "twice": {"buckets": {"b": {"passes": 2, "sources": ["web"], "max_tokens": 999}}},
         },
         "packings": {"blocks": {"from": "twice", "seq_len": 64}},

@@ -21,7 +21,7 @@ SMOL = {"path": "HuggingFaceTB/SmolLM2-135M-Instruct", "engine": "reference"}
 TOOLS = SMOL | {"chat_template": str(CASES / "template.jinja")}
 CHAT = {"chat": "messages"}
 
-# A tokenizer, the source's settings, and what must be warned of.
+# A tokenizer, the source's settings, and what must be noted.
 BUILT = {
     "arrow-json-content": (SMOL, CHAT, None),
     "content-blocks": (TOOLS, CHAT, None),
@@ -32,8 +32,8 @@ BUILT = {
     "hive-keep": (GPT2, {"keep": {"lang": ["en"]}}, None),
     "json-array-of-strings": (GPT2, {}, None),
     "parts-with-value": (SMOL, CHAT, None),
-    "prompt-completion-lists": (SMOL, {"chat": "prompt"}, "chat: [prompt, completion]"),
-    "reasoning-unprinted": (SMOL, CHAT, "leaves out the reasoning"),
+    "prompt-completion-lists": (SMOL, {"chat": "prompt"}, None),
+    "reasoning-unprinted": (SMOL, CHAT | {"accept": "omitted_reasoning"}, None),
     "row-template-kwargs": (TOOLS, CHAT, None),
     "spark-temporary": (GPT2, {}, "_temporary/0/attempt_1"),
     "template-prints-list": (SMOL, {"chat": ["prompt", "completion"]}, None),
@@ -57,6 +57,8 @@ REFUSED = [
     ("headerless-tsv", GPT2, None, "`1`, `First document.*--text.*`columns:`"),
     ("template-prints-list", SMOL, EXCHANGE, "line 1: the template prints a list"),
     ("tsv-quote-open", GPT2, {"on_bad_row": "skip"}, "line 2: .*`quoting: false`"),
+    ("tsv-quotes-pair", GPT2, {}, "line 2.*`quoting: false`"),
+    ("reasoning-unprinted", SMOL, CHAT, "leaves out the reasoning"),
     ("wet-file", GPT2, None, "web archive"),
     ("wet-file", GPT2, {"format": "files"}, "web archive"),
 ]
@@ -85,13 +87,14 @@ def case(tmp_path, store, monkeypatch):
             project.command("init", data, "--tokenizer", tokenizer["path"])
             sources = YAML(typ="safe").load(project.recipe)["sources"]
         mixtures = {"all": {"sources": ["data"], "shuffle": False}}
+        if name == "arrow-json-turns-init":
+            sources["data"]["accept"] = "omitted_reasoning"
         project.write_recipe(
             store=str(store), tokenizers={"t": tokenizer}, sources=sources, mixtures=mixtures
         )
         outcomes = project.build()
         own = [outcomes["raw/data"], outcomes["tokens/t/data"]]
-        warnings = [text for o in own for text in o.warnings]
-        return project.rows("mixture/all"), warnings
+        return project.rows("mixture/all"), [text for o in own for text in o.findings.notes]
 
     return build
 
@@ -109,10 +112,10 @@ def test_every_case_is_tested():
 
 @pytest.mark.parametrize("name", BUILT)
 def test_a_recipe_gives_the_right_ids(case, name):
-    tokenizer, settings, warning = BUILT[name]
-    rows, warnings = case(name, tokenizer, settings)
+    tokenizer, settings, note = BUILT[name]
+    rows, notes = case(name, tokenizer, settings)
     check(name, rows)
-    assert [warning in text for text in warnings] == [True] * bool(warning)
+    assert [note in text for text in notes] == [True] * bool(note)
 
 
 @pytest.mark.parametrize("name", PROPOSED)
@@ -124,8 +127,3 @@ def test_init_proposes_a_recipe_that_gives_the_right_ids(case, name):
 def test_a_refusal_names_its_cause(case, name, tokenizer, settings, message):
     with pytest.raises(DataError, match=message):
         case(name, tokenizer, settings)
-
-
-def test_rows_inside_a_quoted_cell_are_warned_of(case):
-    [warning] = case("tsv-quotes-pair", GPT2, {})[1]
-    assert "`quoting: false`" in warning

@@ -28,7 +28,8 @@ def write(project, is_imported, mixtures):
     )
     project.write_rows("other.jsonl", ["new", WORDS[4], LONG])
     web = {"path": "web.jsonl"} | ({"ids": "ids", "tokenizer": "bytes"} if is_imported else {})
-    project.write_recipe(sources={"web": web, "other": {"path": "other.jsonl"}}, mixtures=mixtures)
+    other = {"path": "other.jsonl", "accept": "short_items"}
+    project.write_recipe(sources={"web": web, "other": other}, mixtures=mixtures)
 
 
 @pytest.mark.parametrize("later", LATER, ids=lambda mixture: [*mixture][-1])

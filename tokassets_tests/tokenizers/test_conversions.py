@@ -74,7 +74,8 @@ def test_the_admitted_engine_and_the_pretrained_folder_give_them_too(tmp_path, f
     config["added_tokens_decoder"] = {len(library): {"content": "<end>", "special": True}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     manifest, chosen = freeze(tmp_path), freeze(tmp_path, loader="file")
-    assert (chosen.folder, manifest.findings.questions) == (manifest.folder, [])
+    [question] = manifest.findings.questions
+    assert (chosen.folder, question.answered_by) == (manifest.folder, "loader")
 
     frozen, expected = Frozen.of(store, manifest), library.encode(TEXTS)
     engine = admit_engine(frozen, Tokenizer(path="x"), InlinePool())[0]

@@ -205,6 +205,8 @@ def test_ids_are_transformers_and_only_replies_and_their_stops_are_trained(
                 kinds = {"S": "system", "U": "user", "A": "assistant", "T": "reasoning"}
                 kinds |= {"C": "calls", "R": "results", "D": "tools"}
                 noted = {note for note in encoded.notes if note.startswith("omitted")}
+                if "earlier_reasoning_omitted" in encoded.notes:
+                    noted.add("omitted:reasoning")
                 assert noted == {f"omitted:{kinds[letter]}" for letter in lost}
                 if not has_tags:
                     places = [n for n, message in enumerate(form) if message["role"] == "assistant"]
