@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from tokassets.assets.resource import RecipeResource
     from tokassets.models.batches import collate, trainer_data
     from tokassets.packings.bins.packer import pack_lengths
-    from tokassets.recipe.api import build, path
-    from tokassets.recipe.graph import open_dataset
+    from tokassets.recipe.api import build, open_dataset, path
 
 __version__ = VERSION
 __all__ = [
@@ -41,7 +40,7 @@ _HOMES = {
     "build_definitions": "tokassets.assets.definitions",
     "collate": "tokassets.models.batches",
     "trainer_data": "tokassets.models.batches",
-    "open_dataset": "tokassets.recipe.graph",
+    "open_dataset": "tokassets.recipe.api",
     "pack_lengths": "tokassets.packings.bins.packer",
 }
 

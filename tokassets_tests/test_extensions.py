@@ -109,7 +109,7 @@ def test_the_annotation_is_verified_mended_and_collected(airy):
     write(airy, max_spaces=7)
     airy.build()
     [file] = airy.folder.glob("store/annotations/*/*")
-    airy.command("gc", "--yes")
+    airy.command("gc", "--older-than", 0, "--yes")
     file.write_bytes(b"?" + file.read_bytes()[1:])
     assert not airy.json("verify", "fields/first")["ok"]
     write(airy, max_spaces=6)
@@ -117,7 +117,7 @@ def test_the_annotation_is_verified_mended_and_collected(airy):
     assert texts_of(airy, "mixture/first") == at_most(6)
     write(airy)
     airy.build()
-    airy.command("gc", "--yes", "--exports")
+    airy.command("gc", "--older-than", 0, "--yes", "--exports")
     assert not file.exists()
 
 

@@ -151,7 +151,7 @@ def test_a_collection_leaves_the_scratch_files_of_a_diff(project, monkeypatch):
     compare, collections = diff._compare, []
 
     def collect_and_compare(groups):
-        collections.append(collect(project.graph(), delete=True, products=True))
+        collections.append(collect(project.graph(), delete=True, days=0, products=True))
         return compare(groups)
 
     monkeypatch.setattr(diff, "_compare", collect_and_compare)
@@ -267,11 +267,11 @@ def test_the_hashes_of_imported_texts_are_collected(project):
     [hashes] = project.folder.glob("store/annotations/*/*")
     (of_format_3 := project.folder / "store/seen/texts" / ("0" * 32)).parent.mkdir(parents=True)
     of_format_3.write_bytes(bytes(24))
-    project.command("gc", "--yes")
+    project.command("gc", "--older-than", 0, "--yes")
     assert (hashes.exists(), of_format_3.exists()) == (True, False)
     project.write_rows("old.jsonl", [{"ids": [99]}])
     project.build()
-    project.command("gc", "--yes")
+    project.command("gc", "--older-than", 0, "--yes")
     assert not hashes.exists()
 
 

@@ -22,9 +22,9 @@ class RecipeResource(dg.ConfigurableResource["RecipeResource"]):
     _runner: Runner | None = PrivateAttr(default=None)
     _open: ExitStack = PrivateAttr(default_factory=ExitStack)
 
-    def path(self, key: str) -> str:
-        """Return the folder of the asset's last complete build, as `tokassets.path` gives it."""
-        return self._graph().path(key)
+    def path(self, key: str, run: str | None = None) -> str:
+        """Return the folder of the asset's build, as `tokassets.path` gives it."""
+        return self._graph().path(key, run)
 
     def _graph(self) -> Graph:
         """Read anew each time, so that a tick and the run that it launches see one recipe."""

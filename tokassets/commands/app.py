@@ -113,10 +113,24 @@ def ui(
 
 
 @app.command()
-def path(key: KeyArgument, recipe: RecipeOption = None) -> None:
-    """Print the folder of the last complete build with the recipe's present settings."""
-    folder = _graph(recipe).path(key)
+def path(
+    key: KeyArgument,
+    run: Annotated[
+        str | None, typer.Option(help="Pin it by this name, and give that build from then on.")
+    ] = None,
+    recipe: RecipeOption = None,
+) -> None:
+    """Print the folder of an asset's present build. One that is behind is refused."""
+    folder = _graph(recipe).path(key, run)
     print(spelled(folder) if sys.stdout.isatty() else folder)  # a script needs the very path
+
+
+@app.command()
+def log(key: KeyArgument, recipe: RecipeOption = None, as_json: JsonOption = False) -> None:
+    """List an asset's builds, newest first, each with its cause and its pins."""
+    from tokassets.commands.log import print_log
+
+    print_log(_graph(recipe), key, as_json)
 
 
 @app.command()
@@ -248,6 +262,37 @@ def overlaps(key: KeyArgument, recipe: RecipeOption = None, as_json: JsonOption 
 
 
 @app.command()
+def report(
+    keys: Annotated[list[str], typer.Argument(help="Where the run ends; then any post-training.")],
+    by: Annotated[list[str] | None, typer.Option(help="Give the tokens by this field too.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .html or .md file; by default report.html.")
+    ] = None,
+    lines: Annotated[
+        bool, typer.Option("--lines", help="Print what was read for each line of a takedown list.")
+    ] = False,
+    rows: Annotated[
+        int | None, typer.Option(min=0, help="The first key ended after so many.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(min=0, help="Or after so many Megatron steps.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=0, help="Or after so many samples.")] = None,
+    global_batch: Annotated[int | None, typer.Option(min=1, help="Samples a step.")] = None,
+    cache: Annotated[Path | None, typer.Option(help="Megatron's --data-cache-path.")] = None,
+    workers: WorkersOption = None,
+    recipe: RecipeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one page of what a whole run was trained on, over what each stage really read."""
+    from tokassets.commands.report import ReportOptions, write_report
+
+    last = {"rows": rows, "step": step, "samples": samples, "global_batch": global_batch}
+    options = ReportOptions(by or [], out, lines, last | {"cache": cache and str(cache)})
+    write_report(_graph(recipe), keys, options, workers, as_json)
+
+
+@app.command()
 def verify(
     target: Annotated[str, typer.Argument(help="An asset key, or the folder of an export.")],
     recipe: RecipeOption = None,
@@ -265,13 +310,17 @@ def gc(
     exports: Annotated[
         bool, typer.Option("--exports", help="Also outdated exports, models and evaluations.")
     ] = False,
+    older_than: Annotated[
+        float,
+        typer.Option(min=0, metavar="DAYS", help="Keep what was current or read within this time."),
+    ] = 14,
     recipe: RecipeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List, or delete, what no recipe that uses the store still needs."""
     from tokassets.commands.gc import print_garbage
 
-    print_garbage(_graph(recipe), yes, exports, as_json)
+    print_garbage(_graph(recipe), yes, exports, older_than, as_json)
 
 
 def main() -> None:

@@ -17,7 +17,6 @@ from tokassets.commands.like import rebuild_of, require_inputs
 from tokassets.commands.progress import showing_progress
 from tokassets.commands.terminal import in_bytes, in_time, print_json, tabulate, warn
 from tokassets.continuation.builds import Build, find_build, find_build_or_copy
-from tokassets.exports.format import ExportManifest
 from tokassets.reading.stage import IndexStage
 from tokassets.recipe.api import figures_of
 from tokassets.recipe.graph import Graph
@@ -167,14 +166,8 @@ def _print_summary(
 def _require_same(graph: Graph, model: Build) -> None:
     """Refuse unless `build --like` gave the very data of the build that it was to repeat."""
 
-    def data_of(build: Build) -> object:
-        if not isinstance(manifest := build.manifest, ExportManifest):
-            return [
-                record.sha256 for name, record in manifest.files.items() if name != "shards.json"
-            ]
-        return [manifest.files[name] for part in manifest.details.parts for name in part.files]
-
-    if data_of(built := find_build(graph, model.key)) != data_of(model):
+    built = find_build(graph, model.key)
+    if built.manifest.data_digest(graph.store) != model.manifest.data_digest(graph.store):
         names = some([row["setting"] for row in differing_settings(graph.store, model, built)])
         cause = f"These settings differ: {names}" if names else _SAME_SETTINGS
         raise DataError(

@@ -7,7 +7,8 @@ from typing import cast
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.base.printable import Lines, spelled
 from tokassets.compute.pool import Pool
-from tokassets.continuation.builds import Build
+from tokassets.continuation.builds import Build, find_build
+from tokassets.continuation.stage import ReadStage
 from tokassets.exports.format import ExportManifest
 from tokassets.exports.inputs import INPUTS, InputList, SourceInputs
 from tokassets.exports.stage import ExportStage
@@ -92,9 +93,29 @@ def rebuild_of(project: Project, build: Build) -> Rebuild:
     )
 
 
+def _require_earlier_builds(project: Project, build: Build) -> None:
+    """Refuse, and say which build to make first, where `after` names one that the store lacks."""
+    export = build.manifest if isinstance(build.manifest, ExportManifest) else None
+    known = {one.name: one.build for one in export.settings.earlier_stages} if export else {}
+    for stage in of_kind(ReadStage, project.stage(build.key).upstream.values()):
+        key, _, label = stage.build_name.partition("@")
+        try:
+            if label:
+                find_build(project, stage.build_name, is_whole=False)
+        except (RecipeError, DataError):
+            folder = known.get(stage.build_name.partition("/")[2], "")
+            which = f" (fingerprint {folder.rpartition('/')[2]})" if folder else ""
+            raise DataError(
+                f"{build.name} continues from {stage.build_name}{which}, which this store lacks. "
+                f"Make that build first, with `tokassets build --like` and a copy of its export. "
+                f"Only then run `tokassets pin {key} {label}`, and this command again."
+            ) from None
+
+
 def require_inputs(project: Project, build: Build, pool: Pool) -> None:
     """Refuse, with the names of the files that have changed, unless `build` can be made again."""
     stage, then = project.stage(build.key), inputs_of(project.store, build)
+    _require_earlier_builds(project, build)
     problems = []
     for name, listed in then.sources.items():
         inventory = project.entries(SourceStage)[name].inventory(

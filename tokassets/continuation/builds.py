@@ -1,9 +1,10 @@
-"""One build of an asset, as `KEY`, `KEY@NAME` or `KEY@FINGERPRINT` names it; and pins."""
+"""One build of an asset, as `KEY`, `KEY@NAME`, `KEY@PROJECT/NAME` or `KEY@FINGERPRINT` names it."""
 
 import os
 import re
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,17 +44,19 @@ class Build:
         return self.manifest
 
     def indexes(self, store: Store) -> list[IndexManifest]:
-        """Return the indexes that its rows come through, the mixture last; none if any is
-        missing.
-        """
-        rows, indexes = self.with_rows(), []
-        folder = rows.origin if isinstance(rows, ExportManifest) else rows.folder
-        while index := IndexManifest.read(store, folder):
-            indexes.append(index)
-            if isinstance(index, MixtureManifest):
-                return indexes
-            [folder] = index.read_through()
-        return []
+        rows = self.with_rows()
+        return indexes_of(store, rows.origin if isinstance(rows, ExportManifest) else rows.folder)
+
+
+def indexes_of(store: Store, folder: str) -> list[IndexManifest]:
+    """Return an index and those that its rows come through, the mixture last, or none at all."""
+    indexes = []
+    while index := IndexManifest.read(store, folder):
+        indexes.append(index)
+        if isinstance(index, MixtureManifest):
+            return indexes
+        [folder] = index.read_through()
+    return []
 
 
 def find_build(project: Project, name: str, *, is_whole: bool = True) -> Build:
@@ -102,24 +105,33 @@ def find_build_or_copy(project: Project, name: str) -> Build:
     return Build(without_credentials(name), key, root, "", export)
 
 
-def _pin_named(project: Project, key: str, name: str) -> Pin:
+def _pin_named(project: Project, key: str, label: str) -> Pin:
     """Return the pin of that name on `key` itself, or on an asset that was built from it."""
-    pins = [pin for pin in project.refs.pins().values() if key in pin.folders]
-    named = sorted((pin for pin in pins if pin.name == name), key=lambda pin: pin.key != key)
-    if not named:
-        if not pins:
-            project.stage(key)
-        names = ", ".join(sorted({pin.name for pin in pins}))
-        has = f"Its pins are {names}" if names else "It has none"
-        raise RecipeError(
-            f"{key} has no pin {name!r}. {has}; `tokassets pin {key} NAME` names its present build."
-        )
-    if named[0].key != key and len({pin.folders[key] for pin in named}) > 1:
+    owner, _, name = label.rpartition("/")
+    pins = [pin for pin in project.refs.pins(owner or None).values() if key in pin.folders]
+    if pin := pin_among(pins, key, name):
+        return pin
+    names = ", ".join(sorted({pin.name for pin in pins}))
+    has = f"Its pins are {names}" if names else "It has none"
+    if owner:
+        raise RecipeError(f"In this store, {key} of project {owner!r} has no pin {name!r}. {has}.")
+    if not pins:
+        project.stage(key)
+    raise RecipeError(
+        f"{key} has no pin {name!r}. {has}. `tokassets log {key}` lists its builds, and "
+        f"`tokassets pin {key}@FINGERPRINT {name}` names one."
+    )
+
+
+def pin_among(pins: Iterable[Pin], key: str, name: str) -> Pin | None:
+    named = [pin for pin in pins if pin.name == name and key in pin.folders]
+    named.sort(key=lambda pin: pin.key != key)
+    if named and named[0].key != key and len({pin.folders[key] for pin in named}) > 1:
         raise RecipeError(
             f"{' and '.join(pin.key for pin in named)} have the pin {name!r}, and were made from "
             f"different builds of {key}. Name one by its fingerprint."
         )
-    return named[0]
+    return named[0] if named else None
 
 
 def _upstream_folders(project: Project, key: str, folder: str) -> dict[str, str]:
@@ -129,6 +141,8 @@ def _upstream_folders(project: Project, key: str, folder: str) -> dict[str, str]
     while waiting:
         key, folder = waiting.popleft()
         refs = project.refs.history(key) if key in project.stages else []
+        if key in project.stages and (present := project.stages[key].ref()):
+            refs.insert(0, present)  # it may be from another of the project's places
         upstream = next((ref.upstream for ref in refs if ref.folder == folder), {})
         new = {other: built for other, built in upstream.items() if other not in folders}
         folders |= new
@@ -136,25 +150,41 @@ def _upstream_folders(project: Project, key: str, folder: str) -> dict[str, str]
     return folders
 
 
-def pin_build(project: Project, given: str, name: str) -> Build:
+def pin_of(project: Project, build: Build, name: str) -> Pin:
+    """Return a pin that would keep a build. It is not stored yet."""
     if not _PIN_NAME.fullmatch(name) or _FINGERPRINT.fullmatch(name):
         raise RecipeError(f"{name!r} cannot name a pin. Use letters, digits and _ . -, like run1.")
+    key, folder = build.key, build.manifest.folder
+    upstream = build.pin.folders if build.pin and build.pin.key == key else {}
+    upstream = upstream or _upstream_folders(project, key, folder)
+    root = None if build.root == project.store else without_credentials(build.root.url)
+    return Pin(key, name, upstream | {key: folder}, root, time.time())
+
+
+def require_free(pins: Iterable[Pin], wanted: Pin) -> None:
+    """Refuse a name that another build of that key has, in any letter case."""
+    key = wanted.key
+    for pin in pins:
+        is_namesake = (pin.key, pin.name.lower()) == (key, wanted.name.lower())
+        if is_namesake and pin.folders[key] != wanted.folders[key]:
+            raise RecipeError(
+                f"{key}@{pin.name} names another build, which a run may be reading. Choose "
+                f"another name, or first run `tokassets pin --remove {key} {pin.name}`."
+            )
+
+
+def pin_build(project: Project, given: str, name: str) -> Build:
     with holding(project.store, "build"):  # so that no collection takes it meanwhile
         build = find_build(project, given)
-        key, folder = build.key, build.manifest.folder
-        for pin in project.refs.pins().values():
-            if (pin.key, pin.name.lower()) == (key, name.lower()) and pin.folders[key] != folder:
-                raise RecipeError(
-                    f"{key}@{pin.name} names another build, which a run may be reading. Choose "
-                    f"another name, or first run `tokassets pin --remove {key} {pin.name}`."
-                )
-        upstream = _upstream_folders(project, key, folder)
-        root = None if build.root == project.store else without_credentials(build.root.url)
-        project.refs.put_pin(Pin(key, name, upstream | {key: folder}, root, time.time()))
+        pin = pin_of(project, build, name)
+        require_free(project.refs.pins().values(), pin)
+        require_free([project.refs.put_pin(pin)], pin)
     return build
 
 
 def remove_pin(project: Project, key: str, name: str) -> None:
+    if "/" in name:
+        raise RecipeError(f"{key}@{name} is another project's pin. Remove it from there.")
     pin = _pin_named(project, key, name)
     if pin.key != key:
         raise RecipeError(f"The pin {name!r} is on {pin.key}, and only keeps {key} for it.")

@@ -6,6 +6,7 @@ token more; an entry is a place in `document_index` and an offset. A BlendedData
 """
 
 import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -30,6 +31,11 @@ from tokassets.store.manifest import Manifest
 _AT_ONCE = 1 << 18  # samples, or slices of documents
 _WHOLE = 2**32
 _DESCRIPTION = "description.txt"
+_A_PART = (
+    "{} has the indexes of single files of a blend, and not the blend's own, which says in what "
+    "order they were read. Megatron saves that only with --data-cache-path. Launch the same job "
+    "with that option, stop it once it has built its data sets, and give that folder."
+)
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,10 @@ class MemberRead:
 
     prefix: str
     samples: int
-    part: Part | None  # None if it is not of the build
+    part: Part | None  # None if this store did not make it
+    origin: str | None  # the folder of the index that its export is of
     cached: _Cached
+    numbers: Integers | None  # in the run, of each of its samples; None if it is the whole run
 
     @property
     def tokens(self) -> int:
@@ -83,8 +91,9 @@ class MemberRead:
         return self.samples * int(self.cached.description["sequence_length"])
 
     def slices(self) -> Iterator[Integers]:
-        """Yield what was read, a part at a time, as three columns: a row, a start and a stop in
-        it.
+        """Yield what was read, a part at a time, in four columns.
+
+        Those are a row, a start and a stop in it, and the number of the run's sample.
         """
         cached = self.cached
         shuffled, documents = (len(cached.mapped(f"{n}_index")) for n in ("shuffle", "document"))
@@ -92,17 +101,20 @@ class MemberRead:
             raise DataError(f"{cached.file} has fewer samples than its blend takes of it.")
         step = max(1, _AT_ONCE * shuffled // (shuffled + documents))
         for start in range(0, self.samples, step):
-            places = np.sort(
-                cached.mapped("shuffle_index")[start : min(self.samples, start + step)]
-            )
+            places = cached.mapped("shuffle_index")[start : min(self.samples, start + step)]
+            within = start + np.argsort(places)
+            places = places[within - start]
             begins, ends = (
                 cached.mapped("sample_index")[places + n].astype(np.int64) for n in (0, 1)
             )
             counts = ends[:, 0] - begins[:, 0] + 1
-            slices, edges = np.zeros((counts.sum(), 3), dtype=np.int64), starts_of(counts)
+            slices, edges = np.zeros((counts.sum(), 4), dtype=np.int64), starts_of(counts)
             slices[:, 0] = cached.mapped("document_index")[ranges(begins[:, 0], counts)]
             slices[:, 2] = _WHOLE
             slices[edges[:-1], 1], slices[edges[1:] - 1, 2] = begins[:, 1], ends[:, 1]
+            slices[:, 3] = np.repeat(
+                within if self.numbers is None else self.numbers[within], counts
+            )
             yield slices
 
 
@@ -144,11 +156,23 @@ class MegatronCache:
                 + ". Give the folder that was Megatron's --data-cache-path, and the build that the "
                 "run read."
             )
+        if parts := [run for run in runs if self._is_part_of_a_blend(run, blended, wanted)]:
+            runs = [run for run in runs if run not in parts]
+        if not runs:
+            raise DataError(_A_PART.format(cache))
         if len(runs) > 1:
             lines = [f"{cache} holds several runs. As the cache, give one of these:"]
             lines += [f"  {cached.file}" for cached in runs]
             raise DataError(Lines("\n".join(map(spelled, lines))))
         self._top = runs[0]
+
+    def _is_part_of_a_blend(self, cached: _Cached, blended: list[Any], split: str) -> bool:
+        """Say whether an index is of one data set of a run that read several."""
+        if cached.is_blend:
+            return False
+        export = self._export_at(cached.description["dataset_path"])
+        parts = export.by_label.get("train", []) if export and split == "train" else []
+        return len(parts) > 1 or cached.description in blended
 
     def _export_at(self, prefix: str) -> ExportManifest | None:
         """Return the export that `prefix` is in, as the store knows it or as its own folder
@@ -162,7 +186,7 @@ class MegatronCache:
                 export = self._build.manifest
             else:
                 place = self._stage.root_and_folder(name) if self._stage else (self._store, name)
-                export = ExportManifest.read(*place)
+                export = ExportManifest.read(*place) or ExportManifest.read(self._store, name)
             if export is None and "://" not in folder:
                 with suppress(DataError):  # another tool's manifest.json
                     export = ExportManifest.read(Store(str(Path(folder).absolute())), "")
@@ -222,16 +246,31 @@ class MegatronCache:
             np.maximum.at(ends, members, top.mapped("dataset_sample_index")[start:stop] + 1)
         if not np.array_equal(counts, ends):
             raise DataError(f"The blend in {top.file} does not read its data sets in order.")
-        reads = []
-        for place, sample_count in enumerate(counts.tolist() if top.is_blend else [count]):
+        reads, firsts = [], starts_of(counts)
+        numbers = self._by_member(count, firsts) if top.is_blend and count else None
+        for place, samples in enumerate(counts.tolist() if top.is_blend else [count]):
             prefix = top.members[place]["dataset_path"]
-            located = self._locate(prefix) if sample_count and self._is_ours(prefix) else None
-            if sample_count:
-                cached = self._member(place) if located else top
-                reads.append(
-                    MemberRead(prefix, sample_count, located[1] if located else None, cached)
-                )
+            if not samples:
+                continue
+            if (located := self._locate(prefix)) and (export := self._export_at(prefix)):
+                own = None if numbers is None else numbers[firsts[place] : firsts[place + 1]]
+                cached = self._member(place)
+                reads.append(MemberRead(prefix, samples, located[1], export.origin, cached, own))
+            else:
+                reads.append(MemberRead(prefix, samples, None, None, top, None))
         return reads
+
+    def _by_member(self, count: int, firsts: Integers) -> Integers:
+        """Return the numbers of a blend's first samples, by data set, in a temporary file."""
+        with tempfile.TemporaryFile() as file:
+            numbers: Integers = np.memmap(file, np.int64, "w+", shape=count)
+        for start in range(0, count, _AT_ONCE):
+            chunk = slice(start, min(count, start + _AT_ONCE))
+            members, within = (
+                self._top.mapped(f"dataset_{n}")[chunk] for n in ("index", "sample_index")
+            )
+            numbers[firsts[members] + within] = np.arange(chunk.start, chunk.stop)
+        return numbers
 
     def _sample(self, number: int, cached: _Cached, within: int) -> StepSample:
         prefix = cached.description["dataset_path"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokassets.base.findings import NOTABLE_SHARE, Findings, Question
 from tokassets.base.printable import spelled
-from tokassets.base.settings import SettingError, Settings
+from tokassets.base.settings import Settings
 from tokassets.decontamination.benchmark_rows import UNREAD, ItemsJob
 from tokassets.decontamination.items import LEAST_LETTERS, index_items
 from tokassets.decontamination.manifest import (
@@ -152,10 +152,6 @@ class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
             name: ItemsStage(self.tokenizer, self.named(SourceStage, name, "decontaminate"))
             for name in settings.against
         }
-        if trained_on := [name for name in self.benchmarks if name in self.corpus]:
-            raise SettingError(
-                f"{trained_on[0]!r} is also one of its sources; remove one", "decontaminate"
-            )
         self.inputs = [*self.corpus.values(), *self.benchmarks.values()]
 
     def describe(self) -> str:

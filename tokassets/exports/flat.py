@@ -102,8 +102,6 @@ def eos_notes(export: ResolvedExport, habit: str) -> list[str]:
         return [f"{said}, and these documents do not end in it; set `end_document: eos`."]
     if export.eos == mixture.begin:
         return [f"{said}, and these documents also begin with it; set `begin_document: null`."]
-    if mixture.has_remainders:
-        return [f"{said}, and the remainder of a partly read document may not end in it."]
     return []
 
 

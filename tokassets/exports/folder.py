@@ -8,9 +8,11 @@ from typing import Any
 
 import orjson
 
+from tokassets.base.markdown import as_markdown
 from tokassets.compute.pool import Pool, Progress
 from tokassets.exports import croissant
 from tokassets.exports import format as formats
+from tokassets.exports.card import CARD, card_of
 from tokassets.exports.cuts import cut
 from tokassets.exports.format import Part, PartWindows
 from tokassets.exports.inputs import INPUTS, InputList
@@ -291,7 +293,10 @@ class ExportFolder:
     def _describe(self, manifest: formats.ExportManifest) -> None:
         """Write the provenance, in place of any earlier one."""
         root, folder = self._job.root, self._job.folder
-        for name, content in (self.inputs.copies | manifest.format.sidecars(manifest)).items():
+        card = {CARD: card_of(manifest, as_markdown(manifest.settings.summary))}
+        for name, content in (
+            self.inputs.copies | card | manifest.format.sidecars(manifest)
+        ).items():
             manifest.put(root, name, content, folder)
         manifest.put(root, croissant.CROISSANT, _json(self._croissant(manifest)), folder)
         outdated = self._earlier.files.keys() - manifest.files.keys() if self._earlier else ()

@@ -26,7 +26,7 @@ from tokassets.reading.stream import (
     ids_in,
 )
 from tokassets.store.files import Store
-from tokassets.store.manifest import Amount, ContentTest, FileRecord
+from tokassets.store.manifest import Amount, ContentTest, FileRecord, fingerprint
 
 FORMATS: dict[str, type["ExportFormat"]] = {}  # by name; defining a subclass enters it
 TOKENIZER_FOLDER = "tokenizer"  # in an export that carries its tokenizer
@@ -327,6 +327,10 @@ class ExportManifest(RowsManifest):
                 f"from 0 to {self.settings.epochs - 1}."
             )
         return IndexManifest.load(store, self.origin).stream(store, split, epoch)
+
+    def data_digest(self, store: Store) -> str:
+        files = [self.files[name].sha256 for part in self.details.parts for name in part.files]
+        return fingerprint("exported data", files=files)
 
     def receipts(self) -> dict[Part, Receipt]:
         """Return the receipts that its parts had."""

@@ -16,6 +16,7 @@ from tokassets.base.findings import OpenQuestion, Question, QuestionError
 from tokassets.base.printable import some
 from tokassets.base.retries import retrying
 from tokassets.compute.pool import grouped
+from tokassets.exports.card import CARD
 from tokassets.exports.format import Export, ExportManifest
 from tokassets.sources.formats.base import format_of
 from tokassets.store.files import Store
@@ -23,7 +24,6 @@ from tokassets.store.manifest import MANIFEST, record_of
 
 T = TypeVar("T")
 
-CARD = "README.md"
 _MOST_COMMIT_FILES = 100
 _MOST_FOLDER_FILES = 10_000
 _MOST_STAGED_BYTES = 1 << 30  # in $TMPDIR, from a remote store

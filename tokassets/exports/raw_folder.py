@@ -53,7 +53,7 @@ class RowsJob:
 def _request(rows_job: RowsJob, part: Part) -> Requests:
     origin = rows_job.job.origin
     documents = rows_of(origin, part).spans
-    require_whole(origin.stream().table, documents)
+    require_whole(origin.stream(part.split), documents)
     return [(documents, rows_job.groups_of(documents))]
 
 

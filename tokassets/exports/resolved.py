@@ -42,6 +42,12 @@ class SourceCredit(Record):
         return [str(name) for name in as_list(self.license or [])]
 
 
+class EarlierStage(Record):
+    name: str  # as `after` named its build
+    build: str  # that build's folder
+    sources: dict[str, int]  # the tokens that were read
+
+
 class ResolvedExport(Record):
     name: str
     format: str
@@ -55,10 +61,11 @@ class ResolvedExport(Record):
     mixture: ResolvedMixture
     packing: ResolvedPacking | None
     sources: dict[str, SourceCredit]
+    earlier_stages: list[EarlierStage] = Field([])  # of its run, the first first
 
     def data_fingerprint(self, origin: str) -> str:
         """Return the fingerprint of the data files, given the folder of their index."""
-        provenance = ("tokenizer", "mixture", "packing", "sources")
+        provenance = ("tokenizer", "mixture", "packing", "sources", "earlier_stages")
         decides = {key: value for key, value in self.plain().items() if key not in provenance}
         return fingerprint("export data", origin=origin, settings=decides)
 

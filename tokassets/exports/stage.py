@@ -23,9 +23,16 @@ from tokassets.exports.format import (
 )
 from tokassets.exports.inputs import InputList, SourceInputs
 from tokassets.exports.raw_folder import RawFolder, column_types
-from tokassets.exports.resolved import ResolvedExport, SourceCredit, TokenizerCredit, with_digests
+from tokassets.exports.resolved import (
+    EarlierStage,
+    ResolvedExport,
+    SourceCredit,
+    TokenizerCredit,
+    with_digests,
+)
 from tokassets.mixtures.manifest import MixtureManifest, ResolvedMixture
 from tokassets.mixtures.stage import MixtureStage
+from tokassets.mixtures.usage import UsageManifest
 from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.reading.spans import DOCUMENT
@@ -249,6 +256,11 @@ class ExportStage(
             mixture=ResolvedMixture(**with_digests(mixture.settings.plain())),
             packing=packing.settings if packing else None,
             sources=sources,
+            **(
+                {"earlier_stages": _earlier_stages(self.store, mixture)}
+                if mixture.details.after
+                else {}
+            ),
             **({"options": options} if options else {}),
             **({"eos": frozen.specials.get("eos")} if self.format.reads_eos else {}),
         )
@@ -383,6 +395,17 @@ class ExportStage(
         schema_entry = {"dagster/column_schema": Schema(types)}
         usage = {"usage": Markdown(fenced(lines))} if lines else {}
         return super().metadata(context, manifest) | schema_entry | usage
+
+
+def _earlier_stages(store: Store, mixture: MixtureManifest) -> list[EarlierStage]:
+    stages = []
+    for reading in (UsageManifest.load(store, folder) for folder in mixture.details.after):
+        read = reading.details.chain[-1]
+        sources = read.sources or {f"buckets of {read.name}": sum(read.tokens.values())}
+        stages.append(
+            EarlierStage(name=read.name, build=reading.settings["build"], sources=sources)
+        )
+    return stages
 
 
 def _trained_shares(store: Store, mixture: MixtureManifest) -> dict[str, float]:

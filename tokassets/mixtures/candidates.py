@@ -211,6 +211,7 @@ class PoolReader:
     shards: Sequence[ShardEntry]
     annotations: AnnotationLinks
     chunk: int  # documents in one task
+    watched: Sequence[ShardEntry] = ()  # of other sources, whose banned texts it must know too
 
     def map(self, task: Callable[[Iterator[Candidates]], R], sources: Collection[str]) -> list[R]:
         """Run `task` on each chunk of the documents of some sources."""

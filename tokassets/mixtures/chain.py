@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any, Self
 
 from tokassets.base.errors import DataError
-from tokassets.base.findings import Question
 from tokassets.base.settings import SettingError
 from tokassets.mixtures.borrowing import Borrowed, borrow
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.mixtures.settings import VALIDATION, Mixture
+from tokassets.mixtures.settings import MARKERS, VALIDATION, Mixture
 from tokassets.mixtures.usage import UsageManifest
 from tokassets.reading.gather import Framing
 from tokassets.reading.stage import IndexStage
@@ -20,9 +19,6 @@ from tokassets.sources.stage import SourceStage
 from tokassets.tokenizers.frozen import Frozen
 from tokassets.tokenizers.stage import TokenizerStage
 
-_BANS = {"drop": "drop", "excluded": "exclude", "contaminated": "decontaminate"}  # by ledger line
-_MARKERS = ("begin_document", "end_document")
-
 
 class ContinuationStage(Stage[UsageManifest, Resolved]):
     """The stage that records what was read before a mixture, whose name it shares."""
@@ -30,13 +26,28 @@ class ContinuationStage(Stage[UsageManifest, Resolved]):
     @property
     @abstractmethod
     def earlier_mixture(self) -> str | None:
-        """The name of the recipe's mixture that was read, or None if a pinned build was."""
+        """The name of the recipe's mixture that its `after` leads to, if there is one."""
+
+    @property
+    @abstractmethod
+    def is_pinned(self) -> bool:
+        """Whether it names one build, and not whichever that mixture has now."""
 
 
 class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
     """The links of a mixture's stage, which its filters may follow too."""
 
-    settings: Mixture
+    stated: Mixture  # its own entry; `settings` has what it inherits too
+
+    @cached_property
+    def forerunners(self) -> list[Self]:
+        """The recipe's entries for the earlier stages, pinned or not, the last first."""
+        chain, entries = [self], self.project.entries(type(self))
+        while (after := chain[-1].continuation) and (name := after.earlier_mixture):
+            if entries[name] in chain:
+                break
+            chain.append(entries[name])
+        return chain[1:]
 
     @cached_property
     def tokenizer(self) -> TokenizerStage:
@@ -61,6 +72,20 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         """The sources of all its splits, a borrowed validation included."""
         chain = (self, *self.lenders)
         return [*dict.fromkeys(source for mixture in chain for source in mixture.pooled_sources)]
+
+    @cached_property
+    def watched_sources(self) -> list[SourceStage]:
+        """The sources beyond its pool in which it must know what is banned.
+
+        A copy of such a text may be in the pool, or in the validation that it takes over.
+        """
+        others = (*self.lenders, *self.forerunners)
+        entries = self.project.entries(SourceStage)
+        names = [name for other in others for name in other.stated.source_names if name in entries]
+        sources = [entries[name] for name in dict.fromkeys(names)]
+        if not (self.settings.drop or any(source.settings.lists for source in sources)):
+            return []
+        return [source for source in sources if source not in self.pooled_sources]
 
     def shards_of(self, source: SourceStage) -> ShardsStage:
         return ShardsStage(self.tokenizer, source)
@@ -97,6 +122,8 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
     @property
     def needs_begin_marker(self) -> bool:
         """Whether only `begin_document` could put BOS where its readers' rows begin."""
+        if self.continuation:  # the first stage has settled it
+            return False
         return not self._uses or any(use.holds_tokens and not use.begins_rows for use in self._uses)
 
     @cached_property
@@ -111,7 +138,8 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
     @property
     def continued(self) -> Self | None:
         """The mixture that its `after` names, unless that is a pinned build."""
-        name = self.continuation and self.continuation.earlier_mixture
+        after = self.continuation
+        name = None if after is None or after.is_pinned else after.earlier_mixture
         return self.project.entries(type(self))[name] if name else None
 
     @cached_property
@@ -156,7 +184,7 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         """Refuse a lender with other markers, since its documents are taken over as they are."""
         for lender in self.lenders:
             if any(source.kind.takes_markers for source in lender.pooled_sources):
-                for marker in _MARKERS:
+                for marker in MARKERS:
                     if getattr(lender.settings, marker) != getattr(self.settings, marker):
                         raise self._unlike(lender, marker)
 
@@ -183,44 +211,20 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         if not (self.continuation or borrowed.splits):
             raise DataError(f"Mixture {self.settings.holdout!r} has no validation to share.")
         markers = (theirs.begin, theirs.end)
+        is_unmarked = theirs.has_masks and markers == (None, None)
+        if self.continuation and not is_unmarked:
+            has_begin, has_end = (name in self.settings.model_fields_set for name in MARKERS)
+            begin = ours.begin if has_begin else theirs.begin
+            ours = replace(ours, begin=begin, end=ours.end if has_end else theirs.end)
         if not self.takes_markers:
             ours = replace(ours, begin=theirs.begin, end=theirs.end)
-        elif markers != (ours.begin, ours.end) and not (
-            theirs.has_masks and markers == (None, None)
-        ):
+        elif markers != (ours.begin, ours.end) and not is_unmarked:
             raise DataError(
                 f"The earlier build has the markers {markers}, and this one "
                 f"{(ours.begin, ours.end)}. Give it the same `begin_document` and `end_document`."
             )
         has_masks = any(documents["has_mask"].any() for _, documents in borrowed.splits.values())
         return replace(ours, has_masks=ours.has_masks or has_masks), borrowed
-
-    def _lapsed_bans(self, manifest: MixtureManifest) -> list[Question]:
-        """Ask if it may take documents that the stage before it kept out."""
-        if not manifest.details.after:
-            return []
-        folder = UsageManifest.load(self.store, manifest.details.after[-1]).details.mixture
-        earlier, mixture = MixtureManifest.load(self.store, folder), self.settings
-        pooled = {name for bucket in earlier.settings.buckets for name in bucket.sources}
-        dropped = {rule.field for rule in mixture.rules() if rule.verb == "drop"}
-        lapsed = []
-        for reason, amount in earlier.ledger.dropped.items():
-            verb, _, field = reason.partition(":")
-            if (setting := _BANS.get(verb)) is None or field in dropped:
-                continue
-            if setting not in mixture.model_fields_set or (field and mixture.drop):
-                on_field = f" on {field!r}" if field else ""
-                lapsed.append(f"{amount.rows:,} by `{setting}`{on_field}")
-        if not lapsed or pooled.isdisjoint(mixture.source_names):
-            return []
-        problem = (
-            f"The stage before it left documents out ({', '.join(lapsed)}), and it may take them"
-        )
-        remedy = (
-            "Repeat those settings here; to allow it, write `drop: {}`, `exclude: null` or "
-            "`decontaminate: null`."
-        )
-        return [Question("lapsed_bans", problem, remedy)]
 
     def framing(self, frozen: Frozen) -> Framing:
         """Return how documents are framed.
@@ -231,5 +235,9 @@ class LinkedMixture(IndexStage[MixtureManifest, Resolved]):
         if self.takes_markers:
             with self.naming():
                 begin = frozen.marker(self.settings.begin_document, "begin_document")
-                end = frozen.marker(self.settings.end_document, "end_document")
+                is_inherited = (
+                    self.continuation and "end_document" not in self.settings.model_fields_set
+                )
+                if not is_inherited or frozen.specials.get("eos") is not None:
+                    end = frozen.marker(self.settings.end_document, "end_document")
         return Framing(frozen.dtype, begin, end, self.has_masks, self.has_pairs)

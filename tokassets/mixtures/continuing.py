@@ -28,7 +28,7 @@ from tokassets.store.manifest import FileRecord, Ledger, read_listed
 def shuffle_uses(
     job: MixJob, pool: Pool, readings: Sequence[UsageManifest], ranges: int
 ) -> list[Group]:
-    files = [(one.folder, name, record) for one in readings for name, record in one.files.items()]
+    files = [(one.folder, name, record) for one in readings for name, record in one.uses.items()]
     deal = partial(_deal_uses, job.store, ranges)
     return shuffle(pool, job.store, f"{job.scratch}/uses", USE, deal, files).groups(ranges)
 
@@ -48,7 +48,8 @@ def leave_by_use(
         return job.leave(f"sifted-{number}", documents, ledger)
     screened = job.leave(f"sifted-{number}", documents.compress(~is_begun), ledger)
     begun = without_match_keys(documents.compress(is_begun))
-    read = Coverage(begun, places.of(begun, begun["shard"]), uses)
+    least = [max(job.mixture.min_tokens, bucket.min_tokens) for bucket in job.demand.buckets]
+    read = Coverage(begun, places.of(begun, begun["shard"]), uses, np.array(least))
     _offer(job, f"begun-{number}", begun, read, screened)
     return replace(screened, longest=int(documents["length"].max()))
 

@@ -192,8 +192,11 @@ def _draw(name: str, distribution: Distribution, axes: Any) -> None:
     axes.set(xlabel="% of tokens" + f" (the largest {len(values)} values)" * more)
 
 
-def absent_fields(mixture: Mixture, details: FieldsDetails) -> Findings:
-    """Refuse a field that no row has, and ask about one that a source or a whole file lacks."""
+def absent_fields(mixture: Mixture, stated: Mixture, details: FieldsDetails) -> Findings:
+    """Refuse a field that no row has, and ask about one that a source or a whole file lacks.
+
+    `stated` is the mixture without what it inherits.
+    """
     presence = {
         (source, name): present
         for source, by_field in details.presence.items()
@@ -207,6 +210,8 @@ def absent_fields(mixture: Mixture, details: FieldsDetails) -> Findings:
     }
     needed |= {(s, f) for b in mixture.strata.values() for s in b.sources for f in b.by or []}
     known = {name for (_, name), present in presence.items() if present.lacking < present.rows}
+    inherited = {rule.field for rule in mixture.rules()} - {rule.field for rule in stated.rules()}
+    known |= inherited
     findings = Findings()
     expecting = {
         (source, rule.field): rule
@@ -215,8 +220,12 @@ def absent_fields(mixture: Mixture, details: FieldsDetails) -> Findings:
         for source in mixture.sources_of(rule.bucket)
     }
     for (source, name), present in presence.items():
+        if source not in mixture.source_names:
+            continue
         if present.lacking == present.rows and ((source, name) in needed or name not in known):
             remedy = "move the condition to a bucket" if name in known else "mend the name"
+            if name in inherited:
+                remedy = f"end the earlier stage's condition with `lift: [keep.{name}]`"
             raise DataError(
                 f"No row of source {source!r} has the field {name!r}. Its rows have: "
                 f"{some(present.others, 30) or 'no fields'}. Add the field, or {remedy}."

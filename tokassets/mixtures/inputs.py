@@ -7,7 +7,9 @@ from typing import Any
 
 from tokassets.base.settings import as_list
 from tokassets.mixtures.borrowing import Borrowed, named_shards
+from tokassets.mixtures.fields import FieldsDetails, details_of, field_figures
 from tokassets.mixtures.filters.base import Filter
+from tokassets.mixtures.manifest import HandedOn
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand, declared_leaves
 from tokassets.mixtures.usage import UsageManifest
@@ -36,7 +38,11 @@ class MixtureInputs:
     files: Mapping[str, NamedFile] = field(default_factory=dict)  # by rule, or `BUCKET.weights`
     borrowed: Borrowed = field(default_factory=Borrowed)
     readings: Sequence[UsageManifest] = ()  # of earlier stages, the first first
-    handed_on: Sequence[tuple[str, Any]] = ()  # to later stages: settings, with their values
+    handed_on: Sequence[HandedOn] = ()  # to later stages
+    inherited: Sequence[HandedOn] = ()  # from the builds of earlier ones
+    watched: Sequence[ShardEntry] = ()  # of the sources of earlier stages, or of a lender
+    # The sources whose documents leave the validation once they are gone, since a list is new.
+    doubted_sources: Collection[str] = ()
     holds_out_prompts: bool = False  # though all else compares whole texts
     sample_weights: Mapping[str, float] = field(default_factory=dict)  # by source, in a plan
 
@@ -103,17 +109,25 @@ class MixtureInputs:
             settings=self.settings,
             shards=named_shards(self.shards),
             filters=[[one.reason, one.version, one.identity()] for one in self.filters],
-            handed_on=self.handed_on,
+            handed_on=[(item.name, item.value) for item in self.handed_on],
+            watched=named_shards([*self.watched]),
+            doubted=sorted(self.doubted_sources),
             annotations=sorted(annotations.items()),
-            uses=[file.sha256 for reading in self.readings for file in reading.files.values()],
+            uses=[file.sha256 for reading in self.readings for file in reading.uses.values()],
             chain=[reading.details.chain for reading in self.readings[-1:]],
         )
 
 
-def with_lacking_annotations(context: Context, inputs: MixtureInputs) -> MixtureInputs:
-    """Ensure the annotations that no stage has, and return the inputs with their links too."""
-    ensure, annotations = partial(ensure_all, context.damaged, None), dict(inputs.annotations)
-    for ensured in context.pool.map(ensure, in_tasks(inputs.lacking, context.pool)):
-        for shard in ensured.shards:
-            annotations[shard.key] = {**annotations.get(shard.key, {}), **shard.links}
-    return replace(inputs, annotations=annotations)
+def with_lacking_annotations(
+    context: Context, inputs: MixtureInputs
+) -> tuple[MixtureInputs, FieldsDetails]:
+    """Ensure the annotations that no stage has. Return the inputs with them, and their figures."""
+    ensure, annotations = (
+        partial(ensure_all, context.damaged, field_figures),
+        dict(inputs.annotations),
+    )
+    results = context.pool.map(ensure, in_tasks(inputs.lacking, context.pool))
+    for shard in (shard for ensured in results for shard in ensured.shards):
+        annotations[shard.key] = {**annotations.get(shard.key, {}), **shard.links}
+    figures = details_of([], [ensured.summary for ensured in results])
+    return replace(inputs, annotations=annotations), figures

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.randomness import derive_seed, random_keys
+from tokassets.base.settings import as_list
 from tokassets.compute.disk_arrays import DiskArray, ListedArray, chunks, numbers_in, sorted_by
 from tokassets.decontamination.manifest import Checked
 from tokassets.mixtures.settings import VALIDATION, Unit
@@ -21,8 +22,27 @@ from tokassets.reading.gather import Framing
 from tokassets.reading.spans import DOCUMENT, SPAN, WINDOW_ROWS, Rows, as_spans, sums_before
 from tokassets.reading.stream import SHARD_TABLE, IndexManifest, ShardTable, Stream
 from tokassets.store.files import Store
-from tokassets.store.manifest import Amount, Record
+from tokassets.store.manifest import Amount, Record, fingerprint
 from tokassets.store.shard_file import ShardLink
+
+LISTS = "lists"  # the folder of the store with a copy of each list that a mixture hands on
+
+
+@dataclass(frozen=True)
+class HandedOn:
+    """A setting, or a part of one, that later stages inherit."""
+
+    name: str  # as `lift` takes it, such as `drop.url`
+    setting: str
+    value: Any  # as JSON. In a manifest, each list is the name of its copy
+    # By copy, where the recipe had that list. No fingerprint covers it.
+    paths: dict[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def copies(self) -> list[str]:
+        conditions = self.value.values() if self.setting in ("keep", "drop") else ()
+        parts = (part for condition in conditions for part in as_list(condition))
+        return [part["file"] for part in parts if isinstance(part, dict) and "file" in part]
 
 
 class BucketShare(Record):
@@ -45,7 +65,7 @@ class ResolvedMixture(Record):
     has_chats: bool  # some documents have masks, and no markers
     has_pairs: bool = False
     buckets: list[BucketShare]  # as they were built: one for each value of a `by`
-    has_remainders: bool = False  # some documents lack their markers, being slices of longer ones
+    has_remainders: bool = False  # some documents are slices of longer ones, with no begin marker
     declared: list[dict[str, Any]] = Field([])  # as they were written, where that differs
     other_buckets: list[str] = Field([])  # that only a borrowed split has
     decontaminated: Checked | None = None
@@ -99,14 +119,15 @@ class MixtureDetails:
     chain: list[StageRead] = field(default_factory=list)  # those stages
     spent: dict[str, int] = field(default_factory=dict)  # by bucket, of its supply, by those
     thresholds: dict[str, float] = field(default_factory=dict)  # the least value of each `top`
-    handed_on: list[tuple[str, Any]] = field(default_factory=list)  # settings, to later stages
+    handed_on: list[HandedOn] = field(default_factory=list)
     annotations: list[str] = field(default_factory=list)  # the files that it computed itself
 
 
 @dataclass(kw_only=True)
 class MixtureManifest(IndexManifest):
     KIND = "mixtures"
-    VERSION = 3  # 2 records the checksum of each shard; 3 may hold slices and borrowed splits
+    # 2 records the checksum of each shard; 3 may hold slices and borrowed splits; 4 hands on bans
+    VERSION = 4
 
     settings: ResolvedMixture
     details: MixtureDetails
@@ -115,14 +136,24 @@ class MixtureManifest(IndexManifest):
         [tokenizer] = self.needs
         buckets = [bucket.name for bucket in self.settings.buckets] + self.settings.other_buckets
         record = self.files[SHARD_TABLE]
-        return ShardTable(store, self.folder, record, self.settings.framing, buckets, tokenizer)
+        framing, has_remainders = self.settings.framing, self.settings.has_remainders
+        return ShardTable(store, self.folder, record, framing, buckets, tokenizer, has_remainders)
 
     def lineage(self) -> list[str]:
         checked = self.settings.decontaminated
         return [*self.needs, *self.details.after, *([checked.overlaps] if checked else [])]
 
-    def annotation_files(self) -> list[str]:
-        return self.details.annotations
+    def shared_files(self) -> list[str]:
+        return self.details.annotations + [
+            c for item in self.details.handed_on for c in item.copies
+        ]
+
+    def data_digest(self, store: Store) -> str:
+        index = [record.sha256 for name, record in self.files.items() if name != SHARD_TABLE]
+        pieces = [(entry.source, entry.pieces) for entry in self.table(store).used.values()]
+        return fingerprint(
+            "mixture data", index=index, pieces=pieces, framing=self.settings.framing
+        )
 
     def is_weighted(self, split: str) -> bool:
         """Say whether it has the buckets' shares, which for a `by` differ before the holdout."""
@@ -141,7 +172,9 @@ class MixtureManifest(IndexManifest):
         passes = {
             label: round(used / max(1, supply), 6) for label, (_, used, supply) in sums.items()
         }
-        return StageRead(name, {label: int(figures[0]) for label, figures in sums.items()}, passes)
+        by_bucket = {label: int(figures[0]) for label, figures in sums.items()}
+        by_source = self.details.splits["train"].source_tokens if tokens is None else {}
+        return StageRead(name, by_bucket, passes, by_source)
 
     def split_sizes(self) -> dict[str, Amount]:
         return {name: Amount(s.documents, s.tokens) for name, s in self.details.splits.items()}

@@ -14,6 +14,7 @@ from tokassets.base.findings import Findings
 from tokassets.base.printable import some
 from tokassets.compute.pool import Pool, grouped
 from tokassets.mixtures import manifest as mixtures
+from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Frames, PoolReader
 from tokassets.mixtures.filters.base import FILTERS, DocumentFilter, Filter
 from tokassets.mixtures.inputs import MixtureInputs
@@ -23,6 +24,7 @@ from tokassets.mixtures.routing import Router, survey
 from tokassets.mixtures.selection import Tier, segments_of, select, slices_of
 from tokassets.mixtures.supply import Supply, screen
 from tokassets.mixtures.targets import Demand, Reserve, Targets
+from tokassets.mixtures.validation_bans import Cleared, without_banned
 from tokassets.mixtures.weights import leaves_of
 from tokassets.reading.spans import amount_of
 from tokassets.reading.stream import SHARD_TABLE, ShardEntry, ShardList
@@ -44,6 +46,7 @@ class Measured:
     reserves: list[Reserve]  # what training may draw on
     thresholds: dict[str, float]
     findings: Findings
+    validation: Cleared  # that it takes from another mixture
     causes: str  # of what the filters left out, for an empty bucket
 
 
@@ -58,7 +61,9 @@ def measure(
     chunk = chunk or min(LARGEST_CHUNK, max(CHUNK, 100 * math.isqrt(pooled.total())))
     tokenizer = inputs.tokenizer if inputs.reads_text_hashes else None
     frames = Frames(store, inputs.framing, inputs.unmarked, tokenizer, inputs.sample_weights)
-    reader = PoolReader(pool, frames, scratch, inputs.shards, inputs.annotations, chunk)
+    reader = PoolReader(
+        pool, frames, scratch, inputs.shards, inputs.annotations, chunk, inputs.watched
+    )
 
     by_kind = {kind: [one for one in inputs.filters if type(one) is kind] for kind in FILTERS}
     prepared = {
@@ -81,7 +86,10 @@ def measure(
         findings += kind.findings(of_kind, supply.notes, mixture)
     thresholds = {name: least for one in router.filters for name, least in one.thresholds.items()}
     reserves = _cut_to_scale(job, pool, supply) if mixture.simulate else supply.reserves
-    return Measured(job, supply, reserves, thresholds, findings, _causes(filters, supply.ledger))
+    is_shared, causes = not mixture.after, _causes(filters, supply.ledger)
+    validation = without_banned(inputs.borrowed, filters, reader, is_shared, inputs.doubted_sources)
+    findings += validation.findings
+    return Measured(job, supply, reserves, thresholds, findings, validation, causes)
 
 
 def _causes(filters: Sequence[Filter], ledger: Ledger) -> str:
@@ -140,7 +148,7 @@ def build_mixture(
             {name: reserve.size for name, reserve in zip(names, reserves, strict=True)},
             supply.longest,
             splits,
-            borrowed=[*inputs.borrowed.splits],
+            borrowed=[*measured.validation.borrowed.splits],
             files={rule: file.digest for rule, file in inputs.files.items()},
             after=[reading.folder for reading in inputs.readings],
             chain=[stage for last in inputs.readings[-1:] for stage in last.details.chain],
@@ -155,7 +163,8 @@ def build_mixture(
         manifest.files[file.name] = file.record
         manifest.ledger.add("markers", Amount(0, file.markers))
         used.update(file.shards.tolist())
-    used.update(_add_borrowed(store, manifest, inputs, shards))
+    used.update(_add_borrowed(store, manifest, measured.validation.borrowed, shards))
+    manifest.ledger.absorb(measured.validation.ledger)
     manifest.ledger.written = sum(manifest.split_sizes().values(), Amount())
     table = adapter_of(ShardList).dump_json(ShardList(shards, sorted(used)), exclude_defaults=True)
     manifest.put(store, SHARD_TABLE, table)
@@ -193,14 +202,14 @@ def _resolved(
 def _add_borrowed(
     store: Store,
     manifest: mixtures.MixtureManifest,
-    inputs: MixtureInputs,
+    borrowed: Borrowed,
     shards: list[ShardEntry],
-) -> list[int]:
+) -> set[int]:
     """Write the borrowed splits, and add to `shards` what they need.
 
     Return the indexes of those.
     """
-    borrowed, settings = inputs.borrowed, manifest.settings
+    settings, used = manifest.settings, set[int]()
     known = {(e.source, e.path, e.fingerprint, e.first_row): n for n, e in enumerate(shards)}
     places = []
     for entry in borrowed.shards:
@@ -219,4 +228,5 @@ def _add_borrowed(
             start += file.documents
         manifest.details.splits[name] = split
         manifest.ledger.add("shared_holdout", amount_of(documents, "length"))
-    return places
+        used.update(np.unique(documents["shard"]).tolist())
+    return used

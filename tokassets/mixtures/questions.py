@@ -12,6 +12,7 @@ from tokassets.mixtures.settings import Mixture
 from tokassets.recipe.stage import Context
 from tokassets.sources.conditions import bounds_of, values_of
 from tokassets.sources.notes import BEGUN, ENDED, INEXACT_COPIES, MARGIN, UNDESIRABLE
+from tokassets.store.manifest import Amount
 from tokassets.tokenizers.frozen import Frozen
 
 _MOST_MISSES = 5  # that one question names
@@ -106,3 +107,14 @@ def missed_targets(manifest: MixtureManifest) -> Findings:
         else:
             findings.notes.append(f"{problem}.")
     return findings
+
+
+def remainder_questions(manifest: MixtureManifest) -> list[Question]:
+    """Ask where only a begin marker parts documents, since a remainder has none."""
+    settings = manifest.settings
+    if not settings.has_remainders or settings.end is not None or settings.begin is None:
+        return []
+    count = manifest.ledger.added.get("remainders", Amount()).rows
+    problem = f"Up to {count:,} remainders of documents would run on from the text before them"
+    remedy = "To leave them out, add `partly_read: skip` to `after`."
+    return [Question("unparted_remainders", problem, remedy)]

@@ -44,6 +44,7 @@ Weight = Annotated[Decimal, Field(ge=0, lt=10**30, decimal_places=30), _AS_NUMBE
 POOLED_BUCKET = "all"
 VALIDATION = "validation"
 TRACED = "documents"
+MARKERS = ("begin_document", "end_document")
 MAX_SIZE = 200 * 10**12
 MAX_PASSES = 10_000  # that a bucket really makes: each costs a sort and its scratch files
 MAX_BUCKETS = 10_000
@@ -279,7 +280,12 @@ class Mixture(Entry):
     after: Annotated[After | None, WithJsonSchema({"type": ["string", "object"]})] = Field(
         None,
         description="The mixture continues from what was trained on here, with the least-used "
-        "documents first.",
+        "documents first. It inherits the bans, `keep`, `dedup` and markers of earlier stages.",
+    )
+    lift: Texts | None = Field(
+        None,
+        description="These settings of earlier stages end here, such as `drop.url`, `keep.lang`, "
+        "`exclude.NAME`, `decontaminate.NAME` or `dedup`.",
     )
     buckets: dict[Name, Bucket] | None = Field(
         None, description="The mixture draws on these named, weighted pools of sources."
@@ -378,6 +384,15 @@ class Mixture(Entry):
         """Return the value of any setting. One that a filter declares is None at its default."""
         return self._added.get(name) if name in FILTER_SETTINGS else getattr(self, name)
 
+    def with_settings(self, values: dict[str, Any]) -> Self:
+        """Return it with some settings replaced. They are given as a recipe would give them."""
+        other = type(self).model_validate({"sources": [POOLED_BUCKET], **values})
+        own = {name: getattr(other, name) for name in values if name not in FILTER_SETTINGS}
+        mixture = self.model_copy(update=own)
+        mixture._added = self._added | other._added
+        mixture._added_json = self._added_json | other._added_json
+        return mixture
+
     @property
     def strata(self) -> dict[str, Bucket]:
         """The declared buckets, however they were written."""
@@ -422,6 +437,8 @@ class Mixture(Entry):
             raise SettingError("give `passes` to every bucket or to none", "buckets", counted[0])
         if counted and self.size:
             raise SettingError("`passes` sets the size; remove `size`, or give weights", "size")
+        if self.lift and not self.after:
+            raise SettingError("`lift` ends what `after` hands on; remove it", "lift")
         if self.after and self.simulate:
             raise SettingError("`simulate` cannot follow `after`; remove one", "simulate")
         if self.after and self.match == "prompt":

@@ -1,13 +1,13 @@
 """The asset `mixture/NAME`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
-from itertools import takewhile
-from typing import Any, Self, cast
+from typing import Any
 
+from tokassets.base.errors import RecipeError
 from tokassets.base.findings import Findings, Question
 from tokassets.base.printable import some
 from tokassets.base.settings import SettingError
@@ -21,23 +21,46 @@ from tokassets.mixtures.filters.base import (
     FilterInputs,
     GroupFilter,
     filters_of,
-    handed_on_by,
-    inherited_filters,
 )
+from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.filters.copies import CopiesOfBorrowed
+from tokassets.mixtures.inheritance import (
+    continuing,
+    handed_on_by,
+    lacks_bans,
+    lapsed_bans,
+    require_liftable,
+    unlifted,
+    with_inherited,
+)
 from tokassets.mixtures.inputs import MixtureInputs, with_lacking_annotations
-from tokassets.mixtures.manifest import MixtureManifest
+from tokassets.mixtures.manifest import HandedOn, MixtureManifest
 from tokassets.mixtures.mix import build_mixture
-from tokassets.mixtures.questions import marker_questions, missed_targets, source_note_questions
-from tokassets.mixtures.settings import EachBucket, WeightsFile
+from tokassets.mixtures.questions import (
+    marker_questions,
+    missed_targets,
+    remainder_questions,
+    source_note_questions,
+)
+from tokassets.mixtures.recorded_bans import (
+    copy_name,
+    edited_lists,
+    recorded_by,
+    require_sound_copies,
+    to_record,
+    with_present_lists,
+)
+from tokassets.mixtures.settings import EachBucket, Mixture, WeightsFile
 from tokassets.mixtures.usage import UsageManifest
 from tokassets.recipe.outcome import Made
 from tokassets.recipe.pages import Chart, Metadata, code
-from tokassets.recipe.stage import AnyStage, Check, Context, SourceUse
+from tokassets.recipe.stage import AnyStage, Check, Context, Project, SourceUse
 from tokassets.shards.annotations import ShardAnnotation, ShardKey
 from tokassets.shards.row_values import FieldValues, PromptHashes
 from tokassets.sources.lists import NamedFile
+from tokassets.sources.stage import SourceStage
 from tokassets.store.annotations import AnnotationLink, annotation_name
+from tokassets.store.refs import Ref
 from tokassets.tokenizers.encoder import unload_encoders
 from tokassets.tokenizers.frozen import Frozen
 
@@ -47,30 +70,43 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
     section = "mixtures"
     manifest_type = MixtureManifest
 
+    def __init__(self, project: Project, name: str, settings: Mixture, written: Any = None) -> None:
+        super().__init__(project, name, settings, written)
+        self.stated = vars(self).pop("settings")
+
+    @cached_property
+    def settings(self) -> Mixture:
+        """Its entry, with what it inherits from the recipe's entries for earlier stages."""
+        chain = [self, *self.forerunners]
+        settings = chain[-1].stated
+        for stage in reversed(chain[:-1]):
+            is_pinned = stage.continued is None
+            try:
+                settings = continuing(stage.stated, stage.name, settings, is_pinned)
+            except SettingError:
+                if stage is self:
+                    raise
+                settings = stage.stated  # that stage reports it
+        return settings
+
     @cached_property
     def filters(self) -> list[Filter]:
-        """The mixture's filters, and those that it inherits from stages of this recipe."""
-        earlier = takewhile(lambda mixture: mixture.continued, (self, *self.lenders))
-        handed_on = [
-            item for m in earlier for item in handed_on_by(cast(Self, m.continued).settings)
-        ]
-        return self._with_inherited(handed_on)
+        return filters_of(self.settings)
 
-    def _with_inherited(self, handed_on: Iterable[tuple[str, Any]]) -> list[Filter]:
-        filters = filters_of(self.settings)
-        for inherited in inherited_filters(self.settings, handed_on):
-            if inherited not in filters:
-                filters.append(inherited)
-        return filters
+    def annotation_requests(
+        self, filters: Sequence[Filter], watched: Sequence[SourceStage]
+    ) -> list[AnnotationRequest]:
+        """Return the annotations that those filters, `by` and `match: prompt` read.
 
-    def annotation_requests(self, filters: Sequence[Filter]) -> list[AnnotationRequest]:
-        """Return the annotations that those filters, `by` and `match: prompt` read."""
+        Of the `watched` sources, only the mixture's `drop` reads any.
+        """
         mixture = self.settings
         needed: dict[str, dict[str, ShardAnnotation]] = defaultdict(dict)  # by source and label
         for one in filters:
-            for source in mixture.sources_of(
-                one.bucket if isinstance(one, DocumentFilter) else None
-            ):
+            sources = mixture.sources_of(one.bucket if isinstance(one, DocumentFilter) else None)
+            if isinstance(one, ConditionFilter) and one.bans(is_shared=False):
+                sources = [*sources, *(source.name for source in watched)]
+            for source in sources:
                 needed[source].update(
                     {annotation.label: annotation for annotation in one.annotations}
                 )
@@ -83,7 +119,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
                 "training",
                 [needed[source.name][n] for n in sorted(needed[source.name])],
             )
-            for source in self.pooled_sources
+            for source in (*self.pooled_sources, *watched)
         }
         groups = [one for one in filters if isinstance(one, GroupFilter)]
         if self.holds_out_prompts:
@@ -97,20 +133,28 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
 
     @cached_property
     def fields(self) -> FieldsStage | None:
-        requests = self.annotation_requests(self.filters)
+        requests = self.annotation_requests(self.filters, self.watched_sources)
         return FieldsStage(self.name, requests) if requests else None
 
     @cached_property
     def inputs(self) -> list[AnyStage]:
-        stages: list[AnyStage] = [*map(self.shards_of, self.pooled_sources)]
-        stages += [stage for one in self.filters for stage in one.stages(self)]
-        if self.fields:
-            stages.append(self.fields)
+        return self._inputs_for(self.filters, self.watched_sources)
+
+    @property
+    def stated_inputs(self) -> list[AnyStage]:
+        return self._inputs_for(filters_of(self.stated), [])
+
+    def _inputs_for(self, filters: list[Filter], watched: list[SourceStage]) -> list[AnyStage]:
+        stages: list[AnyStage] = [*map(self.shards_of, (*self.pooled_sources, *watched))]
+        stages += [stage for one in filters for stage in one.stages(self)]
+        if requests := self.annotation_requests(filters, watched):
+            stages.append(FieldsStage(self.name, requests))
         return [*{stage.key: stage for stage in stages}.values()]
 
     @property
     def source_uses(self) -> list[SourceUse]:
-        trained = [SourceUse(name, "training", True) for name in self.settings.source_names]
+        names = [*self.settings.source_names, *(source.name for source in self.watched_sources)]
+        trained = [SourceUse(name, "training", True) for name in names]
         return trained + [use for one in self.filters for use in one.source_uses]
 
     def validate(self) -> None:
@@ -149,57 +193,101 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         return f"Mixture of {listed}{after}.\n\nFor training, {size}{held}."
 
     def identity(self) -> dict[str, Any]:
-        return self.settings.identity() | {"order of buckets": list(self.settings.strata)}
+        return self.stated.identity() | {"order of buckets": list(self.settings.strata)}
 
     def check_tokenizer(self, frozen: Frozen) -> None:
         self.framing(frozen)
 
-    def named_files(self) -> dict[str, NamedFile]:
+    def named_files(self, mixture: Mixture | None = None) -> dict[str, NamedFile]:
         """Read the mixture's lists, by their rules, and its weights, as `BUCKET.weights`."""
-        rules = self.settings.rules()
-        paths = {name: listed.file for rule in rules for name, listed in rule.files.items()}
-        for name, bucket in self.settings.strata.items():
+        mixture = mixture or self.settings
+        paths = {name: one.file for rule in mixture.rules() for name, one in rule.files.items()}
+        for name, bucket in mixture.strata.items():
             if isinstance(bucket.weights, WeightsFile):
                 paths[f"{name}.weights"] = bucket.weights.file
         with self.naming():
             read = {path: NamedFile.read(path, self.project.folder) for path in {*paths.values()}}
+            require_sound_copies(self.store, read)
         return {name: read[path] for name, path in paths.items()}
 
     def resolve(self, context: Context) -> MixtureInputs:
         readings, earlier = [], None  # `earlier` is the build whose validation it has
+        mixture, inherited = self.settings, list[HandedOn]()
         if self.continuation:
             last = context.manifest(self.continuation)
             readings = [*(UsageManifest.load(self.store, f) for f in last.details.earlier), last]
             earlier = MixtureManifest.load(self.store, last.details.mixture)
+            mixture, inherited = self._with_recorded([earlier, *self._blended([last])])
         elif self.lenders:
             earlier = context.manifest(self.lenders[0])
-        inherited = earlier.details.handed_on if earlier and readings else []
-        filters = self._with_inherited(inherited)
+        filters = filters_of(mixture)
         annotations = context.manifest(self.fields).links() if self.fields else {}
-        unforeseen = [
-            one for one in filters[len(filters_of(self.settings)) :] if one not in self.filters
-        ]
-        requests = self.annotation_requests(unforeseen) if unforeseen else []
+        unforeseen = [one for one in filters if one.annotations and one.reason not in self._reasons]
+        requests = self.annotation_requests(unforeseen, self.watched_sources) if unforeseen else []
+        inputs = self.inputs_with(
+            context, mixture, filters, annotations, earlier, self._blended(readings)
+        )
+        watched = (self.shards_of(source) for source in self.watched_sources)
         return replace(
-            self.inputs_with(context, filters, annotations, earlier),
+            inputs,
             lacking=[wanted for request in requests for wanted in request.wanted(context)],
             readings=readings,
-            handed_on=[*inherited, *(s for s in handed_on_by(self.settings) if s not in inherited)],
+            handed_on=to_record(self.project, mixture, inputs.files, inherited),
+            inherited=inherited,
+            watched=[entry for shards in watched for entry in shards.entries(context, "training")],
+            doubted_sources=self._doubted_sources(inputs, earlier),
         )
+
+    @property
+    def _reasons(self) -> set[str]:
+        return {one.reason for one in self.filters}
+
+    def _blended(self, readings: list[UsageManifest]) -> list[MixtureManifest]:
+        folders = (folder for reading in readings for folder in reading.details.blended)
+        return [MixtureManifest.load(self.store, folder) for folder in dict.fromkeys(folders)]
+
+    def _with_recorded(self, earlier: list[MixtureManifest]) -> tuple[Mixture, list[HandedOn]]:
+        """Return its settings with what those builds hand on, and what of that is not lifted."""
+        recorded = [item for one in earlier for item in recorded_by(self.store, one)]
+        stated = [item for stage in self.forerunners[:1] for item in handed_on_by(stage.settings)]
+        items = unlifted(recorded, self.settings)
+        # These two need other stages, so only the recipe can ask for them.
+        applicable = [item for item in items if item.setting not in ("exclude", "decontaminate")]
+        files = self.named_files()
+        with self.naming():
+            require_liftable(recorded + stated, self.settings)
+            applicable = with_present_lists(self.project, self.settings, files, applicable)
+            try:
+                return with_inherited(self.settings, applicable), items
+            except SettingError as error:
+                raise RecipeError(f"{error}.") from None
+
+    def _doubted_sources(self, inputs: MixtureInputs, earlier: MixtureManifest | None) -> set[str]:
+        """Return the sources of its validation in which a row that is gone may have been listed."""
+        borrowed = {shard.source for shard in inputs.borrowed.shards}
+        known = {*earlier.details.files.values()} if earlier else set()
+        rules = [r for r in inputs.mixture.rules() if (r.verb, r.bucket) == ("drop", None)]
+        if any(inputs.files[name].digest not in known for rule in rules for name in rule.files):
+            return borrowed
+        sources = (*self.pooled_sources, *self.watched_sources)
+        return borrowed & {source.name for source in sources if source.settings.lists}
 
     def inputs_with(
         self,
         context: Context,
+        mixture: Mixture,
         filters: Sequence[Filter],
         annotations: dict[ShardKey, dict[str, AnnotationLink]],
         earlier: MixtureManifest | None = None,
+        blended: Sequence[MixtureManifest] = (),
     ) -> MixtureInputs:
         """Return its pool in the builds that `context` has, with those filters resolved."""
-        frozen, files = self.tokenizer.frozen(context), self.named_files()
+        frozen, files = self.tokenizer.frozen(context), self.named_files(mixture)
         framing, borrowed = self.framing(frozen), Borrowed()
         if earlier:
             with self.naming():
                 framing, borrowed = self._inherit(earlier, frozen)
+        borrowed = replace(borrowed, blended=[*blended])
         first_buckets: dict[str, int] = {}
         for place, bucket in enumerate(self.settings.strata.values()):
             first_buckets = dict.fromkeys(bucket.sources, place) | first_buckets
@@ -212,7 +300,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         ]
         given = FilterInputs(self, context, files, borrowed, annotations)
         return MixtureInputs(
-            self.settings,
+            mixture,
             framing,
             frozen.folder,
             shards,
@@ -231,31 +319,38 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         self, context: Context, resolved: MixtureInputs, partitions: Sequence[int]
     ) -> Made[MixtureManifest]:
         context.pool.tell_idle(unload_encoders)
-        inputs = with_lacking_annotations(context, resolved)
+        inputs, figures = with_lacking_annotations(context, resolved)
         with self.naming():
             self._absent_fields(context)  # a misspelt one is refused before the work
+            findings = absent_fields(inputs.mixture, self.stated, figures)
             manifest = build_mixture(self.store, context.pool, inputs)
+        manifest.findings += findings
         names = {annotation_name(name) for wanted in inputs.lacking for name in wanted.fingerprints}
         manifest.details.annotations.extend(sorted(names))
         for name in sorted(set(self.settings.own_splits) & resolved.borrowed.splits.keys()):
             manifest.findings.notes.append(f"{name} is inherited, whatever `holdout` says.")
         return Made(manifest)
 
+    def deliver(
+        self, resolved: MixtureInputs, ref: Ref, manifest: MixtureManifest
+    ) -> dict[str, str | None]:
+        """Keep a copy of each list that later stages inherit."""
+        wanted = {copy for item in resolved.handed_on for copy in item.copies}
+        for name, file in {copy_name(file): file for file in resolved.files.values()}.items():
+            if name in wanted and not self.store.exists(name):
+                self.store.write(name, file.content, durable=True)
+        return {}
+
     def _absent_fields(self, context: Context) -> Findings:
         if not self.fields:
             return Findings()
-        return absent_fields(self.settings, context.manifest(self.fields).details)
+        return absent_fields(self.settings, self.stated, context.manifest(self.fields).details)
 
     def explain(self, resolved: MixtureInputs, manifest: MixtureManifest) -> list[str]:
-        then = manifest.details.files
-        edited = {
-            file.location for name, file in resolved.files.items() if file.digest != then.get(name)
-        }
-        changes = [
-            f"{location.rpartition('/')[2].partition('?')[0]} changed" for location in edited
-        ]
-        if changes:
-            return sorted(changes)
+        if changes := _edited(resolved.files, manifest):
+            return changes
+        if resolved.handed_on != manifest.details.handed_on and self.continuation:
+            return [f"what {self.key} inherits changed"]
         checksums = {
             entry.fingerprint: entry.checksum for entry in manifest.table(self.store).shards
         }
@@ -263,13 +358,35 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             return [f"a shard of {self.key} was made again"]
         return []
 
+    def edited_files(self, ref: Ref) -> list[str]:
+        files = self.named_files()
+        if not (files or self.continuation):
+            return []
+        if (manifest := MixtureManifest.read(self.store, ref.folder)) is None:
+            return []
+        if manifest.format_version < 4:  # it inherited nothing
+            own = {name: files[name] for name in files.keys() & manifest.details.files.keys()}
+            return _edited(own, manifest)
+        recorded = manifest.details.handed_on
+        if changes := _edited(files, manifest):
+            return changes
+        # No digest covers the bans that it has from the entry of a pinned build.
+        if self.forerunners and lacks_bans(
+            recorded, to_record(self.project, self.settings, files, [])
+        ):
+            return [f"what {self.key} inherits changed"]
+        known = {file.location for file in files.values()}
+        with self.naming():
+            return [*edited_lists(self.project, recorded, known)] if self.continuation else []
+
     def foreseen_questions(self, context: Context) -> list[Question]:
         return marker_questions(self, self.tokenizer.frozen(context))
 
     def findings(
         self, context: Context, resolved: MixtureInputs, manifest: MixtureManifest
     ) -> Findings:
-        questions = [*source_note_questions(self, context), *self._lapsed_bans(manifest)]
+        questions = [*source_note_questions(self, context), *remainder_questions(manifest)]
+        questions += lapsed_bans(resolved.mixture, resolved.inherited)
         found = self._absent_fields(context) + manifest.findings + missed_targets(manifest)
         return found + Findings([], questions)
 
@@ -289,6 +406,11 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             charts["shares_across_stages"] = partial(pages.draw_stage_shares, chain)
             charts["passes_across_stages"] = partial(pages.draw_stage_passes, chain)
         return charts
+
+
+def _edited(files: Mapping[str, NamedFile], manifest: MixtureManifest) -> list[str]:
+    then = manifest.details.files
+    return sorted({f"{f.name} changed" for rule, f in files.items() if f.digest != then.get(rule)})
 
 
 def shares_match_weights(context: Context, manifest: MixtureManifest) -> str | None:

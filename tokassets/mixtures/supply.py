@@ -114,7 +114,8 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
 def _records_compared(inputs: MixtureInputs, filters: list[GroupFilter]) -> int:
     pooled = sum(entry.documents for entry in inputs.shards)
     others = sum(texts.documents for one in filters for texts in one.others.values())
-    return pooled + others + sum(reading.size for reading in inputs.readings) // USE.itemsize
+    used = sum(file.bytes for reading in inputs.readings for file in reading.uses.values())
+    return pooled + others + used // USE.itemsize
 
 
 def _with_order_keys(

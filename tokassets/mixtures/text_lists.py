@@ -1,16 +1,23 @@
 """Documents outside a mixture's pool that a filter compares its own with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from tokassets.base.arrays import Records
 from tokassets.mixtures.borrowing import Borrowed
-from tokassets.mixtures.candidates import Frames, PoolReader, ShardSlice, shard_tasks
+from tokassets.mixtures.candidates import (
+    Candidates,
+    Flags,
+    Frames,
+    PoolReader,
+    ShardSlice,
+    shard_tasks,
+)
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.match_keys import (
     MatchKeys,
@@ -61,6 +68,47 @@ class SourceTexts(TextList):
     def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
         chunks = shard_tasks(self.shards, reader.annotations, reader.chunk)
         return [partial(_keys_of_slices, reader.frames, by_prompt, parts) for parts in chunks]
+
+
+class _Rejecting(Protocol):
+    def rejects(self, documents: Candidates) -> Flags: ...
+
+
+@dataclass(frozen=True)
+class RejectedTexts(TextList):
+    """The documents that some prepared filters reject, in the pool or in watched shards.
+
+    Its keys are `copy_keys`.
+    """
+
+    filters: Sequence[_Rejecting]
+
+    @property
+    def documents(self) -> int:
+        return 0  # unknown, and few beside the pool
+
+    @property
+    def content(self) -> Any:
+        return None  # the filters are in the fingerprint already
+
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        chunks = shard_tasks([*reader.shards, *reader.watched], reader.annotations, reader.chunk)
+        return [partial(self._keys, reader.frames, by_prompt, parts) for parts in chunks]
+
+    def _keys(self, frames: Frames, by_prompt: bool, parts: list[ShardSlice]) -> MatchKeys:
+        rejected = []
+        for opened in map(frames.open, parts):
+            candidates = opened.candidates()
+            is_rejected = np.logical_or.reduce([one.rejects(candidates) for one in self.filters])
+            if is_rejected.any():
+                rejected.append(opened.documents().compress(is_rejected))
+        prompts = prompts_of(parts) if by_prompt else None
+        return copy_keys(with_match_keys(frames.store, joined(rejected, DOCUMENT), prompts))
+
+
+def copy_keys(documents: Records) -> MatchKeys:
+    """Return keys that are equal only for equal texts, and in the range of their match keys."""
+    return documents["match_high"], documents["hash_low"]
 
 
 def prompts_of(parts: list[ShardSlice]) -> PromptLinks:

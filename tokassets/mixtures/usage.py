@@ -17,13 +17,17 @@ from tokassets.reading.gather import body_slices
 from tokassets.reading.origins import RowKeys
 from tokassets.reading.spans import UNKNOWN_ID
 from tokassets.reading.stream import ShardEntry
-from tokassets.store.manifest import Amount, Ledger, Manifest
+from tokassets.store.manifest import Amount, FileRecord, Ledger, Manifest
 
 # So many `times`, a slice of a framed document was read. `origin` tells copies of a text apart.
 USE = np.dtype(
     [(name, "<u8") for name in ("hash_high", "hash_low", "origin")]
     + [(name, "<u4") for name in ("body", "start", "length", "times")]
 )
+# Beside each use: the row or the sample that first read it, and whether it ended with a marker
+# that was added to a remainder, and is no part of its document.
+USE_TIME = np.dtype([("sample", "<u8"), ("is_ended", "u1")])
+USES, TIMES = ".uses", ".times"  # the suffixes of their files
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class StageRead:
     name: str
     tokens: dict[str, int]
     passes: dict[str, float]  # along the chain, at its end
+    sources: dict[str, int] = field(default_factory=dict)  # tokens; format 3 does not say
+
+
+@dataclass(frozen=True)
+class UsedShards:
+    """The consecutive shards of a mixture's table that one file of uses is of."""
+
+    mixture: str
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,10 @@ class UsageDetails:
     mixture: str  # the folder of the one that was read
     earlier: list[str]  # the folders of what the stages before that one read
     chain: list[StageRead] = field(default_factory=list)
+    blended: list[str] = field(default_factory=list)  # other mixtures that the same run read
+    shards: dict[str, UsedShards] = field(default_factory=dict)  # by file; format 3 does not say
+    tokens_between: int = 0  # a packing's own markers and padding
+    global_batch: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -48,9 +66,13 @@ class UsageManifest(Manifest):
 
     details: UsageDetails
 
+    @property
+    def uses(self) -> dict[str, FileRecord]:
+        return {name: record for name, record in self.files.items() if name.endswith(USES)}
+
     @classmethod
     def unfinished_files(cls, store: Any, folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if name.endswith(".uses")]
+        return [name for name in names if name.endswith((USES, TIMES))]
 
 
 def origin_keys(shards: list[ShardEntry]) -> RowKeys:
@@ -91,8 +113,12 @@ def _owners(documents: Records, places: NDArray[np.uint64], uses: Records) -> In
 class Coverage:
     """How often each token of some documents was read, as stretches of equal counts."""
 
-    def __init__(self, documents: Records, places: NDArray[np.uint64], uses: Records) -> None:
+    def __init__(
+        self, documents: Records, places: NDArray[np.uint64], uses: Records, shortest: Integers
+    ) -> None:
+        """`shortest` has, for each bucket, the fewest tokens that a remainder may have."""
         self._documents = documents
+        self._shortest = shortest
         owners = _owners(documents, places, uses)
         uses, owners = uses.compress(owners >= 0), owners[owners >= 0]
         self._starts = starts_of(lengths := documents["length"].astype(np.int64))
@@ -120,7 +146,16 @@ class Coverage:
         parts["start"] = begins - self._starts[owners]
         parts["length"] = parts["trained"] = self._edges[chosen[is_last] + 1] - begins
         parts["first"][parts["start"] > 0] = UNKNOWN_ID
+        # The end marker follows the body, so a body that is cut short brings it forward.
+        whole, stops = self._documents.take(owners), parts["start"] + parts["length"]
+        is_cut = (whole["length"] > whole["begins"] + whole["body"]) & (stops < whole["length"])
+        parts["body"][is_cut] = (stops - parts["begins"])[is_cut]
+        parts["length"] = parts["trained"] = parts["length"] + is_cut
         return parts, owners
+
+    def _are_long_enough(self, parts: Records) -> NDArray[np.bool_]:
+        is_long: NDArray[np.bool_] = parts["length"] >= self._shortest[parts["bucket"]]
+        return is_long
 
     def offers(self, is_cut: bool, passes: int, ledger: Ledger) -> Iterator[tuple[int, Records]]:
         """Yield, by round, what comes on offer in so many passes.
@@ -132,6 +167,8 @@ class Coverage:
         uneven = np.flatnonzero(self._counts < most[self._owners])
         unread, owners = self._stretches(uneven[self._counts[uneven] == 0])
         sizes, is_kept = body_slices(unread)[2], can_cut[owners]
+        is_short = is_kept & ~self._are_long_enough(unread)
+        ledger.drop("short_remainder", Amount(int(is_short.sum()), int(sizes[is_short].sum())))
         skipped = Amount(len(np.unique(owners[~is_kept])), int(sizes[~is_kept].sum()))
         read = int(documents["body"][most > 0].sum()) - int(sizes.sum())
         ledger.drop("already_read", Amount(int((most > 0).sum()) - skipped.rows, read))
@@ -141,6 +178,8 @@ class Coverage:
         for number in range(min(passes, int(most.max()))):
             uneven = uneven[most[self._owners[uneven]] > number]
             if len(chosen := uneven[self._counts[uneven] <= number]):
-                yield 2 * number, self._stretches(chosen)[0]
+                parts = self._stretches(chosen)[0]
+                if len(parts := parts.compress(self._are_long_enough(parts))):
+                    yield 2 * number, parts
         for count in np.unique(most[most < passes]).tolist():
             yield 2 * count + 1, documents.compress(most == count)

@@ -45,7 +45,7 @@ class QuestionReader:
     def of_split(self, stream: Stream, sources: ListedSources) -> list[ChoiceQuestion]:
         """Return a split's questions, in its order. Each piece is read once."""
         documents = stream.rows(0, len(stream)).spans
-        require_whole(stream.table, documents)
+        require_whole(stream, documents)
         originals, piece_of = originals_of(stream.table, sources)
         pieces, questions = piece_of[documents["shard"]], {}
         for piece in np.unique(pieces).tolist():

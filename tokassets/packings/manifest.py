@@ -24,7 +24,7 @@ from tokassets.packings.methods import Method, Overlong
 from tokassets.reading.spans import SPAN, Rows
 from tokassets.reading.stream import IndexManifest, Stream
 from tokassets.store.files import Store
-from tokassets.store.manifest import Amount, Record
+from tokassets.store.manifest import Amount, Manifest, Record, fingerprint
 
 MAX_SEQ_LEN = 2**24
 MAX_PAD_MULTIPLE = 2**20
@@ -123,6 +123,13 @@ class PackingManifest(IndexManifest):
 
     def stream(self, store: Store, split: str = "train", epoch: int = 0) -> "BlockStream":
         return BlockStream(store, self, split, epoch)
+
+    def data_digest(self, store: Store) -> str:
+        [mixture] = (Manifest.load(store, folder).data_digest(store) for folder in self.needs)
+        index = [record.sha256 for record in self.files.values()]
+        return fingerprint(
+            "packing data", mixture=mixture, index=index, settings=self.settings.plain()
+        )
 
     def read_through(self) -> list[str]:
         return self.needs

@@ -86,10 +86,11 @@ def _characters(
     if span["shard"][0] >= PADDING:
         return [(_NO_TEXT, None)] * len(ranges)
     body = span.copy()
-    body["start"], body["length"] = span["begins"], span["body"]
+    body["body"] = table.entry_of(span[0])["length"]  # a remainder's is cut short
+    body["start"], body["length"] = span["begins"], body["body"]
     ids = gather.gather_ids(body, table.framing, table.bodies).tolist()
     shift = int(span["start"][0]) - int(span["begins"][0])
-    within = np.clip(np.array(ranges) + shift, 0, len(ids))
+    within = np.clip(np.array(ranges) + shift, 0, int(span["body"][0]))
     text, edges = character_edges(table.tokenizer, ids, int(within.min()), int(within.max()))
     is_verbatim = not span["has_mask"][0] and xxhash.xxh3_128_hexdigest(text.encode()) == digest
     results: list[tuple[dict[str, Any], str | None]] = []

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from multiprocessing.context import get_spawning_popen
@@ -16,6 +17,7 @@ from tokassets.reading.characters import trace_row
 from tokassets.reading.gather import CheckedBodies
 from tokassets.reading.spans import Rows
 from tokassets.reading.stream import IndexAddress, Stream
+from tokassets.store.history import READ_MARK_SECONDS, mark_read
 from tokassets.tokenizers.frozen import Frozen
 
 
@@ -35,6 +37,7 @@ class Dataset:
         self._epoch = RawValue("q", 0)  # shared, so that running DataLoader workers see it change
         self._readers = {0: ReadAhead(index.stream(split))}  # by epoch
         self._bodies: dict[int, CheckedBodies] = {}  # by process, since each fills its own cache
+        self._marked = time.time()  # when `gc` was last told that it is being read
 
     @property
     def fingerprint(self) -> str:
@@ -94,6 +97,9 @@ class Dataset:
 
     def __getitems__(self, indexes: Sequence[int]) -> list[DatasetRow]:
         """Return a batch of rows. A DataLoader asks for them in this way."""
+        if self._marked < time.time() - READ_MARK_SECONDS:
+            self._marked = time.time()
+            mark_read(self._index.store, self._index.folder)
         return self._reader().batch([*map(self._place, indexes)], self._shards())
 
     def trace(self, row: ArrayLike, position: ArrayLike | None = None) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ _SPAN_FIELDS = [
     ("row", "<u8"),  # in the raw file
     ("offset", "<u8"),  # of the body in its shard, in tokens; for a block's marker, its id
     ("shard", "<u4"),  # a place in the mixture's table of shards, or MARKER, or PADDING
-    ("body", "<u4"),  # the body's length
+    ("body", "<u4"),  # the body's length; a remainder's ends where its end marker comes
     ("start", "<u4"),  # in the framed document
     ("length", "<u4"),
     ("bucket", "<u2"),
@@ -112,19 +112,22 @@ class Rows:
 
     def clipped(self, start: int, stop: int) -> Records:
         """Return the spans of the tokens `start:stop` of all the rows end to end."""
-        return self._within(starts_of(self.spans["length"]), start, stop)
+        spans = self._within(starts_of(self.spans["length"]), start, stop)
+        return spans.compress(spans["length"] > 0)
 
-    def cut(self, starts: Integers, stops: Integers) -> Records:
-        """Return the spans of the tokens `starts[i]:stops[i]` of each row `i`."""
+    def cut(self, starts: Integers, stops: Integers) -> tuple[Records, Integers]:
+        """Return the spans of the tokens `starts[i]:stops[i]` of each row `i`, and their rows."""
         places, counts = starts_of(self.spans["length"]), np.diff(self.bounds)
         before = places[self.bounds[:-1]]
-        return self._within(places, *(np.repeat(before + at, counts) for at in (starts, stops)))
+        spans = self._within(places, *(np.repeat(before + at, counts) for at in (starts, stops)))
+        has_tokens = spans["length"] > 0
+        return spans.compress(has_tokens), np.repeat(np.arange(len(self)), counts)[has_tokens]
 
     def _within(self, places: Integers, start: Any, stop: Any) -> Records:
         first, last = np.clip(places[:-1], start, stop), np.clip(places[1:], start, stop)
         spans = self.spans.copy()
         spans["start"], spans["length"] = spans["start"] + first - places[:-1], last - first
-        return spans.compress(last > first)
+        return spans
 
     def sequence_lengths(self) -> tuple[Integers, Integers]:
         """Return the length of each document with its padding, and the rows' bounds among them."""

@@ -84,6 +84,7 @@ class ShardTable:
     framing: gather.Framing
     bucket_names: list[str]
     tokenizer_folder: str
+    has_remainders: bool = False
 
     @property
     def shards(self) -> list[ShardEntry]:
@@ -101,6 +102,11 @@ class ShardTable:
     @cached_property
     def bodies(self) -> gather.CheckedBodies:
         return gather.CheckedBodies(self.store, lambda place: self.shards[place])
+
+    def entry_of(self, span: np.void) -> np.void:
+        """Return what its shard's index says of a span's whole document."""
+        place = int(span["shard"])
+        return self.bodies.shard(place).entry_of(int(span["row"]) - self.shards[place].first_row)
 
     def hashed(self, documents: Records) -> Records:
         """Return records of this mixture, each with the hash of its text."""
@@ -322,9 +328,10 @@ def trace_spans(table: ShardTable, spans: Records) -> list[TracedSpan]:
         shard, bucket = table.shards[span["shard"]], table.bucket_names[span["bucket"]]
         row, offset = int(span["row"]), int(span["start"])
         path, number = shard.origin(row)
-        digest = table.bodies.shard(int(span["shard"])).text_hash(row - shard.first_row)
+        entry = table.entry_of(span)
+        digest = f"{entry['hash_high']:016x}{entry['hash_low']:016x}"
         if not int(digest, 16):
-            first, count = int(span["offset"]), int(span["body"])
+            first, count = int(span["offset"]), int(entry["length"])
             body = table.bodies.shard(int(span["shard"])).ids(first, first + count)
             digest = digests_of(table.tokenizer, body, np.array([0, count])).hex()
         origin = (shard.source, path, number)

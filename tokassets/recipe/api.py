@@ -1,14 +1,18 @@
-"""Building a recipe from Python, and the figures of a build."""
+"""Building a recipe from Python, and finding or opening what was built."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tokassets.base.errors import RecipeError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.base.printable import spelled
 from tokassets.base.redaction import without_credentials
 from tokassets.base.settings import no_such
+from tokassets.continuation.serving import served_build
+from tokassets.reading.dataset import Dataset
+from tokassets.reading.stream import IndexManifest
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.outcome import Outcome
 from tokassets.recipe.recipe_file import Given
@@ -48,11 +52,37 @@ def build(recipe: Given, keys: str | Iterable[str] | None = None) -> BuildResult
     return BuildResult(assets)
 
 
-def path(recipe: Given, key: str) -> str:
-    """Return the folder or URL of the asset's last complete build with the recipe's present
-    settings.
+def path(recipe: Given, key: str, run: str | None = None) -> str:
+    """Return the folder or URL of the asset's present build, and refuse one that is behind.
+
+    With `run`, the first call pins that build by this name, and every later call gives the same.
     """
-    return Graph(recipe).path(key)
+    return Graph(recipe).path(key, run)
+
+
+def open_dataset(
+    recipe_path: Given,
+    key: str,
+    split: str = "train",
+    fingerprint: str | None = None,
+    run: str | None = None,
+) -> Dataset:
+    """Open a mixture or a packing, to be read straight from the store.
+
+    It opens the build that `path` gives, or the one with that `fingerprint`, and stays on it
+    whatever is built later.
+    """
+    graph = Graph(recipe_path)
+    refusal = f"open_dataset reads mixture/NAME or packed/NAME, not {key}."
+    stage = graph.stages.get(key.partition("@")[0].strip("/"))
+    if stage and not issubclass(stage.manifest_type, IndexManifest):
+        raise RecipeError(refusal)
+    if fingerprint is not None and not re.fullmatch("[0-9a-f]{32}", fingerprint):
+        raise DataError(f"The store has no complete build of {key} with fingerprint {fingerprint}.")
+    name = f"{key.partition('@')[0]}@{fingerprint}" if fingerprint else key
+    if not isinstance(index := served_build(graph, name, run).manifest, IndexManifest):
+        raise RecipeError(refusal)
+    return Dataset(index.address(graph.store), split)
 
 
 def figures_of(stage: AnyStage, outcome: Outcome[Any]) -> dict[str, Any]:

@@ -1,19 +1,22 @@
 """Whether each stage is up to date. The answer is the same for every kind, and builds nothing."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tokassets.base.errors import TokassetsError
 from tokassets.compute.pool import LocalPool
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.outcome import M, Made, Outcome, tallies_of
 from tokassets.recipe.stage import AnyStage, Context, Resolved, Stage
+from tokassets.store.history import LoggedBuild
 from tokassets.store.manifest import Manifest
 from tokassets.store.refs import Ref
 
 State = Literal["fresh", "stale", "partial", "missing"]
+_FIRST = "first build"
+_MOST_CAUSES = 8
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,35 @@ def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> F
         reasons = [*inherited] or _reasons(context, stage, ref, manifest)
         return Freshness("stale" if reasons else "fresh", reasons)
     if history := stage.project.refs.history(stage.key):
-        now, then = stage.setting_digests(), history[0].settings
-        changed = [name for name in now | then if now.get(name) != then.get(name)]
-        edits = [f"{', '.join(changed)} changed in {stage.key}"] if changed else []
+        edits = _edits_since(stage, history[0])
         return Freshness("stale", [*edits, *inherited] or ["settings changed upstream"])
     if not inherited and (progress := stage.unfinished(context)):
         return Freshness("partial", [progress])
     return Freshness("missing", ["never built"])
+
+
+def _edits_since(stage: AnyStage, ref: Ref) -> list[str]:
+    now, then = stage.setting_digests(), ref.settings
+    changed = [name for name in now | then if now.get(name) != then.get(name)]
+    return [f"{', '.join(changed)} changed in {stage.key}"] if changed else []
+
+
+def cause_of(stage: AnyStage, resolved: Any, ref: Ref, last: LoggedBuild | None) -> str:
+    """Say, for the log, why `ref` takes the place of a stage's `last` build."""
+    project = stage.project
+    refs = project.refs.history(stage.key) if last else []
+    if not (last and refs):
+        return _FIRST
+    before = next((one for one in refs if one.folder == last.folder), refs[0])
+    causes = _edits_since(stage, before)
+    for key, folder in before.upstream.items():
+        if ref.upstream.get(key, folder) != folder and (logged := project.history.last(key)):
+            causes += [cause for cause in logged.cause.split("; ") if cause != _FIRST]
+    with suppress(TokassetsError):
+        if not causes and (manifest := stage.find(last.folder)):
+            causes = stage.differences(resolved, manifest)
+    causes = [*dict.fromkeys(causes)][:_MOST_CAUSES] or ["its inputs changed"]
+    return project.redact("; ".join(causes))
 
 
 def _reasons(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> list[str]:

@@ -1,6 +1,5 @@
 """The whole recipe, and its stages as a graph."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -12,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.errors import RecipeError
 from tokassets.base.printable import Lines, spelled
 from tokassets.base.settings import (
     Name,
@@ -26,7 +25,7 @@ from tokassets.base.settings import (
 )
 from tokassets.compute.cluster import DaskPool
 from tokassets.compute.pool import LocalPool, Pool
-from tokassets.continuation.builds import find_build
+from tokassets.continuation.serving import served_build
 from tokassets.continuation.stage import ReadStage
 from tokassets.exports.format import Export
 from tokassets.exports.stage import ExportStage
@@ -37,8 +36,6 @@ from tokassets.models.model import ModelStage
 from tokassets.models.settings import Evaluation, Model
 from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
-from tokassets.reading.dataset import Dataset
-from tokassets.reading.stream import IndexManifest
 from tokassets.recipe.recipe_file import Given, RecipeFile, Where, explain
 from tokassets.recipe.stage import AnyStage, Project, Rebuild
 from tokassets.sources.settings import Source
@@ -248,12 +245,9 @@ class Graph(Project):
     def digests(self) -> dict[str, str]:
         return {key: stage.digest for key, stage in self.stages.items()}
 
-    def path(self, key: str) -> str:
-        """Return the folder or URL of its last complete build.
-
-        It looks at the store, and at no source.
-        """
-        return find_build(self, key).location
+    def path(self, key: str, run: str | None = None) -> str:
+        """Return the folder or URL of the build that a trainer gets. It looks at no source."""
+        return served_build(self, key, run).location
 
     def with_upstream(self, keys: Iterable[str]) -> list[str]:
         """Return the keys with all that they are built from, upstream first."""
@@ -285,28 +279,3 @@ def _problems_of(stage: AnyStage, validate: Callable[[AnyStage], None]) -> list[
     except SettingError as problem:
         return [((stage.section or MixtureStage.section, stage.name, *problem.where), str(problem))]
     return []
-
-
-def open_dataset(
-    recipe_path: Given,
-    key: str,
-    split: str = "train",
-    fingerprint: str | None = None,
-) -> Dataset:
-    """Open a mixture or a packing, to be read straight from the store.
-
-    It opens the last complete build with the recipe's present settings, or the build named by
-    `KEY@NAME` or `fingerprint`, and stays on it whatever is built later.
-    """
-    graph, refusal = (
-        Graph(recipe_path),
-        f"open_dataset reads mixture/NAME or packed/NAME, not {key}.",
-    )
-    if "@" not in key and not issubclass(graph.stage(key).manifest_type, IndexManifest):
-        raise RecipeError(refusal)
-    if fingerprint is not None and not re.fullmatch("[0-9a-f]{32}", fingerprint):
-        raise DataError(f"The store has no complete build of {key} with fingerprint {fingerprint}.")
-    name = f"{key.partition('@')[0]}@{fingerprint}" if fingerprint else key
-    if not isinstance(index := find_build(graph, name).manifest, IndexManifest):
-        raise RecipeError(refusal)
-    return Dataset(index.address(graph.store), split)

@@ -12,12 +12,13 @@ from tokassets.base.findings import OpenQuestion, QuestionError, redacted
 from tokassets.base.retries import retrying
 from tokassets.compute.pool import Pool
 from tokassets.exports.stage import ExportStage
-from tokassets.recipe.freshness import changes_since, outcome_of, reusable
+from tokassets.recipe.freshness import cause_of, changes_since, outcome_of, reusable
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.outcome import Made, Outcome, RunningTasks, Tally
 from tokassets.recipe.stage import AnyStage, Context, ParallelStage, of_kind
 from tokassets.shards.damage import damaged_shards
 from tokassets.shards.stage import ShardsStage
+from tokassets.store.history import LoggedBuild
 from tokassets.store.leases import holding
 from tokassets.store.manifest import MANIFEST, Manifest
 from tokassets.store.refs import Pin, Ref
@@ -238,7 +239,10 @@ class Runner:
         self.graph.validate_against_files()
         with ExitStack() as lease:
             lease.enter_context(holding(self.graph.store, "build", self.graph.refs.owner))
+            before = self.graph.refs.registration
             warnings = self.graph.refs.register(self.graph.digests)
+            for key in before.settings.keys() - self.graph.stages.keys() if before else ():
+                self.graph.history.add(key, None)
             self._lease = lease.pop_all()
         return warnings
 
@@ -314,16 +318,20 @@ class Runner:
         if questions := attempt.foreseen + stage.still_open(outcome.findings.questions):
             self.context.record(stage, ref, manifest)
             self._withhold(stage, questions, ref)
-        pins = [pin for pin in self._pins if pin.key == stage.key]
-        last = [ref.folder for ref in refs.history(stage.key)[:1]] if pins else []
-        if is_replaced := last not in ([], [ref.folder]):
+        last = self.graph.history.last(stage.key)
+        is_replaced = last is None or last.folder != ref.folder
+        if last and is_replaced:
             outcome.warnings += [
                 f"This build supersedes {pin.key}@{pin.name}, which is kept. A job that is reading "
                 "that one must not be resumed on this one, whose earlier rows differ too: continue "
                 "from it with `after`."
-                for pin in pins
-                if [pin.folders[pin.key]] == last
+                for pin in self._pins
+                if (pin.key, pin.folders[pin.key]) == (stage.key, last.folder)
             ]
+        if last is None or is_replaced or last.until:
+            cause = cause_of(stage, attempt.resolved, ref, last)
+            data = manifest.data_digest(self.graph.store)
+            self.graph.history.add(stage.key, LoggedBuild(ref.folder, ref.time, cause, data))
         if is_replaced or ref != refs.get(stage.key, stage.digest):
             refs.put(stage.key, stage.digest, ref)
         self.context.record(stage, ref, manifest)
@@ -341,6 +349,7 @@ class Runner:
     ) -> NoReturn:
         """Mark the stage's build as not to be served. Its reference still keeps it from `gc`."""
         if ref := ref or stage.ref():
+            self.graph.history.add(stage.key, None)
             problems = [self.graph.redact(one.question.problem) for one in questions]
             self.graph.refs.put(stage.key, stage.digest, replace(ref, questions=problems))
         raise QuestionError(questions)

@@ -27,6 +27,7 @@ from tokassets.compute.pool import Pool
 from tokassets.recipe.outcome import M, Made, Outcome, RunningTasks, StoredUnit, Tally, Tasks
 from tokassets.recipe.pages import Metadata, ledger_metadata
 from tokassets.store.files import Store
+from tokassets.store.history import History
 from tokassets.store.manifest import Manifest, fingerprint
 from tokassets.store.refs import Ref, Refs
 
@@ -37,6 +38,10 @@ S = TypeVar("S", bound="AnyStage")
 Check = Callable[["Context", Any], str | None]
 # The files of a source that a stage reads. Training leaves out a folder's test files.
 View = Literal["training", "whole"]
+_OF_STRANGERS = (
+    " The store has builds from this path, which may be another project's. For containers to share "
+    "their builds, give the recipe a `name:`."
+)
 
 
 class SourceUse(NamedTuple):
@@ -75,6 +80,7 @@ class Project:
         self.folder = file.parent  # what relative paths start from
         self.store = Store(locate(store, self.folder))
         self.refs = Refs(self.store, file, name)
+        self.history = History(self.store, self.refs)
         self.partitions = partitions
         self.rebuild = rebuild
         self.redact = Redactor()
@@ -206,8 +212,13 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
     @cached_property
     def digest(self) -> str:
         """The hash of its settings and of all those upstream, under which its reference is kept."""
-        upstream = {stage.key: stage.digest for stage in self.inputs}
+        upstream = {stage.key: stage.digest for stage in self.stated_inputs}
         return fingerprint("settings", own=self.identity(), upstream=upstream)
+
+    @property
+    def stated_inputs(self) -> Sequence["AnyStage"]:
+        """Those inputs that its own entry asks for, and not an entry that it inherits from."""
+        return self.inputs
 
     @cached_property
     def upstream(self) -> dict[str, "AnyStage"]:
@@ -249,12 +260,13 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
         """Return that build's manifest. It looks at the store, and at no source."""
         ref = self.ref()
         if (manifest := self.find(ref.folder) if ref else None) is None:
+            hint = _OF_STRANGERS if ref is None and self.project.refs.has_strangers else ""
             raise DataError(
                 f"{self.key} has no complete build with the recipe's present settings. "
-                f"Run `tokassets build {self.key}`."
+                f"Run `tokassets build {self.key}`.{hint}"
             )
         if ref and ref.questions:
-            raise _unanswered(self, ref)
+            raise unanswered(self, ref)
         return manifest
 
     # Building.
@@ -290,6 +302,10 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
 
     def evident_changes(self, context: "Context", manifest: M) -> list[str]:
         """Say what is out of date, as far as that shows without the cost of `resolve`."""
+        return []
+
+    def edited_files(self, ref: Ref) -> list[str]:
+        """Name the lists and weights that are not as that build read them. It lists no source."""
         return []
 
     def unfinished(self, context: "Context") -> str | None:
@@ -421,7 +437,7 @@ class Context:
             if (ref := stage.ref()) is None:
                 raise _refusal(stage, "is not built in every partition")
             if ref.questions:
-                raise _unanswered(stage, ref)
+                raise unanswered(stage, ref)
             for other in stage.inputs:
                 if self.ref(other).folder != ref.upstream.get(other.key):
                     since = f"was not built in every partition since {other.key} changed"
@@ -453,7 +469,7 @@ def _refusal(stage: AnyStage, state: str) -> DataError:
     )
 
 
-def _unanswered(stage: AnyStage, ref: Ref) -> DataError:
+def unanswered(stage: AnyStage, ref: Ref) -> DataError:
     return DataError(
         f"{stage.key} is not served while a question is open. {ref.questions[0]}. "
         "Run `tokassets build`, which prints the line that answers it."

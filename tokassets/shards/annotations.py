@@ -186,11 +186,11 @@ class AnnotationsManifest(Manifest):
     def all_links(self) -> list[AnnotationLink]:
         return [*{link: None for shard in self.details.shards for link in shard.links.values()}]
 
-    def annotation_files(self) -> list[str]:
+    def shared_files(self) -> list[str]:
         return [annotation_name(link.fingerprint) for link in self.all_links()]
 
     def made_files(self) -> list[str]:
-        return super().made_files() + self.annotation_files()
+        return super().made_files() + self.shared_files()
 
     def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
         return self.details.old_containers

@@ -97,7 +97,7 @@ class ShardsManifest(Manifest):
         shards = [shard_name(shard.fingerprint) for shard in self.details.all_shards]
         return super().made_files() + shards
 
-    def annotation_files(self) -> list[str]:
+    def shared_files(self) -> list[str]:
         return [*map(text_hashes_file, self.details.all_shards)]
 
     def finish(self, store: Store, corpus: Corpus) -> None:

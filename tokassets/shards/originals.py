@@ -9,7 +9,7 @@ import numpy as np
 from tokassets.base.arrays import Integers, Records
 from tokassets.base.errors import DataError
 from tokassets.reading.gather import body_slices
-from tokassets.reading.stream import ShardTable
+from tokassets.reading.stream import ShardTable, Stream
 from tokassets.recipe.stage import AnyStage, Context, of_kind
 from tokassets.sources.fields import cleaned
 from tokassets.sources.formats.base import SOURCE_FORMATS
@@ -101,12 +101,14 @@ def originals_of(table: ShardTable, sources: ListedSources) -> tuple[list[Origin
     return pieces, piece_of
 
 
-def require_whole(table: ShardTable, documents: Records) -> None:
+def require_whole(stream: Stream, documents: Records) -> None:
     """Refuse the remainder of a document, for which a raw row would be too much."""
-    if len(remainders := documents[body_slices(documents)[2] < documents["body"]]):
-        shard = table.shards[remainders["shard"][0]]
-        path, row = shard.origin(int(remainders["row"][0]))
-        raise DataError(
-            f"The mixture holds only an unread part of {shard.source}/{path}, row {row:,}, "
-            "and a raw row cannot be cut. Set `partly_read: skip` in the mixture's `after`."
-        )
+    table = stream.table
+    for span in documents if table.has_remainders and stream.split == "train" else ():
+        if body_slices(np.array([span]))[2][0] < table.entry_of(span)["length"]:
+            shard = table.shards[span["shard"]]
+            path, row = shard.origin(int(span["row"]))
+            raise DataError(
+                f"The mixture holds only an unread part of {shard.source}/{path}, row {row:,}, "
+                "and a raw row cannot be cut. Set `partly_read: skip` in the mixture's `after`."
+            )

@@ -51,6 +51,10 @@ class NamedFile:
 
         return cls(location, retrying(fetch, "reading a list"))
 
+    @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2].partition("?")[0]
+
     @cached_property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.content)
@@ -98,7 +102,7 @@ class NamedFile:
         from tokassets.sources.list_lines import read_lines  # these need Arrow
         from tokassets.sources.listed import Listed
 
-        lines, numbers = self._lines(name)
+        lines, numbers = self.lines(name)
 
         def refuse(problem: str, place: int) -> DataError:
             return self.error(problem, numbers[place])
@@ -110,14 +114,13 @@ class NamedFile:
 
     def emptiness(self) -> Question:
         """Return the question that a list with no values raises."""
-        file = self.location.rpartition("/")[2].partition("?")[0]
         return Question(
             "empty_list",
-            f"The list {file} has 0 values, so it matches nothing",
+            f"The list {self.name} has 0 values, so it matches nothing",
             "Check that it was saved or downloaded whole.",
         )
 
-    def _lines(self, name: str) -> tuple[list[bytes], Sequence[int | None]]:
+    def lines(self, name: str) -> tuple[list[bytes], Sequence[int | None]]:
         """Return the lines below any header, and their numbers."""
         first = 1
         lines = [*map(bytes.strip, self.text.splitlines())]

@@ -25,6 +25,7 @@ from tokassets.sources.pieces import Origin, Piece, unnamed
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import DESCRIPTIVE, Source
 from tokassets.store.manifest import Manifest, fingerprint
+from tokassets.store.refs import Ref
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 from tokassets.tokenizers.stage import TokenizerStage, freeze
 
@@ -286,6 +287,13 @@ class SourceStage(Stage[SourceManifest, Listing]):
         if (now.origin, now.available_bytes) != (then.origin, then.available_bytes):
             return [f"the revision, description or unused files of {self.name} changed"]
         return []
+
+    def edited_files(self, ref: Ref) -> list[str]:
+        if not (self.settings.lists and (manifest := SourceManifest.read(self.store, ref.folder))):
+            return []
+        files = [NamedFile.read(path, self.project.folder) for path in self.settings.list_files]
+        digests = manifest.details.origin.lists or []
+        return [f"{file.name} changed" for file in files if file.digest not in digests]
 
     def _changed_files(self, now: list[Piece], then: list[Piece], attribute: str) -> list[str]:
         present, earlier = _by_file(now, attribute), _by_file(then, attribute)

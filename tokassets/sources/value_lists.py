@@ -47,10 +47,14 @@ def loosely(texts: Any) -> Any:
     return _as_bytes(pc.replace_substring_regex(plain, r"^0*(\d+)(?:\.0+)?$", r"\1"))
 
 
+def hosts_of(texts: Any) -> Any:
+    """Return `www.example.com` for `https://WWW.example.com/a`."""
+    return pc.utf8_lower(pc.replace_substring_regex(_as_text(texts), _HOST, r"\1"))
+
+
 def reversed_hosts(texts: Any) -> Any:
     """Return `moc.elpmaxe.www.` for `https://www.example.com/a`, so that a domain is a prefix."""
-    hosts = pc.replace_substring_regex(_as_text(texts), _HOST, r"\1")
-    return joined_texts(_as_bytes(pc.utf8_reverse(pc.utf8_lower(hosts))), b".")
+    return joined_texts(_as_bytes(pc.utf8_reverse(hosts_of(texts))), b".")
 
 
 def _hosts_of_urls(texts: Any) -> Any:

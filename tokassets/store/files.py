@@ -266,6 +266,30 @@ class Store:
         options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
         self.write(name, orjson.dumps(value, option=options), durable=durable)
 
+    def create_json(self, name: str, value: Any) -> None:
+        """Write a file unless it exists. Of several that try at once, exactly one writes it."""
+        content = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+        if self.exists(name):
+            return
+        with suppress(FileExistsError):
+            if not self.is_local:
+                filesystem, path = self._remote(name)
+                if not _is_object_store(filesystem):
+                    filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                create = functools.partial(filesystem.pipe_file, path, content, mode="create")
+                _request(create, f"writing {name}")
+                return
+            self.write(staged := f"{PARTIAL}/tokassets-{uuid.uuid4().hex}", content, durable=True)
+            Path(self.location(name)).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(self.location(staged), self.location(name))
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise
+                self.write(name, content, durable=True)  # the file system has no links
+            finally:
+                self.remove(staged)
+
     def exists(self, name: str) -> bool:
         if self.is_local:
             return os.path.exists(self.location(name))

@@ -210,9 +210,13 @@ class Manifest:
         """Return the shards that it points into."""
         return []
 
-    def annotation_files(self) -> list[str]:
-        """Return the files of the annotations that are kept for as long as it is."""
+    def shared_files(self) -> list[str]:
+        """Return the annotations and the copies of lists that are kept for as long as it is."""
         return []
+
+    def data_digest(self, store: Store) -> str:
+        """Return a hash that two builds share only if a trainer reads the same in both."""
+        return self.fingerprint
 
     def made_files(self) -> list[str]:
         """Return every file of the store that making it writes, and so can replace."""

@@ -2,17 +2,20 @@
 
     refs/<owner>/recipe.json                  who the project is, and its last build's settings
     refs/<owner>/<asset key>/<settings>.json  a Ref
+    refs/<owner>/log/<asset key>.json         the builds that it has served; see `history.py`
     refs/<owner>/pins/<name>/<asset key>.json a Pin
 
-The owner is the recipe's `name`, else the place of its file. Several projects can have one place,
-as containers do. The first then has `refs/<owner>`, and each other `refs/<owner>-<site>`.
+The owner is the recipe's `name`, else the place of its file. Several recipes can have one name, and
+in containers one place. The first then has `refs/<owner>`, and each other `refs/<owner>-<suffix>`.
+Those of one name share their pins.
 """
 
 import os
 import socket
+import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
@@ -50,6 +53,7 @@ class Pin:
     folders: dict[str, str]  # by key: its own, and those upstream
     root: str | None  # where an export is, if not in the store
     time: float
+    place: str | None = None  # of the recipe that made it
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Registration:
     name: str | None = None
     site: str | None = None  # None where the name or the place is enough
     version: int = 1  # from 2, `place` has no links in it
+    is_copy: bool = False  # another recipe of that name was seen to exist when it first built
+    time: float = field(default=0, compare=False)  # of its last change
 
 
 class Refs:
@@ -78,32 +84,48 @@ class Refs:
     def folder(self) -> str:
         """Where this project's own references are."""
         first = self._registration(self.owner)
-        if self._name or (first and first.site is None):
+        if self._name:
+            is_first = first is None or first.place in (self._place, self._place_with_links)
+            suffix = fingerprint("place", place=self._place)[:8]
+            return self.owner if is_first else f"{self.owner}-{suffix}"
+        if first and first.site is None:
             return self.owner
         site = self._site(create=False)
         other = f"{self.owner}-{site}"
         return other if (first and first.site != site) or self._registration(other) else self.owner
 
+    @property
+    def registration(self) -> Registration | None:
+        return self._registration(self.folder)
+
     def register(self, settings: dict[str, str]) -> list[str]:
         """Record the project, with the digest of each asset's settings. Return warnings."""
         site = None if self._name or self._has_store_inside() else self._site(create=True)
-        for stale in ("folder", "_lenders"):
+        for stale in ("folder", "_others", "_lenders", "_forerunners"):
             vars(self).pop(stale, None)
-        before = self._registration(self.folder)
-        now = Registration(self._place, settings, self._name, site, version=2)
+        places = [other.place for other in self._others.values()]
+        namesakes = [*filter(self._is_another_file, places)] if self._name else []
+        before = self.registration
+        is_copy = before.is_copy if before else bool(namesakes)
+        now = Registration(self._place, settings, self._name, site, 2, is_copy, time.time())
         if before != now:
             self._store.write_json(f"{self.folder}/{REGISTRATION}", now, durable=True)
-        if self._name and before and self._is_another_file(before.place):
+        if namesakes:
             return [
-                f"The recipe at {before.place} has the name {self._name!r} too, and the two "
-                "replace each other's builds. Give each project a `name:` of its own."
+                f"The recipe at {namesakes[0]} has the name {self._name!r} too, so the two share "
+                "their pins. Give each project a `name:` of its own."
             ]
-        if site and self._lenders:
+        if site and self._others:
             return [
                 "This store has builds that may be another project's, since its recipe has the "
                 "same path. Set `name:` in each recipe; until then `gc` keeps them all."
             ]
         return []
+
+    @property
+    def has_strangers(self) -> bool:
+        """Whether a recipe with no name has built from this very path, and may be another."""
+        return not self._name and bool(self._others)
 
     def put(self, key: str, settings: str, ref: Ref) -> None:
         self._store.write_json(f"{self.folder}/{key}/{settings}.json", ref, durable=True)
@@ -115,33 +137,47 @@ class Refs:
         return None
 
     def borrow(self, key: str, settings: str) -> Ref | None:
-        """Return the last build that was recorded for this very path, as by an earlier
-        container.
-        """
+        """Return the last build that this project made elsewhere, for where it has made none."""
         refs = (self._store.recall(f"{f}/{key}/{settings}.json", Ref) for f in self._lenders)
         return max(filter(None, refs), key=lambda ref: ref.time, default=None)
 
-    def history(self, key: str) -> list[Ref]:
-        """Return the builds with any settings, the last first."""
-        folders = [f"{folder}/{key}" for folder in (self.folder, *self._lenders)]
-        refs = (
-            self._store.recall(f"{folder}/{name}", Ref)
-            for folder in folders
-            for name in self._store.children(folder)
-        )
-        return sorted(filter(None, refs), key=lambda ref: -ref.time)
+    @property
+    def past_folders(self) -> list[str]:
+        """Its own folder, and those that may hold its earlier builds."""
+        return [self.folder, *self._forerunners]
 
-    def pins(self) -> dict[str, Pin]:
-        """Return this project's pins, by their files."""
+    def history(self, key: str) -> list[Ref]:
+        """Return the last build with each of any settings, the last first."""
+        refs = (ref for folder in self.past_folders for ref in refs_in(self._store, folder, key))
+        return sorted(refs, key=lambda ref: -ref.time)
+
+    def pins(self, project: str | None = None) -> dict[str, Pin]:
+        """Return this project's pins, or those of the one with that name, by their files."""
+        owners = [self.owner] if self._name else self.past_folders
         pins = {}
-        for folder in (f"{owner}/{PINS}" for owner in (self.folder, *self._lenders)):
-            for name in (f"{folder}/{name}" for name in self._store.sizes(folder)):
+        for owner in [_owner_folder(name=project)] if project else owners:
+            for name in (f"{owner}/{PINS}/{name}" for name in self._store.sizes(f"{owner}/{PINS}")):
                 if pin := self._store.read_json(name, Pin):
                     pins[name] = pin
         return pins
 
-    def put_pin(self, pin: Pin) -> None:
-        self._store.write_json(f"{self.folder}/{PINS}/{pin.name}/{pin.key}.json", pin, durable=True)
+    def own_pins(self) -> list[Pin]:
+        """Return those that cannot be of a stranger whose recipe has the same path."""
+        strangers = () if self._name else tuple(f"{folder}/" for folder in self._others)
+        return [pin for file, pin in self.pins().items() if not file.startswith(strangers)]
+
+    def put_pin(self, pin: Pin) -> Pin:
+        """Store a pin unless its key has one of that name. Return the one that stands."""
+        file = f"{self.owner if self._name else self.folder}/{PINS}/{pin.name}/{pin.key}.json"
+        self._store.create_json(file, replace(pin, place=self._place))
+        return self._store.read_json(file, Pin) or pin
+
+    def is_of_a_namesake(self, pin: Pin) -> bool:
+        return pin.place is not None and self._is_another_file(pin.place)
+
+    def is_gone(self, registration: Registration) -> bool:
+        """Say whether another project's recipe is known to be no longer where it built."""
+        return self._root is not None and not os.path.exists(Path(self._root, registration.place))
 
     def is_used_by_others(self, key: str, object_folder: str) -> bool:
         """Say whether another project has that build of `key`, or may have."""
@@ -160,17 +196,29 @@ class Refs:
         return self._store.recall(f"{folder}/{REGISTRATION}", Registration)
 
     @cached_property
+    def _others(self) -> dict[str, Registration]:
+        """The other folders of this name, or of this path, each with its registration."""
+        folders = (f"refs/{name}" for name in self._store.children("refs"))
+        alike = (f for f in folders if f.startswith(self.owner) and f != self.folder)
+        return {folder: known for folder in alike if (known := self._registration(folder))}
+
+    @cached_property
     def _lenders(self) -> list[str]:
-        """The other folders of references that this recipe's path leads to."""
+        """The other folders whose builds may be served as this project's."""
         if self._name:
-            return []
-        folders = [f"refs/{name}" for name in self._store.children("refs")]
-        same_place = [f for f in folders if f.startswith(self.owner) and f != self.folder]
+            return [folder for folder, other in self._others.items() if not other.is_copy]
         # Format 1 followed no links, so it took all the projects that link to a store for one.
         linked = _owner_folder(place=self._place_with_links)
         old = self._registration(linked) if linked != self.owner else None
-        is_ours = old and old.version == 1 and not self._is_another_file(old.place)
-        return [*same_place, linked] if is_ours else same_place
+        return [linked] if old and old.version == 1 and not self._is_another_file(old.place) else []
+
+    @cached_property
+    def _forerunners(self) -> list[str]:
+        """The other folders that it may have built into, as before it was moved."""
+        if not self._name:
+            return [*self._others, *self._lenders]
+        is_copy = bool((own := self.registration) and own.is_copy)
+        return [] if is_copy else self._lenders
 
     def _is_another_file(self, place: str) -> bool:
         other = Path(self._root or "", place)
@@ -198,6 +246,11 @@ class Refs:
                 file.write_text(uuid.uuid4().hex)
             mark = file.read_bytes().hex()
         return fingerprint("site", mark=mark)[:8]
+
+
+def refs_in(store: Store, folder: str, key: str) -> list[Ref]:
+    names = (f"{folder}/{key}/{name}" for name in store.children(f"{folder}/{key}"))
+    return [ref for name in names if (ref := store.recall(name, Ref))]
 
 
 def _place_of(recipe: Path, local_store: str | None) -> str:

@@ -233,14 +233,14 @@ class Shard:
         data = self.read(at + start * ENTRY.itemsize, at + stop * ENTRY.itemsize)
         return np.frombuffer(data, dtype=ENTRY)
 
-    def text_hash(self, row: int) -> str:
-        """Return the hash of the document that a row of the piece gave."""
+    def entry_of(self, row: int) -> np.void:
+        """Return the index's entry for the document that a row of the piece gave."""
         count = self.footer.documents
         # Rows that gave no document have no entry, so the row's is no later than its number.
         nearest = (max(0, row - self.footer.rows + count), min(row, count - 1))
         at = bisect_left(range(count), row, *nearest, key=lambda n: self.index(n, n + 1)["row"][0])
-        [entry] = self.index(at, at + 1)
-        return f"{entry['hash_high']:016x}{entry['hash_low']:016x}"
+        entry: np.void = self.index(at, at + 1)[0]
+        return entry
 
     def rejects(self) -> list[dict[str, Any]]:
         return list(orjson.loads(self.read(self.footer.rejects_at, self.footer.body_bytes)))

@@ -43,7 +43,7 @@ def test_the_next_build_corrects_what_was_misread_and_reuses_plain_text(misread)
 
 def test_the_corrected_shards_outlast_a_collection(misread):
     misread.answer("accept: [omitted_reasoning]")
-    misread.command("gc", "--yes", "--exports")
+    misread.command("gc", "--older-than", 0, "--yes", "--exports")
     assert (built_keys(misread.build()), trained_texts(misread)) == ([], sorted(RIGHT))
 
 

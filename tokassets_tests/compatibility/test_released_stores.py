@@ -56,7 +56,7 @@ def test_its_recipe_still_gives_the_same_tokens_in_an_empty_store(released):
 
 def test_a_pin_and_what_was_decontaminated_are_still_known(tmp_path):
     project = Project.from_template(Path(__file__).parent / "format_3", tmp_path / "copy")
-    project.command("gc", "--yes", "--exports")
+    project.command("gc", "--older-than", 0, "--yes", "--exports")
     assert project.ids("mixture/text@first") == project.ids("mixture/text")
     [overlap] = project.json("overlaps", "megatron/train@first")
     assert (overlap["file"], overlap["row"], overlap["benchmark"]) == ("web.jsonl", 4, "quiz")

@@ -40,7 +40,7 @@ def test_a_pinned_export_outlives_new_files_and_gc_and_diff_names_them(project, 
     [warning] = project.build()["megatron/train"].warnings
     assert f"supersedes {PINNED}" in warning
     assert not project.build()["megatron/train"].warnings
-    project.command("gc", "--yes", "--exports")
+    project.command("gc", "--older-than", 0, "--yes", "--exports")
     for name in (PINNED, f"megatron/train@{folder.name}"):
         assert project.command("path", name).strip() == str(folder)
         assert project.json("verify", name)["ok"]
@@ -66,7 +66,7 @@ def test_a_pinned_export_outlives_new_files_and_gc_and_diff_names_them(project, 
     with pytest.raises(RecipeError, match="names another build"):
         project.command("pin", "megatron/train", "run1")
     assert project.json("pin", "--remove", "megatron/train", "run1") == []
-    project.command("gc", "--yes", "--exports")
+    project.command("gc", "--older-than", 0, "--yes", "--exports")
     assert folder.exists() == bool(to)
     with pytest.raises(RecipeError, match="has no pin 'run1'"):
         project.command("path", PINNED)
@@ -77,7 +77,7 @@ def test_a_pin_needs_neither_its_sources_nor_its_entry_in_the_recipe(project):
     shutil.rmtree(project.folder / "a")
     project.write_recipe(sources={"b": {"path": "b"}}, mixtures={"other": {"sources": "b"}})
     project.build()
-    project.command("gc", "--yes", "--exports")
+    project.command("gc", "--older-than", 0, "--yes", "--exports")
     assert project.json("verify", PINNED)["ok"]
     assert project.ids("mixture/all@run1") == read_megatron(folder)
 

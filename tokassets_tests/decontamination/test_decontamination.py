@@ -140,7 +140,7 @@ def test_a_pinned_build_keeps_its_overlaps_and_can_be_searched(project):
     decontaminated(project, QUESTIONS, [page(QUESTIONS[0]), "some old text"])
     project.command("pin", "mixture/m", "first")
     decontaminated(project, QUESTIONS[::-1], ["some new text", page(QUESTIONS[0])])
-    collect(project.graph(), delete=True, products=True)
+    collect(project.graph(), delete=True, days=0, products=True)
     [old], [new] = (project.json("overlaps", key) for key in ("mixture/m@first", "mixture/m"))
     assert (old["row"], old["item"], new["row"], new["item"]) == (0, 0, 1, 4)
     for key in ("mixture/m", "tokens/bytes/web"):
@@ -243,7 +243,7 @@ def test_each_change_redoes_only_its_own_work(project, monkeypatch):
     assert (len(found), scanned) == (3, [1, 1])
 
     graph = project.graph()
-    assert collect(graph, delete=True, products=False).garbage
+    assert collect(graph, delete=True, days=0, products=False).garbage
     assert built_keys(build(["one", "two"])[0]) == scanned == []
     link = max(outcomes["overlaps/m"].manifest.all_links(), key=lambda link: link.size)
     file = project.folder / "store" / annotation_name(link.fingerprint)

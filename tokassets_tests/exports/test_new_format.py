@@ -86,7 +86,7 @@ def test_it_is_traced_verified_and_collected(project, toy):
 
     write(project, between=",")
     assert built_keys(project.build()) == ["toy/out"]
-    project.command("gc", "--yes", "--exports")
+    project.command("gc", "--older-than", 0, "--yes", "--exports")
     assert not first.exists()
     (project.path("toy/out") / "train_00000.txt").write_text("97,98,999\n")
     problems = verify_key(project.graph(), "toy/out", InlinePool()).problems

@@ -93,7 +93,7 @@ def test_a_refused_push_leaves_the_export_standing_and_is_tried_again(project, h
     with pytest.raises(DataError, match="refused the push to me/tokens"):
         project.build()
     assert project.json("verify", "huggingface/out")["ok"]
-    assert project.json("gc", "--exports")["garbage"] == []
+    assert project.json("gc", "--older-than", 0, "--exports")["garbage"] == []
     assert project.json("status")["assets"]["huggingface/out"]["reasons"] == [
         "it is not pushed to me/tokens"
     ]

@@ -99,7 +99,7 @@ def test_partitions_and_a_lost_file_give_the_same_bytes(project, monkeypatch):
     write(project, {"fields": ["n", "text"]})
     project.build()
     assert list(exported(project.path("rows/r"))[0]) == ["n", "text"]
-    project.command("gc", "--exports", "--yes")
+    project.command("gc", "--older-than", 0, "--exports", "--yes")
     assert [*folder.parent.iterdir()] == [project.path("rows/r")] != [folder]
 
 

@@ -269,7 +269,7 @@ def test_a_damaged_column_is_read_again_and_an_unused_one_is_collected(project, 
     assert "was rebuilt" in str(warnings_of(web(keep={"lang": "en"})))
     assert len(project.ids("mixture/m")) == sum(row["lang"] == "en" for row in rows_of(1))
     web()
-    project.command("gc", "--yes")
+    project.command("gc", "--older-than", 0, "--yes")
     assert not file.exists()
 
 

@@ -67,7 +67,7 @@ def test_damaged_shards_on_azure_are_rebuilt_and_outdated_ones_collected(project
     assert data_of(project, "megatron/train") == before
     (project.folder / "data/0.jsonl").unlink()
     project.build()
-    collect(project.graph(), delete=True, products=True)
+    collect(project.graph(), delete=True, days=0, products=True)
     assert len(store.sizes("shards")) == 2
 
 

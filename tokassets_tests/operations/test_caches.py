@@ -45,7 +45,7 @@ def test_a_spoiled_file_is_made_again(built, files, content):
     assert read_megatron(built.path("megatron/train")) == documents
     assert {asset["state"] for asset in built.json("status")["assets"].values()} == {"fresh"}
     assert [file for file in spoiled if file.read_text() == content] == []
-    assert built.json("gc")["garbage"] == []
+    assert built.json("gc", "--older-than", 0)["garbage"] == []
 
 
 @pytest.mark.parametrize("content", SPOILED)
@@ -72,5 +72,5 @@ def test_a_read_only_store_with_no_caches_serves_every_reader(built):
         assert built.json("verify", "mixture/all")["ok"]
         assert built.json("trace", "megatron/train", 0, "--raw")[0]["raw"]
         assert built.json("plan")["sources"]["tokens/bytes/web"]["documents"] == 20
-        assert built.json("gc")["garbage"] == []
+        assert built.json("gc", "--older-than", 0)["garbage"] == []
     assert files_of(store) == before

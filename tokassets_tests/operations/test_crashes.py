@@ -72,7 +72,7 @@ def test_sigkill_at_seeded_points_in_every_stage(full, undisturbed):
     for project, _, _ in builds:
         assert_resumes(project, undisturbed)
         assert files_of(project.folder / "store/.partial")
-        collect(project.graph(), delete=True, products=False)
+        collect(project.graph(), delete=True, days=0, products=False)
         assert not files_of(project.folder / "store/.partial")
         assert not files_of(project.folder / "store/leases")
 

@@ -58,7 +58,7 @@ def test_a_kill_in_each_stage_in_turn_changes_nothing(everything, tmp_path):
     # Each build gets one stage further, and dies there with one file published.
     kill_builds([(everything, key, 1) for key in stages])
     assert results_of(everything, outcomes := everything.build()) == expected
-    everything.command("gc", "--yes")
+    everything.command("gc", "--older-than", 0, "--yes")
     assert not files_of(everything.folder / "store/.partial")
     assert all(everything.json("verify", key)["ok"] for key in outcomes)
     assert built_keys(everything.build()) == []

@@ -51,23 +51,25 @@ def stored(project):
 def test_it_lists_by_default_and_deletes_just_that_with_yes(outdated):
     before = stored(outdated)
     listed = {
-        name for item in outdated.json("gc", "--exports")["garbage"] for name in item["files"]
+        name
+        for item in outdated.json("gc", "--older-than", 0, "--exports")["garbage"]
+        for name in item["files"]
     }
-    assert "--yes deletes" in outdated.command("gc")
+    assert "--yes deletes" in outdated.command("gc", "--older-than", 0)
     assert stored(outdated) == before
-    outdated.command("gc", "--yes", "--exports")
+    outdated.command("gc", "--older-than", 0, "--yes", "--exports")
     assert before - stored(outdated) == listed
     kinds = {name.split("/")[0] for name in listed}
     assert kinds == {"shards", "raw", "tokens", "mixtures", "exports", "receipts"}
     assert len(shards_of(outdated)) == 2
     assert not built_keys(outdated.build())
-    assert "nothing to delete" in outdated.command("gc")
+    assert "nothing to delete" in outdated.command("gc", "--older-than", 0)
 
 
 def test_exports_go_only_when_asked_and_never_the_present_one(outdated):
-    outdated.command("gc", "--yes")
+    outdated.command("gc", "--older-than", 0, "--yes")
     assert len(list(outdated.folder.glob("store/exports/megatron/*/train_00000.bin"))) == 2
-    outdated.command("gc", "--yes", "--exports")
+    outdated.command("gc", "--older-than", 0, "--yes", "--exports")
     present = outdated.path("megatron/train")
     assert list(present.parent.iterdir()) == [present]
     assert len(read_megatron(present)) == 20
@@ -75,7 +77,7 @@ def test_exports_go_only_when_asked_and_never_the_present_one(outdated):
 
 def test_a_fresh_build_of_every_stage_has_no_garbage(full, undisturbed):
     full.build()
-    assert full.json("gc", "--yes", "--exports")["garbage"] == []
+    assert full.json("gc", "--older-than", 0, "--yes", "--exports")["garbage"] == []
     assert exported(full) == undisturbed
 
 
@@ -88,7 +90,7 @@ def test_files_that_no_manifest_owns_are_left(outdated):
     foreign |= {f"{folder}/notes.txt" for folder in folders}
     for name in foreign:
         outdated.graph().store.write(name, b"mine")
-    assert outdated.json("gc", "--yes", "--exports")["deleted"]
+    assert outdated.json("gc", "--older-than", 0, "--yes", "--exports")["deleted"]
     assert foreign <= stored(outdated)
 
 
@@ -100,18 +102,18 @@ def test_what_another_recipe_needs_is_left(project, template, tmp_path):
         one.build()
     project.write_rows("data/a.jsonl", texts(2, 10))
     project.build()
-    assert project.json("gc", "--yes", "--exports")["garbage"] == []
+    assert project.json("gc", "--older-than", 0, "--yes", "--exports")["garbage"] == []
     assert not built_keys(other.build())
 
 
 def test_an_edited_recipe_and_an_unfinished_build_keep_their_shards(outdated):
-    outdated.command("gc", "--yes")
+    outdated.command("gc", "--older-than", 0, "--yes")
     outdated.write_recipe(**SHORTEST | {"sources": {"web": {"path": "data/*"}}})
     outdated.write_rows("data/c.jsonl", texts(4, 900))
     (outdated.folder / "data/d.jsonl").write_text("{oops\n")
     with pytest.raises(DataError):
         outdated.build()
-    outdated.command("gc", "--yes", "--exports")
+    outdated.command("gc", "--older-than", 0, "--yes", "--exports")
     (outdated.folder / "data/d.jsonl").unlink()
     assert pieces_tokenized(outdated.build()) == 0
 
@@ -119,7 +121,7 @@ def test_an_edited_recipe_and_an_unfinished_build_keep_their_shards(outdated):
 def test_an_export_that_is_behind_keeps_the_shards_that_trace_it(outdated):
     outdated.write_rows("data/b.jsonl", texts(4, 10))
     outdated.build("mixture/all")
-    outdated.command("gc", "--yes", "--exports")
+    outdated.command("gc", "--older-than", 0, "--yes", "--exports")
     assert len(shards_of(outdated)) == 3
 
 
@@ -127,19 +129,19 @@ def test_nothing_goes_while_a_build_runs(outdated):
     with outdated.runner() as run:
         run.build("raw/web")
         before = stored(outdated)
-        assert "A build is using this store" in outdated.command("gc", "--yes")
+        assert "A build is using this store" in outdated.command("gc", "--older-than", 0, "--yes")
         assert stored(outdated) == before
-    assert outdated.json("gc", "--yes")["deleted"]
+    assert outdated.json("gc", "--older-than", 0, "--yes")["deleted"]
 
 
 def test_another_machines_lease_holds_until_it_expires(outdated):
     lease = outdated.folder / "store/leases/build-0.json"
     for seconds, running in ((DEADLINE, 1), (-1, 0)):
         lease.write_text(json.dumps({"machine": "far", "pid": 1, "expires": time.time() + seconds}))
-        assert outdated.json("gc", "--yes")["running_builds"] == running
+        assert outdated.json("gc", "--older-than", 0, "--yes")["running_builds"] == running
         assert lease.exists() == running
     lease.write_text("")  # as after a loss of power
-    outdated.command("gc", "--yes")
+    outdated.command("gc", "--older-than", 0, "--yes")
     assert not lease.exists()
 
 
@@ -178,11 +180,11 @@ def test_an_export_that_is_kept_can_be_traced(project, to, change):
     else:
         project.write_rows("data/a.jsonl", texts(2, 10))
     project.build()
-    project.command("gc", "--yes")
+    project.command("gc", "--older-than", 0, "--yes")
     stream = old.stream(project.graph().store)
     spans = trace_spans(stream.table, stream.rows(0, len(stream)).spans)
     assert [span.text for span in spans] == [bytes(ids[:-1]).decode() + "</s>" for ids in documents]
-    project.command("gc", "--yes", "--exports")
+    project.command("gc", "--older-than", 0, "--yes", "--exports")
     assert len(list(project.folder.glob("store/mixtures/*"))) == 1
     assert not built_keys(project.build())
 
@@ -211,7 +213,7 @@ def test_nothing_goes_if_another_projects_references_are_damaged(
         file.write_text(file.read_text().replace("exports/megatron", "unheard_of"))
     before = stored(outdated)
     with pytest.raises(DataError, match="Nothing was deleted"):
-        outdated.command("gc", "--yes", "--exports")
+        outdated.command("gc", "--older-than", 0, "--yes", "--exports")
     assert stored(outdated) == before
 
 
@@ -220,7 +222,7 @@ def test_nothing_goes_if_another_projects_references_are_private(outdated, neigh
     before = stored(outdated)
     with as_another_user(*(neighbour.glob(name) if name else [neighbour])):
         with pytest.raises(DataError, match=r"Nothing was deleted.*Permission denied"):
-            outdated.command("gc", "--yes", "--exports")
+            outdated.command("gc", "--older-than", 0, "--yes", "--exports")
         assert not built_keys(outdated.build())
     assert stored(outdated) >= before
 
@@ -233,4 +235,4 @@ def test_a_lease_holds_where_proc_hides_its_process(outdated, monkeypatch, error
         monkeypatch.setattr(psutil, "Process", Mock(side_effect=error))
         if not may_signal:
             monkeypatch.setattr(os, "kill", Mock(side_effect=PermissionError))
-        assert outdated.json("gc", "--yes")["running_builds"] == 1
+        assert outdated.json("gc", "--older-than", 0, "--yes")["running_builds"] == 1

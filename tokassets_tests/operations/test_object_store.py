@@ -122,7 +122,7 @@ def test_damaged_shards_on_s3_are_rebuilt_and_outdated_ones_collected(project):
     assert data_of(project, "megatron/train") == before
     (project.folder / "data/0.jsonl").unlink()
     project.build()
-    collect(project.graph(), delete=True, products=True)
+    collect(project.graph(), delete=True, days=0, products=True)
     assert len(store.sizes("shards")) == 2
     assert not any(
         s.built for outcome in project.build().values() for s in outcome.tallies.values()
@@ -188,4 +188,4 @@ def test_a_collection_that_s3_refuses_fails(project, s3):
 
     s3._moto = refuse_deletions
     with pytest.raises(DataError, match="could not be deleted"):
-        project.command("gc", "--yes", "--exports")
+        project.command("gc", "--older-than", 0, "--yes", "--exports")

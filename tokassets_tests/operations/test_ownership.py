@@ -66,7 +66,7 @@ def test_projects_that_link_to_one_store_keep_their_own(make):
     assert not told_of_names(a.build())
     assert_has_no_build(b)
     assert not told_of_names(b.build())
-    assert a.json("gc", "--yes", "--exports")["garbage"] == []
+    assert a.json("gc", "--older-than", 0, "--yes", "--exports")["garbage"] == []
     assert (text_of(a), text_of(b)) == ("a", "b")
 
 
@@ -97,7 +97,7 @@ def test_containers_with_one_path_are_told_to_set_a_name_and_keep_their_own(make
         assert told_of_names(inside.build())
     for project in (a, b, a):
         with mounted(project) as inside:
-            assert inside.json("gc", "--yes", "--exports")["garbage"] == []
+            assert inside.json("gc", "--older-than", 0, "--yes", "--exports")["garbage"] == []
             assert text_of(inside) == project.folder.name
             assert told_of_names(inside.build())
 
@@ -118,7 +118,7 @@ def test_names_keep_containers_apart(make):
     with mounted(b) as inside:
         assert_has_no_build(inside)
         assert not told_of_names(inside.build())
-        assert inside.json("gc", "--yes", "--exports")["garbage"] == []
+        assert inside.json("gc", "--older-than", 0, "--yes", "--exports")["garbage"] == []
     assert (text_of(a), text_of(b)) == ("a", "b")  # wherever they are
 
 

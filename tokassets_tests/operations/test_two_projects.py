@@ -41,7 +41,7 @@ def fill(project, files, settings, **top):
     }
     project.write_recipe(
         sources={n: {"path": f"data/{n}*", "license": settings["license"]} for n in "ab"},
-        mixtures={"all": {"buckets": buckets, "seed": settings["seed"]}},
+        mixtures={"all": {"buckets": buckets, "seed": settings["seed"], "accept": "missed_target"}},
         packings={"blocks": {"from": "all", "seq_len": settings["seq_len"]}},
         exports={
             "train": {"from": "all", "format": "megatron"},
@@ -108,7 +108,7 @@ class Machine:
 
     def collect(self, member):
         with suppress(DataError):  # it refuses if a table that it needs was lost
-            collect(member.project.graph(), delete=True, products=self.rng.random() < 0.7)
+            collect(member.project.graph(), delete=True, days=0, products=self.rng.random() < 0.7)
 
     def build(self, member):
         state = repr((sorted(member.files.items()), member.settings))

@@ -92,7 +92,7 @@ def test_three_changes_read_the_pool_exactly_once(unique, group, monkeypatch, pa
         assert read + left(unique, name) == Counter(range(WORDS))
         earlier = name
     shutil.rmtree(unique.folder / "cache")
-    unique.command("gc", "--yes", "--exports")
+    unique.command("gc", "--older-than", 0, "--yes", "--exports")
     assert {asset["state"] for asset in unique.json("status")["assets"].values()} == {"fresh"}
     assert not built_keys(unique.build())
     [span] = unique.json("trace", "megatron/four", 0, "--raw")

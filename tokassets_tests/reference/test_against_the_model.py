@@ -132,9 +132,9 @@ def test_histories_of_edits_pins_kills_and_collections(template, world, data):
                 write(world, project)
                 build_until_killed(project, data.draw(st.integers(1, 40)))
             if data.draw(st.booleans(), "collect first"):
-                project.command("gc", "--yes", "--exports")
+                project.command("gc", "--older-than", 0, "--yes", "--exports")
             build_and_check(world, project)
-            project.command("gc", "--yes", "--exports")
+            project.command("gc", "--older-than", 0, "--yes", "--exports")
             for name, splits in pinned.items():
                 assert texts_in(tokassets.path(project.recipe, f"megatron/{name}")) == splits
                 read = [bytes(ids[:-1]).decode() for ids in project.ids(f"mixture/{name}")]

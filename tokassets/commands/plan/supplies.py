@@ -104,18 +104,18 @@ def sampled_forecast(
     unknown += ["already_read"] if mixture.after else []
     wanted = [
         Wanted(samples[request.shards.key].shard, request.annotations)
-        for request in stage.annotation_requests(filters)
+        for request in stage.annotation_requests(filters, [])
         if request.shards.key in samples
     ]
     with stage.naming():
         ensured = ensure_all((), field_figures, wanted)
-        inputs = stage.inputs_with(context, filters, links_of(ensured.shards))
+        inputs = stage.inputs_with(context, mixture, filters, links_of(ensured.shards))
         store = next(iter(pooled.values())).shard.store
         forecast = _scaled(store, inputs, pooled, [*dict.fromkeys(unknown)])
         details = details_of([], [ensured.summary])
     questions = [*stage.foreseen_questions(context), *source_note_questions(stage, context)]
     with suppress(DataError):  # a field that no sampled row has is warned of
-        questions += absent_fields(mixture, details).questions
+        questions += absent_fields(mixture, stage.stated, details).questions
     distributions = details.distributions
     for source, by_field in distributions.items():
         for name, distribution in by_field.items():
@@ -212,7 +212,7 @@ def exact_forecast(
 ) -> MixtureForecast:
     """Return the figures of a build, from its inputs' builds, which must be fresh."""
     inputs, doubts = stage.resolve(context), list[str]()
-    inputs = with_lacking_annotations(context, inputs)
+    inputs, _ = with_lacking_annotations(context, inputs)
     forecast = _measured_forecast(stage.store, context.pool, inputs, sampled, doubts)
     warnings += [f"In mixture {stage.name!r}: {warning}" for warning in doubts]
     return forecast

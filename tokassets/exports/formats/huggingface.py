@@ -6,16 +6,17 @@ carries a copy, and the file that points at it has no checksum.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import orjson
 
+from tokassets.base.markdown import as_markdown
 from tokassets.exports import parquet
+from tokassets.exports.card import CARD, card_of
 from tokassets.exports.format import TOKENIZER_FOLDER, ExportFormat, ExportManifest, Part
-from tokassets.exports.push import CARD, push
+from tokassets.exports.push import push
 from tokassets.reading.stream import Columns
 from tokassets.store.files import Store
 
@@ -55,7 +56,9 @@ class HuggingFace(ExportFormat):
         return ("tokenizer.json", "tokenizer_config.json") if is_carried else ()
 
     def sidecars(self, manifest: ExportManifest) -> dict[str, bytes]:
-        files = {CARD: _card(manifest).encode()}
+        columns = ", ".join(f"`{name}`" for name in manifest.details.columns)
+        summary = f"{as_markdown(self.export.summary)} Columns: {columns}."
+        files = {CARD: card_of(manifest, summary, ["tokassets", "pretokenized"])}
         if self._serves_sae_lens and (hub := self.export.tokenizer.hub):
             files[SAE_LENS] = _sae_lens(manifest, hub)
         return files
@@ -90,68 +93,6 @@ class HuggingFace(ExportFormat):
         files = {label: f"{folder}/data/{label}-*.parquet" for label in manifest.by_label}
         arguments = f"'parquet', data_files={files!r}" if "://" in folder else repr(folder)
         return [f"splits = datasets.load_dataset({arguments})"]
-
-
-def _plain(text: object) -> str:
-    """Return `text` on one line, with nothing in it that Markdown or HTML would act on."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
-    return re.sub(r"([\\`*_\[\]<>|&!#~$:@])", r"\\\1", line).replace("www.", r"www\.")
-
-
-def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([_plain(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _card(manifest: ExportManifest) -> str:
-    settings, rows, tokens = manifest.settings, Counter[str](), Counter[str]()
-    for part in manifest.details.parts:
-        rows[part.label] += part.stop - part.start
-        tokens[part.label] += part.tokens
-    config = {
-        "config_name": "default",
-        # `load_dataset` keys its cache by this, so it cannot serve the rows of another build.
-        "description": f"tokassets export {manifest.fingerprint}",
-        "data_files": [{"split": label, "path": f"data/{label}-*"} for label in rows],
-    }
-    shares = ["Share of training tokens"]
-    if any(source.trained_share is not None for source in settings.sources.values()):
-        shares = ["Share of all tokens", "Share of trained tokens"]
-    sources = _markdown_table(
-        ["Source", "Origin", "Revision", "Licence", *shares],
-        (
-            [
-                name,
-                source.hub or source.url or "files",
-                source.revision or "",
-                ", ".join(source.licenses) or "not stated",
-                *(f"{share:.2%}" for share in (source.share, source.trained_share)[: len(shares)]),
-            ]
-            for name, source in settings.sources.items()
-        ),
-    )
-    splits = _markdown_table(
-        ["Split", "Rows", "Tokens"], ([s, f"{rows[s]:,}", f"{tokens[s]:,}"] for s in rows)
-    )
-    columns = ", ".join(f"`{name}`" for name in manifest.details.columns)
-    return f"""---
-configs: {orjson.dumps([config]).decode()}
-tags: [tokassets, pretokenized]
----
-
-# {_plain(settings.name)}
-
-{_plain(settings.summary)} Columns: {columns}.
-
-{splits}
-
-## Sources
-
-{sources}
-
-Each source's own terms apply. `manifest.json` has every setting and checksum, and
-`croissant.json` the provenance; `tokassets verify FOLDER` checks a copy.
-"""
 
 
 def _sae_lens(manifest: ExportManifest, tokenizer_name: str) -> bytes:

@@ -110,4 +110,5 @@ class Megatron(ExportFormat):
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
         flag = f"--per-split-data-args-path {shlex.quote(f'{folder}/{DATA_ARGS}')}"
+        flag += " --data-cache-path ./megatron-cache"  # `trace` and `after` need its files
         return [flag + ("  # copy that file to a disk first" if "://" in folder else "")]

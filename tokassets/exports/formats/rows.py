@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
-import orjson
 from pydantic import Field, model_validator
 
 from tokassets.base.settings import SettingError, Settings, Texts
+from tokassets.exports.card import CARD, card_of
 from tokassets.exports.format import Export, ExportFormat, ExportManifest, Part
-from tokassets.exports.push import CARD
 
 SUMMARY = "Raw rows with their own fields, chosen and ordered by tokassets."
 _CROISSANT_TYPES = {
@@ -81,20 +80,7 @@ class RawRows(ExportFormat):
         return None
 
     def sidecars(self, manifest: ExportManifest) -> dict[str, bytes]:
-        labels = dict.fromkeys(part.label for part in manifest.details.parts)
-        config = {
-            "config_name": "default",
-            # `load_dataset` keys its cache by this, so it cannot serve the rows of another build.
-            "description": f"tokassets export {manifest.fingerprint}",
-            "data_files": [{"split": label, "path": f"data/{label}-*"} for label in labels],
-        }
-        card = (
-            f"---\nconfigs: {orjson.dumps([config]).decode()}\ntags: [tokassets]\n---\n\n"
-            f"{SUMMARY}\n\nEach source's own terms apply. `croissant.json` lists the sources and "
-            "their licences, and `manifest.json` every setting and checksum; `tokassets verify "
-            "FOLDER` checks a copy.\n"
-        )
-        return {CARD: card.encode()}
+        return {CARD: card_of(manifest, SUMMARY, ["tokassets"])}
 
 
 def croissant_split(label: str, schema: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -10,14 +10,13 @@ Either is a frozen dataclass, which passes through these steps:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic_core import to_jsonable_python
 
 from tokassets.base.arrays import Records
-from tokassets.base.errors import DataError
 from tokassets.base.findings import Findings
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
@@ -50,25 +49,6 @@ def filters_of(mixture: Mixture) -> list["Filter"]:
     return [one for kind in FILTERS for one in kind.of(mixture)]
 
 
-def handed_on_by(mixture: Mixture) -> list[tuple[str, Any]]:
-    """Return the settings of a mixture that later stages inherit, each with its value as JSON."""
-    given = mixture.identity()
-    inherited = [kind.setting for kind in FILTERS if kind.is_inherited and kind.of(mixture)]
-    return [(setting, given[setting]) for setting in inherited]
-
-
-def inherited_filters(mixture: Mixture, handed_on: Iterable[tuple[str, Any]]) -> list["Filter"]:
-    """Return the filters that earlier stages hand on to a mixture."""
-    filters: list[Filter] = []
-    for setting, value in handed_on:
-        if (kind := next((kind for kind in FILTERS if kind.setting == setting), None)) is None:
-            raise DataError(f"An earlier stage has `{setting}`, which is new to this tokassets.")
-        filters += kind.of(
-            Mixture.model_validate({"sources": mixture.source_names, setting: value})
-        )
-    return filters
-
-
 @dataclass(frozen=True)
 class FilterInputs:
     """What `resolved` may read."""
@@ -81,13 +61,19 @@ class FilterInputs:
     annotations: dict[ShardKey, dict[str, AnnotationLink]]
 
 
+class Ban(NamedTuple):
+    texts: TextList
+    is_certain: bool = True  # else the texts stay, and the user is asked
+
+
 @dataclass(frozen=True)
 class Filter(ABC):
     setting: ClassVar[str]  # the key of a mixture that asks for it
     # That setting's type and `Field`, unless `Mixture` itself declares it. Its default means off.
     declaration: ClassVar[tuple[Any, Any] | None] = None
     version: ClassVar[int] = 1  # raise it when the same inputs could give other verdicts
-    is_inherited: ClassVar[bool] = False  # by every later stage, along a chain of `after`
+    # Later stages have its setting too, unless they give their own or `lift` it.
+    is_inherited: ClassVar[bool] = False
 
     value: Any  # of its setting
 
@@ -133,6 +119,13 @@ class Filter(ABC):
     def identity(self) -> Any:
         """Return its part of the fingerprint, beyond its annotations and the mixture's shards."""
         return to_jsonable_python(self.value)
+
+    def bans(self, is_shared: bool) -> list["Ban"]:
+        """Return the texts that must leave a validation which the mixture did not choose itself.
+
+        That `is_shared` with a mixture that it is compared with, or else from an earlier stage.
+        """
+        return []
 
     @property
     def recorded(self) -> dict[str, Any]:

@@ -16,14 +16,23 @@ from tokassets.mixtures.candidates import (
     Flags,
     PoolReader,
 )
-from tokassets.mixtures.filters.base import DocumentFilter, FilterInputs
+from tokassets.mixtures.filters.base import Ban, DocumentFilter, FilterInputs
 from tokassets.mixtures.filters.tops import least_ranks, least_value, ranked, reaches
 from tokassets.mixtures.filters.traced import TracedDocuments
 from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import FieldRule, Mixture
+from tokassets.mixtures.text_lists import RejectedTexts
 from tokassets.shards.annotations import ShardAnnotation
 from tokassets.shards.row_values import FieldValues
-from tokassets.sources.conditions import MET, Bounds, ValuesFile, doubt_question, open_doubts
+from tokassets.sources.conditions import (
+    MET,
+    Bounds,
+    ValuesFile,
+    doubt_question,
+    files_of,
+    open_doubts,
+    values_of,
+)
 from tokassets.sources.lists import NamedFile
 from tokassets.store.files import Store
 from tokassets.store.manifest import fingerprint
@@ -106,6 +115,27 @@ class ConditionFilter(DocumentFilter):
                 store.write(stored[listed], file.values(name, listed.match).to_bytes())
         empty = [f.emptiness() for one, f in self.files.items() if f.is_empty(name, one.match)]
         return replace(self, files={}, lists_in_scratch=stored, questions=empty)
+
+    def with_parts(self, parts: list[Any]) -> Self:
+        """Return it with only some of its condition's alternatives."""
+        return replace(self, value=replace(self.value, condition=parts))
+
+    def bans(self, is_shared: bool) -> list[Ban]:
+        """Take listed documents out of any validation. A shared one is not cut by bounds."""
+        rule = self.value
+        if rule.verb != "drop" or self.bucket is not None:
+            return []
+        if not is_shared:
+            return [Ban(RejectedTexts([self]))]
+        parts: dict[bool, list[Any]] = {
+            True: files_of(rule.condition),
+            False: values_of(rule.condition),
+        }
+        return [
+            Ban(RejectedTexts([self.with_parts(listed)]), is_certain)
+            for is_certain, listed in parts.items()
+            if listed
+        ]
 
     def _verdicts(self, documents: Candidates) -> "list[tuple[Verdicts, Any]]":
         """Return the verdicts on each block of the field, with its rows that are documents."""

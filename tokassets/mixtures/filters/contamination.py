@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from tokassets.base.settings import SettingError
 from tokassets.decontamination.manifest import Checked
 from tokassets.decontamination.scores import ContaminatedRows
 from tokassets.decontamination.stage import OverlapsStage
 from tokassets.mixtures.candidates import Candidates, Flags
 from tokassets.mixtures.chain import LinkedMixture
-from tokassets.mixtures.filters.base import DocumentFilter, FilterInputs
+from tokassets.mixtures.filters.base import Ban, DocumentFilter, FilterInputs
+from tokassets.mixtures.text_lists import RejectedTexts
 from tokassets.recipe.stage import AnyStage, SourceUse
 
 
@@ -27,6 +29,12 @@ class Contaminated(DocumentFilter):
         return [SourceUse(name, "whole", is_tokenized=False) for name in self.value.against]
 
     def _overlaps(self, mixture: LinkedMixture[Any]) -> OverlapsStage:
+        for name in set(self.value.against) & set(mixture.settings.source_names):
+            stated = mixture.stated.decontaminate
+            remedy = f"to train on it, write `lift: [decontaminate.{name}]`"
+            if stated and name in stated.against:
+                remedy = "remove one"
+            raise SettingError(f"{name!r} is also one of its sources; {remedy}", self.setting)
         return OverlapsStage(mixture, self.value, map(mixture.shards_of, mixture.pooled_sources))
 
     def stages(self, mixture: LinkedMixture[Any]) -> list[AnyStage]:
@@ -49,6 +57,9 @@ class Contaminated(DocumentFilter):
     @property
     def recorded(self) -> dict[str, Any]:
         return {"decontaminated": self.checked.plain()} if self.checked else {}
+
+    def bans(self, is_shared: bool) -> list[Ban]:
+        return [] if is_shared else [Ban(RejectedTexts([self]))]
 
     def rejects(self, documents: Candidates) -> Flags:
         return documents.are_listed(ContaminatedRows())

@@ -10,11 +10,12 @@ from tokassets.base.findings import Findings
 from tokassets.base.settings import SettingError, no_such
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.chain import LinkedMixture
-from tokassets.mixtures.filters.base import FilterInputs, GroupFilter, SortedGroup
+from tokassets.mixtures.filters.base import Ban, FilterInputs, GroupFilter, SortedGroup
 from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous
 from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.text_lists import BorrowedTexts, SourceTexts, SplitTexts, TextList
+from tokassets.reading.dataset import validation_splits
 from tokassets.recipe.stage import AnyStage, SourceUse, View
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.stage import SourceStage
@@ -64,6 +65,9 @@ class Excluded(GroupFilter):
             others[entry] = SplitTexts(manifest, splits)
         return replace(self, others=others)
 
+    def bans(self, is_shared: bool) -> list[Ban]:
+        return [Ban(texts) for texts in self.others.values() if isinstance(texts, SourceTexts)]
+
     def rejects(self, group: SortedGroup) -> Flags:
         keys, is_excluded = match_keys(group.documents), np.zeros(len(group.documents), np.bool_)
         for entry, others in group.others.items():
@@ -90,7 +94,9 @@ def _stage_of(
         known += [f"{name}/{other}" for other in splits]
         raise SettingError(no_such("source or split", entry, known), "exclude", place)
     if entry in mixture.settings.source_names:
-        raise SettingError(f"{entry!r} is also one of its sources; remove one", "exclude", place)
+        is_own = entry in (mixture.stated.exclude or ())
+        remedy = "remove one" if is_own else f"to train on it, write `lift: [exclude.{entry}]`"
+        raise SettingError(f"{entry!r} is also one of its sources; {remedy}", "exclude", place)
     if split == VALIDATION and len(splits) == 1:
         raise SettingError(f"{entry!r} is empty; give that mixture a `holdout`", "exclude", place)
     return mixtures[name] if split else mixture.shards_of(sources[name])
@@ -101,6 +107,7 @@ class Duplicates(GroupFilter):
     """Keeps the first copy of each text."""
 
     setting = "dedup"
+    is_inherited = True
 
     @property
     def reason(self) -> str:
@@ -132,7 +139,15 @@ class CopiesOfBorrowed(GroupFilter):
         return [(mixture.shards_of(source), "training") for source in mixture.sources]
 
     def resolved(self, inputs: FilterInputs) -> Self:
-        return replace(self, others={VALIDATION: BorrowedTexts(inputs.borrowed)})
+        others: dict[str, TextList] = {VALIDATION: BorrowedTexts(inputs.borrowed)}
+        for mixture in inputs.borrowed.blended:
+            splits = validation_splits(mixture.details.splits)
+            others[mixture.fingerprint] = SplitTexts(mixture, splits)
+        return replace(self, others=others)
 
     def rejects(self, group: SortedGroup) -> Flags:
-        return are_among(match_keys(group.documents), group.others[VALIDATION])
+        keys = match_keys(group.documents)
+        is_copy: Flags = np.logical_or.reduce(
+            [are_among(keys, one) for one in group.others.values()]
+        )
+        return is_copy

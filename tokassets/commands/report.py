@@ -1,0 +1,90 @@
+"""`tokassets report`: what the run that ends at some builds was trained on."""
+
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokassets.base.errors import RecipeError
+from tokassets.base.printable import some, spelled
+from tokassets.commands.progress import showing_progress
+from tokassets.commands.terminal import print_json, tabulate
+from tokassets.continuation.builds import Build, find_build
+from tokassets.continuation.megatron_cache import MegatronCache
+from tokassets.continuation.recording import Reach
+from tokassets.mixtures.after import After
+from tokassets.recipe.graph import Graph
+from tokassets.reports.page import GENERATOR, html_page, markdown_page
+from tokassets.reports.run import run_figures
+from tokassets.reports.summary import summary_of_run
+
+_DEFAULT_FILE = "report.html"
+_WRITERS = {".html": html_page, ".htm": html_page, ".md": markdown_page, ".markdown": markdown_page}
+_HEAD_BYTES = 200
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    by: list[str]
+    out: Path | None
+    with_lines: bool
+    last: dict[str, Any]  # how far the first key was read, in the words of `after`
+
+
+def _end_of(graph: Graph, key: str, last: dict[str, Any]) -> tuple[Build, Reach, int | None]:
+    build = find_build(graph, key, is_whole=False)
+    build.with_rows()
+    try:
+        after = After.model_validate({"build": key, **last})
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise RecipeError(
+            f"Of --rows, --step, --samples, --global-batch and --cache: {problem}."
+        ) from None
+    if not after.cache:
+        return build, Reach(after.rows), None
+    name, count = f"{build.key}@{build.manifest.fingerprint}", after.sample_count or 0
+    cache = MegatronCache(
+        graph, build.name if "@" in build.name else name, Path(after.cache), "train"
+    )
+    cache.require_samples(count, after.step, after.global_batch or 1)
+    return build, Reach(None, cache, count), after.global_batch
+
+
+def _file_to_write(out: Path | None) -> Path:
+    if out is not None and out.suffix.lower() not in _WRITERS:
+        raise RecipeError(f"--out is {out}. Give a file that ends in .html or .md.")
+    if out is None and (usual := Path(_DEFAULT_FILE)).exists():
+        with usual.open("rb") as file:
+            if GENERATOR.encode() not in file.read(_HEAD_BYTES):
+                raise RecipeError(f"{usual} is not a report of tokassets. Name a file with --out.")
+    return out or Path(_DEFAULT_FILE)
+
+
+def write_report(
+    graph: Graph, keys: list[str], options: ReportOptions, workers: int | None, as_json: bool
+) -> None:
+    file = None if as_json and options.out is None else _file_to_write(options.out)
+    ends = [_end_of(graph, key, {} if n else options.last) for n, key in enumerate(keys)]
+    with closing(graph.open_pool(workers)) as pool, showing_progress():
+        run = run_figures(graph, pool, ends, options.by, options.with_lines)
+    if file:
+        title = f"Training content of {some([build.name for build, *_ in ends])}"
+        page = _WRITERS[file.suffix.lower()](title, summary_of_run(run))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page, "utf-8")
+    if as_json:
+        print_json({name: value for name, value in asdict(run).items() if value is not None})
+        return
+    rows = [[one["name"], f"{one['documents']:,}", f"{one['tokens']:,}"] for one in run.stages]
+    rows.append(["The run", f"{run.documents:,}", f"{run.tokens:,}"])
+    tabulate(["Stage", "Documents", "Tokens"], rows, right=["Documents", "Tokens"])
+    if run.lines:
+        print()
+        lines = ([one["field"], one["line"], f"{one['documents']:,}"] for one in run.lines)
+        tabulate(["List on", "Line", "Documents read"], lines, right=["Documents read"])
+    elif run.lines is not None:
+        print("\nNo line of a takedown list names a document that is known to have been read.")
+    print(spelled(f"\nWrote {file}."))
