@@ -15,7 +15,7 @@ from tokassets.store.manifest import MANIFEST
 _MOST_LISTED = 8
 
 
-class _Choice(NamedTuple):
+class _KnownBuild(NamedTuple):
     folder: str
     pin: str | None
     logged: LoggedBuild | None
@@ -40,15 +40,17 @@ def choice_of_builds(project: Project, present: Build, after: After) -> list[Que
     folders = [*pins, *reversed(logged)]
     if not (folders := [f for f in dict.fromkeys(folders) if f != present.manifest.folder]):
         return []
-    others: dict[str, _Choice] = {}  # by their data, those with a pin first
+    others: dict[str, _KnownBuild] = {}  # by their data, those with a pin first
     for folder in folders:
-        others.setdefault(data_of(folder), _Choice(folder, pins.get(folder), logged.get(folder)))
+        others.setdefault(
+            data_of(folder), _KnownBuild(folder, pins.get(folder), logged.get(folder))
+        )
     others.pop(present.manifest.data_digest(store), None)
     if not others:
         return []
     newest = present.manifest.folder
     choices = [*others.values()][:_MOST_LISTED]
-    choices.append(_Choice(newest, pins.get(newest), logged.get(newest)))
+    choices.append(_KnownBuild(newest, pins.get(newest), logged.get(newest)))
     lines = [_line(stage, after, choice, choice.folder == newest) for choice in choices]
     problem = (
         f"`after` can mean {len(others) + 1:,} builds of {key}, with different data, and only the "
@@ -59,7 +61,7 @@ def choice_of_builds(project: Project, present: Build, after: After) -> list[Que
     return [Question("pinned_stage" if is_pinned else "replanning", problem, remedy)]
 
 
-def _line(stage: AnyStage, after: After, choice: _Choice, is_newest: bool) -> str:
+def _line(stage: AnyStage, after: After, choice: _KnownBuild, is_newest: bool) -> str:
     """Return the setting that names one build, and what is known of that."""
     label = choice.pin or choice.folder.rpartition("/")[2]
     values = after.identity() | {"build": f"{after.build}@{label}"}

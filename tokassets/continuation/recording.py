@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from tokassets.mixtures.usage import (
     USE,
     USE_TIME,
     USES,
+    HowFar,
     StageRead,
     UsageDetails,
     UsageManifest,
@@ -290,7 +291,7 @@ def _in_order(
             yield _Passage(index.address(store), epoch, start, min(start + step, count), times)
 
 
-def empty_reading(store: Store, build: Build, name: str, settings: dict[str, Any]) -> UsageManifest:
+def empty_reading(store: Store, build: Build, name: str, settings: HowFar) -> UsageManifest:
     """Return the manifest of a reading of `build`, with no files yet."""
     if not (indexes := build.indexes(store)):
         raise DataError(f"The mixture of {build.name} is gone from the store.")

@@ -19,7 +19,7 @@ from tokassets.exports.stage import ExportStage
 from tokassets.mixtures.after import After
 from tokassets.mixtures.chain import ContinuationStage
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.mixtures.usage import USE, UsageManifest
+from tokassets.mixtures.usage import USE, HowFar, UsageManifest
 from tokassets.packings.stage import PackingStage
 from tokassets.recipe.outcome import Made, StoredUnit
 from tokassets.recipe.pages import Metadata, Table, code
@@ -127,12 +127,12 @@ class ReadStage(ContinuationStage[EarlierRun]):
         for stage in self.inputs:
             name = f"{stage.key}@{context.manifest(stage).fingerprint}"
         build = find_build(self.project, name, is_whole=False)
-        settings = {
-            "build": build.manifest.folder,
-            "rows": after.rows,
-            "samples": after.sample_count,
-            "cache": after.cache and self.project.redact(after.cache),
-        }
+        settings = HowFar(
+            build=build.manifest.folder,
+            rows=after.rows,
+            samples=after.sample_count,
+            cache=after.cache and self.project.redact(after.cache),
+        )
         cache = None
         if after.cache:
             try:
@@ -143,12 +143,12 @@ class ReadStage(ContinuationStage[EarlierRun]):
                     return EarlierRun(build, None, kept)
                 raise
         run = cache and [cache.description, after.global_batch]
-        wanted = fingerprint("reading", version=2, settings=settings, run=run)
+        wanted = fingerprint("reading", version=2, settings=settings.plain(), run=run)
         manifest = empty_reading(self.store, build, wanted, settings)
         manifest.details = replace(manifest.details, global_batch=after.global_batch)
         return EarlierRun(build, cache, manifest)
 
-    def _kept(self, settings: dict[str, Any]) -> UsageManifest | None:
+    def _kept(self, settings: HowFar) -> UsageManifest | None:
         """Return what was read from this very cache while it was there."""
         names = (
             self.find(self.folder_of(name)) for name in self.store.children(UsageManifest.KIND)

@@ -402,9 +402,7 @@ def _earlier_stages(store: Store, mixture: MixtureManifest) -> list[EarlierStage
     for reading in (UsageManifest.load(store, folder) for folder in mixture.details.after):
         read = reading.details.chain[-1]
         sources = read.sources or {f"buckets of {read.name}": sum(read.tokens.values())}
-        stages.append(
-            EarlierStage(name=read.name, build=reading.settings["build"], sources=sources)
-        )
+        stages.append(EarlierStage(name=read.name, build=reading.settings.build, sources=sources))
     return stages
 
 

@@ -17,7 +17,7 @@ from tokassets.reading.gather import body_slices
 from tokassets.reading.origins import RowKeys
 from tokassets.reading.spans import UNKNOWN_ID
 from tokassets.reading.stream import ShardEntry
-from tokassets.store.manifest import Amount, FileRecord, Ledger, Manifest
+from tokassets.store.manifest import Amount, FileRecord, Ledger, Manifest, Record
 
 # So many `times`, a slice of a framed document was read. `origin` tells copies of a text apart.
 USE = np.dtype(
@@ -60,10 +60,20 @@ class UsageDetails:
     global_batch: int | None = None
 
 
+class HowFar(Record):
+    """How far a run got in a build. With neither `rows` nor `samples`, it read all of it."""
+
+    build: str  # its folder
+    rows: int | None = None
+    samples: int | None = None
+    cache: str | None = None
+
+
 @dataclass(kw_only=True)
 class UsageManifest(Manifest):
     KIND = "readings"
 
+    settings: HowFar
     details: UsageDetails
 
     @property

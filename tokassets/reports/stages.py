@@ -10,7 +10,7 @@ from tokassets.continuation.recording import Reach, Recorder, empty_reading, sha
 from tokassets.exports.format import ExportManifest
 from tokassets.exports.formats.megatron import Megatron
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.mixtures.usage import TIMES, USES, UsageManifest
+from tokassets.mixtures.usage import TIMES, USES, HowFar, UsageManifest
 from tokassets.reading.stream import ShardEntry
 from tokassets.store.files import Store
 from tokassets.store.manifest import FileRecord, Manifest
@@ -56,7 +56,7 @@ def stages_of(
     store: Store, pool: Pool, scratch: str, ends: Sequence[tuple[Build, Reach, int | None]]
 ) -> list[RunStage]:
     """Return the stages in order, each once. `ends` has each build's reach and its global batch."""
-    drafts = [empty_reading(store, build, "", {}) for build, *_ in ends]
+    drafts = [empty_reading(store, build, "", HowFar(build=build.folder)) for build, *_ in ends]
     chains = [MixtureManifest.load(store, draft.details.mixture).details.after for draft in drafts]
     readings = {folder: UsageManifest.load(store, folder) for chain in chains for folder in chain}
     counted = {reading.details.mixture for reading in readings.values()}
@@ -81,9 +81,9 @@ def stages_of(
 
 def _earlier(store: Store, reading: UsageManifest) -> RunStage:
     settings, details = reading.settings, reading.details
-    is_whole = settings["samples"] is None and settings["rows"] is None
-    clock = _clock(bool(settings["cache"]), details.global_batch, settings["build"], is_whole)
-    read = Manifest.read(store, settings["build"])
+    is_whole = settings.samples is None and settings.rows is None
+    clock = _clock(bool(settings.cache), details.global_batch, settings.build, is_whole)
+    read = Manifest.read(store, settings.build)
     export = read if isinstance(read, ExportManifest) else None
     name, mixtures = details.chain[-1].name, _mixtures(store, reading)
     return RunStage(

@@ -159,7 +159,8 @@ def test_plan_estimates_from_a_sample_and_builds_nothing(project):
     assert (b["supply"], b["need"], b["enough"]) == (sum(map(len, small)) + 20, 100_000, False)
     assert plan["bytes_sampled"] < 0.15 * plan["bytes_to_read"]
     assert 100_000 < a["limit_bytes"]["big"] < 130_000
-    assert plan["warnings"] == plan["questions"] == []
+    [shortage] = plan["warnings"]
+    assert "'b' of 'all' needs 100,000" in shortage and plan["questions"] == []
     assert not (project.folder / "store/shards").exists()
     assert "NO" in project.command("plan")
 

@@ -109,6 +109,8 @@ def test_a_new_field_in_every_class_and_new_versions_rebuild_nothing(tmp_path):
 def test_every_asset_of_a_released_store_is_sound_before_any_build(tmp_path, store):
     """These stores are kept without the files that hold their own location."""
     graph = Project.from_template(store, tmp_path / "project").graph()
-    results = {key: verify_key(graph, key, InlinePool()) for key in graph.stages}
+    stored = [key for key, stage in graph.stages.items() if stage.ref()]
+    assert graph.stages.keys() - stored <= {"fields/later", "overlaps/later"}  # it inherits now
+    results = {key: verify_key(graph, key, InlinePool()) for key in stored}
     assert [key for key, result in results.items() if result.problems] == []
     assert "data_args.json is missing" in results["megatron/train"].warnings[0]

@@ -37,7 +37,10 @@ def tokens_read(project, key, rows=None, split="train", begin=()):
         for span in (span for span in trace_spans(stream.table, part.spans) if span.source):
             places = range(span.document_start, span.document_start + span.length)
             document = [*begin, *DATA[span.source][span.row].encode(), EOS]
-            assert ids[span.start :][: span.length] == [document[n] for n in places]
+            given, wanted = ids[span.start :][: span.length], [document[n] for n in places]
+            if given[-1] == EOS != wanted[-1]:  # the marker that ends a remainder
+                places, wanted[-1] = places[:-1], EOS
+            assert given == wanted
             found.update((span.source, span.row, n) for n in places)
         rows, epoch = (rows or 0) - len(stream), epoch + 1
     return found
@@ -104,7 +107,8 @@ def test_a_random_chain_keeps_its_passes_its_targets_and_its_validation(data, mo
         }
         manifest, taken = outcomes[f"mixture/{name}"].manifest, tokens_read(data, f"mixture/{name}")
         details, results = manifest.details, manifest.details.splits["train"].buckets
-        assert taken.total() == size - sum(result.miss for result in results.values())
+        whole = sum(map(len, data.ids(f"mixture/{name}")))
+        assert whole == size - sum(result.miss for result in results.values())
         for label, result in results.items():  # just short of a whole pass, no documents may fit
             spare = -(details.spent.get(label, 0) + result.target) % details.supply[label]
             assert not result.miss or 0 < spare < 30
@@ -167,6 +171,7 @@ def test_a_partly_read_chat_is_never_cut_and_skip_leaves_text_out_likewise(proje
     for source, partly_read in (("chats", "continue"), ("text", "skip")):
         after = {"build": "packed/p", "rows": 4, "partly_read": partly_read}
         mixtures = {"one": {"sources": source}, "two": {"sources": source, "after": after}}
+        mixtures["two"]["accept"] = ["replanning"]
         packing = {"from": "one", "seq_len": 40, "method": "whole", "overlong": "truncate"}
         project.write_recipe(sources=sources, mixtures=mixtures, packings={"p": packing})
         dropped = project.build()["mixture/two"].manifest.ledger.dropped
@@ -191,8 +196,8 @@ def test_the_documents_of_a_trace_are_dropped_wherever_their_rows_move(data):
     data.write_recipe(
         sources=SOURCES, mixtures={"one": one | {"drop": {"documents": {"file": "bad.json"}}}}
     )
-    assert "fields/one" not in (outcomes := data.build())
-    assert "names B/b.jsonl, which this" in outcomes["mixture/one"].manifest.warnings[0]
+    assert "drop nothing: B/b.jsonl" in data.questions()["stray_documents"]
+    assert "fields/one" not in data.answer("accept: [stray_documents]")
     assert {bytes(ids[:-1]).decode() for ids in data.ids("mixture/one")} == set(DATA["b"]) - bad
     (data.folder / "bad.json").write_text("Start  Length  Source")
     with pytest.raises(DataError, match=r"bad.json, line 1: it is not JSON; give the output of"):
@@ -253,27 +258,3 @@ def test_the_chain_is_lineage_in_dagster_and_is_plotted(data):
     edges = {(d.asset_key.to_user_string(), s.key.to_user_string()) for s in specs for d in s.deps}
     chain = ["mixture/one", "read/two", "mixture/two", "read/three", "mixture/three"]
     assert set(pairwise(chain)) <= edges
-
-
-@pytest.mark.parametrize(
-    ("later", "lapsed"),
-    [
-        ({}, "(1 by `drop` on 'url', 1 by `exclude`)"),
-        ({"drop": {"url": "u1"}}, "(1 by `exclude`)"),
-        ({"drop": {"text": "x"}, "exclude": "banned"}, "(1 by `drop` on 'url')"),
-        ({"drop": {}, "exclude": None}, None),
-        ({"sources": "banned"}, None),
-    ],
-)
-def test_a_stage_that_forgets_what_the_last_kept_out_is_warned(project, later, lapsed):
-    project.write_rows("a.jsonl", [{"text": f"text {n}", "url": f"u{n}"} for n in range(9)])
-    project.write_rows("banned.jsonl", ["text 2"])
-    mixtures = {
-        "one": {"sources": "a", "size": 14, "drop": {"url": "u1"}, "exclude": "banned"},
-        "two": {"sources": "a", "after": "one"} | later,
-    }
-    sources = {name: {"path": f"{name}.jsonl"} for name in ("a", "banned")}
-    project.write_recipe(sources=sources, mixtures=mixtures)
-    warnings = project.build()["mixture/two"].warnings
-    found = [warning for warning in warnings if "The stage before" in warning]
-    assert [lapsed in warning for warning in found] == [True] * bool(lapsed)

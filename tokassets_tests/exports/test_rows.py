@@ -133,7 +133,7 @@ def test_what_cannot_be_written_is_refused(project):
     documents = stream.rows(0, 2).spans.copy()
     documents["start"][1] = 3
     with pytest.raises(DataError, match=r"only an unread part of .* `partly_read: skip`"):
-        require_whole(stream.table, documents)
+        require_whole(stream, documents)
     sections = json.loads(project.recipe.read_text()) | {
         "packings": {"p": {"from": "m", "seq_len": 8}}
     }

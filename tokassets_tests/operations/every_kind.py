@@ -13,7 +13,9 @@ MODELS = {
 COMMANDS = {
     "init": ["{root}/web.jsonl", "--tokenizer", "{folder}/bytes"],
     "build": ["--like", "megatron/train@run", "--json"],
-    "path": ["megatron/train"],
+    "path": ["megatron/train", "--run", "job"],
+    "log": ["megatron/train", "--json"],
+    "report": ["mixture/second", "--by", "lang", "--out", "{folder}/report.html", "--json"],
     "status": ["--json"],
     "plan": ["--json"],
     "show": ["packed/blocks", "1", "--json"],
@@ -23,9 +25,18 @@ COMMANDS = {
     "find": ["megatron/train", PAGES[20]["text"], "--json"],
     "overlaps": ["megatron/train", "--json"],
     "verify": ["megatron/train", "--json"],
-    "gc": ["--yes", "--exports", "--json"],
+    "gc": ["--yes", "--exports", "--older-than", "0", "--json"],
 }
-_VARYING = {"seconds", "seconds_to_tokenize", "run_id", "pinned", "path", "command", "bytes"}
+_VARYING = {
+    "seconds",
+    "seconds_to_tokenize",
+    "run_id",
+    "pinned",
+    "time",
+    "path",
+    "command",
+    "bytes",
+}
 
 
 def write_inputs(project):
@@ -40,6 +51,7 @@ def every_kind(root="data", seed=0):
     buckets = {"all": {"weight": 1, "sources": ["web"], "by": "lang", "max_passes": 3}}
     first = {"buckets": buckets, "size": 3000, "holdout": 200, "seed": seed, "exclude": ["old"]}
     first |= {"decontaminate": ["quiz"], "drop": {"n": {"file": f"{root}/gone.txt"}}}
+    after = {"build": "packed/blocks", "rows": 9}
     return {
         "compute": {"workers": 1},
         "sources": {
@@ -49,7 +61,7 @@ def every_kind(root="data", seed=0):
         },
         "mixtures": {
             "first": first,
-            "second": {"sources": ["web"], "after": {"build": "packed/blocks", "rows": 9}},
+            "second": {"sources": ["web"], "after": after, "accept": ["replanning"]},
         },
         "packings": {"blocks": {"from": "first", "seq_len": 64}},
         "exports": {"train": {"from": "first", "format": "megatron"}},

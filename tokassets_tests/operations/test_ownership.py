@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tokassets.base.errors import DataError
+from tokassets.base.errors import DataError, RecipeError
 from tokassets.store.files import Store
 from tokassets_tests.kit import EOS, SHORTEST, Project, built_keys, read_megatron
 from tokassets_tests.operations.rig import as_another_user
@@ -102,13 +102,13 @@ def test_containers_with_one_path_are_told_to_set_a_name_and_keep_their_own(make
             assert told_of_names(inside.build())
 
 
-def test_a_new_container_reads_what_the_last_one_built_until_its_own_files_differ(make):
+def test_a_container_that_never_built_is_refused_and_told_of_names(make):
     with mounted(make("a")) as inside:
         inside.build()
     with mounted(make("b")) as inside:
-        assert text_of(inside) == "a"
-        inside.build("raw/web")
         assert_has_no_build(inside)
+        with pytest.raises(DataError, match="give the recipe a `name:`"):
+            inside.command("path", "megatron/train")
 
 
 def test_names_keep_containers_apart(make):
@@ -125,6 +125,32 @@ def test_names_keep_containers_apart(make):
 def test_a_name_that_another_recipe_has_is_warned_of(make):
     make("a", name="team").build()
     assert told_of_names(make("b", name="team").build())
+
+
+def test_a_projects_own_build_wins_over_a_namesakes(make):
+    a, b = make("a", name="team"), make("b", name="team")
+    a.build()
+    a.command("path", "megatron/train", "--run", "one")
+    b.build()
+    assert (text_of(a), text_of(b)) == ("a", "b")
+    with pytest.raises(RecipeError, match="has this one's `name` and another build"):
+        b.command("path", "megatron/train", "--run", "one")
+    b.command("gc", "--older-than", 0, "--yes", "--exports")
+    assert text_of(a) == "a"
+
+
+def test_a_colleagues_pin_can_be_read_and_continued(make, tmp_path):
+    a, b = make("a", name="team_a"), make("b", name="team_b")
+    a.build()
+    theirs = a.command("path", "megatron/train", "--run", "one")
+    assert b.command("path", "megatron/train@team_a/one") == theirs
+    b.write_rows("data/b.jsonl", ["a"])
+    mixtures = {"all": {"sources": ["web"], "after": "all@team_a/one"}}
+    b.write_recipe(**SHORTEST | {"mixtures": mixtures}, name="team_b", store=f"{tmp_path}/shared")
+    b.build()
+    assert text_of(b) == "b"
+    with pytest.raises(RecipeError, match="of project 'team_c' has no pin 'one'"):
+        b.command("path", "megatron/train@team_c/one")
 
 
 def test_taking_a_name_builds_nothing_again(make, tmp_path):

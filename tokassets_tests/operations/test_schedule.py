@@ -8,7 +8,7 @@ from tokassets.assets.automation import scheduled_keys
 from tokassets.assets.instance import launch
 from tokassets.base.errors import RecipeError
 from tokassets.store.leases import holding
-from tokassets_tests.kit import SHORTEST
+from tokassets_tests.kit import SHORTEST, texts
 
 NIGHTLY = {"cron": "0 2 * * *"}
 
@@ -60,6 +60,23 @@ def test_one_ranged_run_takes_what_is_missing_or_stale(web, instance):
     reseeded = {"mixtures": {"all": {"sources": ["web"], "seed": 1}}}
     web.write_recipe(**SHORTEST | reseeded, partitions=3, schedule=NIGHTLY)
     assert keys(tick(web, instance)) == {"mixture/all", "megatron/train"}
+
+
+@pytest.mark.slow
+def test_a_curriculum_that_is_only_planned_is_rebuilt_with_no_refusal(project, instance):
+    mixtures = {
+        "one": {"sources": ["web"], "unit": "documents", "size": 5},
+        "two": {"sources": ["web"], "after": "one", "accept": ["replanning"]},
+    }
+    project.write_recipe(sources=SHORTEST["sources"], mixtures=mixtures, schedule=NIGHTLY)
+    for night in (1, 2, 3):
+        project.write_rows(f"data/{night}.jsonl", texts(night, 10))
+        assert "mixture/two" in (wanted := keys(tick(project, instance)))
+        with project.runner() as runner:
+            assert launch(runner, runner.graph.with_upstream(wanted), instance).failures is None
+        rows = project.ids("mixture/one") + project.ids("mixture/two")
+        assert len(rows) == len(set(map(tuple, rows))) == 10 * night
+    assert tick(project, instance) == "Everything is fresh."
 
 
 def test_it_publishes_only_what_select_names(web):

@@ -10,7 +10,7 @@ import pytest
 
 from tokassets.base.errors import DataError
 from tokassets.exports.formats.megatron import Megatron
-from tokassets_tests.kit import Project, built_keys, read_megatron
+from tokassets_tests.kit import EOS, Project, built_keys, read_megatron
 from tokassets_tests.oracles.test_megatron_core import TOKENIZER, build, group  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -137,3 +137,76 @@ def test_a_cache_that_cannot_answer_is_refused(unique):
     write(unique, {"two": after | {"step": 8}})
     with pytest.raises(DataError, match="holds several runs"):
         unique.build()
+
+
+def test_a_cache_that_holds_only_the_parts_of_a_blend_is_refused(unique, group, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Megatron, "file_tokens", (1, 1 << 30))
+    write(unique, {}, partitions=3)
+    unique.build()
+    assert "--data-cache-path" in unique.usage("megatron/one")
+    folder = unique.path("megatron/one")
+    build(json.loads((folder / "data_args.json").read_text())["train"], None, (40, 0, 0), length=32)
+    for cache in (folder, next(folder.rglob("*description.txt"))):
+        after = {"build": "megatron/one", "samples": 8, "cache": str(cache)}
+        write(unique, {"two": after}, partitions=3)
+        with pytest.raises(DataError, match=r"single files of a blend.*--data-cache-path"):
+            unique.build()
+
+
+def test_a_blend_of_two_exports_is_counted_and_reported(unique, group):  # noqa: F811
+    halves = {
+        "short": {"sources": "web", "end_document": None, "max_tokens": 90},
+        "long": {"sources": "web", "end_document": None, "min_tokens": 91},
+    }
+    after = {"build": "megatron/short", "samples": 29, "cache": "cache"}
+
+    def build_with(mixtures):
+        exports = {name: {"from": name, "format": "megatron"} for name in mixtures}
+        words = {"words": "./words.json"}
+        unique.write_recipe(tokenizers=words, sources=SOURCES, mixtures=mixtures, exports=exports)
+        unique.build()
+
+    build_with(halves)
+    blend = [
+        word for name in halves for word in (1, unique.path(f"megatron/{name}") / "train_00000")
+    ]
+    read = inputs(build(blend, unique.folder / "cache", (40, 0, 0), length=32)[0], 29)
+    build_with(halves | {"two": {"sources": "web", "after": after}})
+    assert read + left(unique, "two") == Counter(range(WORDS))
+    stages = unique.json("report", "megatron/two")["stages"]
+    assert [stage["tokens"] for stage in stages] == [29 * 32, WORDS - 29 * 32]
+
+
+def test_the_reports_totals_are_a_count_of_what_the_samples_gave(project, group):  # noqa: F811
+    """Each row is one letter again and again, so that a token tells its row's fields."""
+    rng, letters = random.Random(0), {"web": "abcdef", "code": "uvwxyz"}
+    for source, own in letters.items():
+        rows = [{"text": c * n, "letter": c, "url": f"u{c}{n}"} for c in own for n in range(20, 60)]
+        project.write_rows(f"{source}.jsonl", rng.sample(rows, len(rows)))
+    (project.folder / "gone.txt").write_text("none\n")
+    recipe = {"sources": {name: {"path": f"{name}.jsonl"} for name in letters}}
+    recipe |= {"mixtures": {}, "exports": {}}
+    counted, settings, samples = Counter(), {"drop": {"url": {"file": "gone.txt"}}}, {}
+    for name, steps in (("one", 30), ("two", 21), ("three", 9)):
+        buckets = {s: {"weight": rng.randint(1, 3), "sources": s, "max_passes": 2} for s in letters}
+        recipe["mixtures"][name] = {"buckets": buckets, "size": 7000} | settings
+        recipe["exports"][name] = {"from": name, "format": "megatron"}
+        project.write_recipe(**recipe)
+        project.build()
+        samples[name] = train_on(project, name, f"cache-{name}", 4 * steps)
+        counted += inputs(samples[name], 4 * steps)
+        how_far = {"step": steps, "global_batch": 4, "cache": f"cache-{name}"}
+        settings = {"after": {"build": f"megatron/{name}"} | how_far}
+
+    (project.folder / "gone.txt").write_text("".join(f"ua{n}\n" for n in range(20, 60)))
+    last = ["--step", 9, "--global-batch", 4, "--cache", project.folder / "cache-three"]
+    report = project.json("report", "megatron/three", "--by", "letter", *last)
+    assert report["tokens"] == counted.total() == 60 * 4 * 32
+    ends = {c: tokens - counted[ord(c)] for c, tokens in report["by"]["letter"].items()}
+    assert min(ends.values()) > 0 and sum(ends.values()) == counted[EOS]
+    for source, own in letters.items():
+        assert report["by"]["source"][source] == sum(report["by"]["letter"][c] for c in own)
+    with_a = {n // 4 for n in range(120) if ord("a") in samples["one"][n]["tokens"].tolist()}
+    # A step may also hold only the end marker of such a row.
+    assert with_a <= set(report["takedowns"][0]["at"]) and len(with_a) < 30
+    assert len(report["takedowns"][0]["at"]) <= len(with_a) + 1

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from hypothesis import strategies as st
 
-from tokassets_tests.reference.model import World
+from tokassets_tests.reference.model import World, settings_of
 
 SOURCES = ("web", "wiki", "exam")
 SITES = [f"site{number}.org" for number in range(5)]
 LANGUAGES = ["en", "en", "de", "fr", None, ""]
 TITLES = [b"home", b"about", b"news", b"caf\xe9"]  # the last is not UTF-8
+ACCEPTED = ["replanning", "kept_in_validation", "lost_validation"]
 LISTS = {"sites.txt": SITES[:1], "pages.txt": [f"https://www.{SITES[1]}/1"]}
 
 
@@ -81,6 +82,8 @@ def _buckets(draw, is_sized):
             bucket["max_tokens"] = 100  # or nothing of `web` would be left for the next
         passes = draw(st.integers(1, 3))
         bucket |= {"weight": number + 1, "max_passes": passes} if is_sized else {"passes": passes}
+        if is_sized and number == 1 and draw(st.integers(0, 3)) == 0:
+            bucket["weight"] = 0
         if not is_sized and draw(st.integers(0, 4)) == 0:
             bucket["by"] = "lang"
         buckets[f"b{number}"] = bucket
@@ -106,7 +109,24 @@ def mixtures(draw, earlier):
     links += [{"exclude": [f"{name}/validation"]} for name in holding]
     if not any("by" in bucket for bucket in mixture["buckets"].values()):
         links += [{"after": name} for name in earlier]
-    return mixture | draw(st.sampled_from(links))
+    mixture |= draw(st.sampled_from(links)) | {"accept": ACCEPTED}
+    if lifted := "after" in mixture and _lifted(draw, mixture, earlier):
+        mixture["lift"] = lifted
+    return mixture
+
+
+def _lifted(draw, mixture, earlier):
+    """Return what a later stage ends: what it must in order to build, and perhaps more."""
+    handed_on = settings_of(World({}, {"mixtures": earlier}), mixture["after"])
+    is_exam = any("exam" in bucket["sources"] for bucket in mixture["buckets"].values())
+    lifted = [
+        setting
+        for setting in ("drop", "keep", "dedup", "exclude", "decontaminate")
+        if handed_on.get(setting)
+        if (is_exam and setting in ("exclude", "decontaminate")) or draw(st.integers(0, 3)) == 0
+    ]
+    before = earlier[mixture["after"]]["buckets"]
+    return lifted + [f"{name}.drop.{f}" for name in before for f in before[name].get("drop", {})]
 
 
 @st.composite

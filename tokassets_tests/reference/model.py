@@ -55,12 +55,18 @@ def meets(world, value, condition):
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(condition, list):
-        return None in condition if is_null(value) else value in condition
+        return any(meets(world, value, alternative) for alternative in condition)
+    if not isinstance(condition, dict):
+        return condition is None if is_null(value) else value == condition
     if is_null(value):
         return False
     if "file" in condition:
         return is_listed(value, world.lists[condition["file"]], condition.get("match"))
     return condition.get("min", -math.inf) <= value < condition.get("below", math.inf)
+
+
+def alternatives(condition):
+    return condition if isinstance(condition, list) else [condition]
 
 
 def best_share(documents, name, share):
@@ -138,14 +144,72 @@ def lender_of(mixture):
     return holdout if isinstance(holdout, str) else mixture.get("after")
 
 
+def settings_of(world, name):
+    """Return a mixture's settings, with what it inherits and does not lift."""
+    own = world.recipe["mixtures"][name]
+    if "after" not in own:
+        return own
+    earlier = {
+        setting: value
+        for setting, value in settings_of(world, own["after"]).items()
+        if setting not in own.get("lift", [])
+    }
+    drop = {name: alternatives(rule) for name, rule in earlier.get("drop", {}).items()}
+    for field_name, rule in own.get("drop", {}).items():
+        drop[field_name] = drop.get(field_name, []) + alternatives(rule)
+    return own | {
+        "drop": drop,
+        "keep": earlier.get("keep", {}) | own.get("keep", {}),
+        "exclude": earlier.get("exclude", []) + own.get("exclude", []),
+        "decontaminate": earlier.get("decontaminate", []) + own.get("decontaminate", []),
+        "dedup": earlier.get("dedup") or own.get("dedup"),
+    }
+
+
+def known_documents(world, name):
+    """Return those of its own sources, and of every mixture whose validation it has."""
+    mixture = world.recipe["mixtures"][name]
+    sources = {source: None for b in mixture["buckets"].values() for source in b["sources"]}
+    lender = lender_of(mixture)
+    return documents_in(world, sources) + (known_documents(world, lender) if lender else [])
+
+
+def dropped_texts(world, name, lists_only):
+    """Return the texts of which any known copy meets the mixture's `drop`, or only its lists."""
+    return {
+        document.text
+        for field_name, rule in settings_of(world, name).get("drop", {}).items()
+        for part in alternatives(rule)
+        if not lists_only or (isinstance(part, dict) and "file" in part)
+        for document in known_documents(world, name)
+        if meets(world, document.row.get(field_name), part)
+    }
+
+
+def borrowed_validation(world, name):
+    """Return the lender's validation, less what is banned. A shared one loses only takedowns."""
+    mixture, is_shared = settings_of(world, name), "after" not in world.recipe["mixtures"][name]
+    banned = dropped_texts(world, name, lists_only=is_shared)
+    banned |= excluded_texts(
+        world, {"exclude": [e for e in mixture.get("exclude", []) if "/" not in e]}
+    )
+    if not is_shared:
+        pooled = {source for b in mixture["buckets"].values() for source in b["sources"]}
+        documents = documents_in(world, pooled)
+        banned |= {d.text for d in documents if is_contaminated(world, mixture, d)}
+    held = world.built[lender_of(mixture)].get("validation", [])
+    return [text for text in held if text not in banned]
+
+
 def pools_of(world, name):
     """Return each bucket's documents after every filter, with the validation still among them."""
-    mixture = world.recipe["mixtures"][name]
+    mixture = settings_of(world, name)
     buckets = mixture["buckets"]
     everything = documents_in(world, {s: None for b in buckets.values() for s in b["sources"]})
     waiting = [d for d in everything if not is_contaminated(world, mixture, d)]
     waiting = passing(world, waiting, mixture, everything)
-    banned, seen, pools = excluded_texts(world, mixture), set(), {}
+    banned = excluded_texts(world, mixture) | dropped_texts(world, name, lists_only=True)
+    seen, pools = set(), {}
     for label, bucket in buckets.items():
         pooled = [d for d in everything if d.source in bucket["sources"]]
         taken = passing(world, [d for d in waiting if d in pooled], bucket, pooled)
@@ -188,7 +252,7 @@ def faults_of(world, name):
     faults = [f"{text!r} is in both splits" for text in validation if text in train]
 
     if lender := lender_of(mixture):
-        if validation != world.built[lender].get("validation", []):
+        if validation != borrowed_validation(world, name):
             faults.append(f"its validation is not that of {lender}")
     else:
         allowed = {document.text for pool in pools.values() for document in pool}
@@ -196,11 +260,12 @@ def faults_of(world, name):
         if len(validation) != mixture.get("holdout", 0):
             faults.append(f"validation has {len(validation)} documents")
 
+    held = world.built[lender].get("validation", []) if lender else validation
     offered, copies = Counter(), Counter()
     for label, pool in pools.items():
         bucket = mixture["buckets"][label]
         for document in pool:
-            if document.text not in validation:
+            if document.text not in held and bucket.get("weight") != 0:
                 offered[document.text] += bucket.get("passes") or bucket["max_passes"]
                 copies[document.text] += 1
     read = read_before(world, name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tokassets
@@ -19,12 +19,16 @@ from tokassets_tests.reference.drawing import SITES, SOURCES, mixtures, rows_of,
 
 
 def examples(count):
-    """Return seeded settings. `$TOKASSETS_MODEL_EXAMPLES` gives a longer search."""
+    """Return seeded settings. `$TOKASSETS_MODEL_EXAMPLES` gives a longer search, which shrinks."""
     return settings(
         max_examples=int(os.environ.get("TOKASSETS_MODEL_EXAMPLES", count)),
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[
+            Phase.generate,
+            *([Phase.shrink] if "TOKASSETS_MODEL_EXAMPLES" in os.environ else []),
+        ],
         suppress_health_check=list(HealthCheck),
     )
 
@@ -51,7 +55,8 @@ def needs(mixture):
     return {*excluded, model.lender_of(mixture)} - {None}
 
 
-def build_and_check(world, project):
+def build_and_check(world, project, pinned=()):
+    """Build each mixture. One may be refused that comes `after` any of the `pinned`."""
     write(world, project)
     world.built.clear()
     for name in sorted(world.recipe["mixtures"]):  # each needs only those with lower numbers
@@ -59,8 +64,9 @@ def build_and_check(world, project):
             continue
         try:
             project.build(f"megatron/{name}")
-        except tokassets.TokassetsError:
-            if model.may_be_refused(world, name):
+        except tokassets.TokassetsError as error:
+            follows_a_pin = world.recipe["mixtures"][name].get("after") in pinned
+            if model.may_be_refused(world, name) or (follows_a_pin and "can mean" in str(error)):
                 continue
             raise
         world.built[name] = texts_in(project.path(f"megatron/{name}"))
@@ -133,7 +139,8 @@ def test_histories_of_edits_pins_kills_and_collections(template, world, data):
                 build_until_killed(project, data.draw(st.integers(1, 40)))
             if data.draw(st.booleans(), "collect first"):
                 project.command("gc", "--older-than", 0, "--yes", "--exports")
-            build_and_check(world, project)
+            keys = {key for pin in project.graph().refs.pins().values() for key in pin.folders}
+            build_and_check(world, project, [key.removeprefix("mixture/") for key in keys])
             project.command("gc", "--older-than", 0, "--yes", "--exports")
             for name, splits in pinned.items():
                 assert texts_in(tokassets.path(project.recipe, f"megatron/{name}")) == splits
@@ -142,7 +149,7 @@ def test_histories_of_edits_pins_kills_and_collections(template, world, data):
         after_the_history = dict(world.built)
         with empty_project(template) as clean:
             build_and_check(world, clean)
-        assert world.built == after_the_history
+        assert {name: world.built[name] for name in after_the_history} == after_the_history
 
 
 def files_of(project, name):

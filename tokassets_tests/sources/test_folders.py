@@ -153,8 +153,7 @@ def test_a_folder_with_splits_gives_one(tmp_path, train, test):
     assert read(tmp_path, path="d", split="validation" if "dev" in test else "test").texts == [
         "held"
     ]
-    assert "left out as validation" not in notes(tmp_path, path="d", split="train")
-    assert "latest.jsonl" in notes(tmp_path, path="d", split="train")
+    assert "latest.jsonl" in asked(tmp_path, path="d", split="train")["unread_files"]
     assert test in asked(tmp_path, path="d/**/*.jsonl")["test_files"]
     assert notes(tmp_path, path=[f"d/{train}", f"d/{test}"]) == ""
     with pytest.raises(RecipeError, match="no split 'extra'"):

@@ -145,8 +145,7 @@ def test_labels_give_the_mask_and_padding_is_left_out(project):
         project.build()
     write(project, "parquet", [[1]])
     pq.write_table(pa.Table.from_pylist([row]), file.with_name("b.parquet"))
-    with pytest.raises(DataError, match=r"b\.parquet, row 0: it has `labels`"):
-        project.build()
+    assert any("`labels" in asked for asked in project.questions().values())
 
 
 def many_documents(seed, length):
