@@ -35,6 +35,7 @@ SplitOption = Annotated[str, typer.Option(help="train, validation, or validation
 EpochOption = Annotated[int, typer.Option(min=0, help="Counted from 0, as in set_epoch.")]
 
 _MAX_BATCH = 2**18
+_MAX_SAMPLES = 1_000_000
 
 
 def _graph(recipe: Path | None) -> "Graph":
@@ -204,6 +205,30 @@ def trace(
 
 
 @app.command()
+def sample(
+    key: Annotated[str, typer.Argument(help="Such as tokens/gpt2/web, or mixture/all.")],
+    where: Annotated[
+        str | None, typer.Option(metavar="YAML", help="Conditions, as `keep` takes them.")
+    ] = None,
+    bucket: Annotated[str | None, typer.Option(help="Only this bucket of a mixture.")] = None,
+    dropped: Annotated[
+        str | None, typer.Option(metavar="REASON", help="What this line of the ledger left out.")
+    ] = None,
+    most: Annotated[int, typer.Option("-n", min=1, max=_MAX_SAMPLES, help="How many.")] = 10,
+    split: SplitOption = "train",
+    seed: Annotated[int, typer.Option(min=0, max=2**63, help="Another gives others.")] = 0,
+    workers: WorkersOption = None,
+    recipe: RecipeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show documents at random: by a condition, of a bucket, or that were left out."""
+    from tokassets.commands.sample import SampleOptions, print_samples
+
+    options = SampleOptions(where, bucket, dropped, split, most, seed)
+    print_samples(_graph(recipe), key, options, workers, as_json)
+
+
+@app.command()
 def pin(
     key: Annotated[str | None, typer.Argument(help="With none, the pins are listed.")] = None,
     name: Annotated[str | None, typer.Argument(help="Such as run1.")] = None,
@@ -263,7 +288,10 @@ def overlaps(key: KeyArgument, recipe: RecipeOption = None, as_json: JsonOption 
 
 @app.command()
 def report(
-    keys: Annotated[list[str], typer.Argument(help="Where the run ends; then any post-training.")],
+    keys: Annotated[
+        list[str],
+        typer.Argument(help="A source's tokens; or where a run ends, and any post-training."),
+    ],
     by: Annotated[list[str] | None, typer.Option(help="Give the tokens by this field too.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="A .html or .md file; by default report.html.")
@@ -284,7 +312,7 @@ def report(
     recipe: RecipeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write one page of what a whole run was trained on, over what each stage really read."""
+    """Write one page: the profile of a source's tokens, or what a whole run was trained on."""
     from tokassets.commands.report import ReportOptions, write_report
 
     last = {"rows": rows, "step": step, "samples": samples, "global_batch": global_batch}

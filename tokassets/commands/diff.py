@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.base.arrays import Records
+from tokassets.base.arrays import Records, repeats_previous
 from tokassets.base.printable import spelled
 from tokassets.commands.like import file_changes, inputs_of
 from tokassets.commands.terminal import print_json, tabulate
@@ -18,7 +18,7 @@ from tokassets.continuation.builds import Build, find_build_or_copy
 from tokassets.exports.format import ExportManifest
 from tokassets.exports.resolved import with_digests
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.mixtures.match_keys import are_among, repeat_previous, text_keys
+from tokassets.mixtures.match_keys import are_among, text_keys
 from tokassets.mixtures.text_lists import IndexFile
 from tokassets.recipe.graph import Graph
 from tokassets.store.files import Store
@@ -107,7 +107,7 @@ def _deal_texts(store: Store, ranges: int, dealer: Dealer, file: IndexFile) -> N
 def _distinct(group: Group) -> Records:
     texts = group.read()
     texts = texts.take(np.lexsort((texts["hash_low"], texts["hash_high"])))
-    return texts.compress(~repeat_previous(text_keys(texts)))
+    return texts.compress(~repeats_previous(*text_keys(texts)))
 
 
 def _compare(groups: tuple[Group, ...]) -> list[int]:

@@ -163,7 +163,7 @@ class StoreContents:
         caches = [f"receipts/{name}/{receipt}" for receipt in self._store.sizes(f"receipts/{name}")]
         if manifest := self._manifests[folder]:
             files = [*manifest.files, *manifest.unlisted_files(), MANIFEST]
-            caches.append(f"previews/{name}.json")
+            caches += [f"previews/{name}.json", f"previews/{name}-edges.json"]
             return folder, "outdated", [*caches, *(f"{folder}/{file}" for file in files)]
         files = _kind_of(folder).unfinished_files(self._store, folder, self._files[folder])
         return folder, "never finished", [*(f"{folder}/{file}" for file in files), *caches]

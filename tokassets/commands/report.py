@@ -1,4 +1,4 @@
-"""`tokassets report`: what the run that ends at some builds was trained on."""
+"""`tokassets report`: the profile of a source's tokens, or what a run was trained on."""
 
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -11,14 +11,18 @@ from tokassets.base.errors import RecipeError
 from tokassets.base.printable import some, spelled
 from tokassets.commands.progress import showing_progress
 from tokassets.commands.terminal import print_json, tabulate
+from tokassets.compute.pool import Pool
 from tokassets.continuation.builds import Build, find_build
 from tokassets.continuation.megatron_cache import MegatronCache
 from tokassets.continuation.recording import Reach
 from tokassets.mixtures.after import After
 from tokassets.recipe.graph import Graph
-from tokassets.reports.page import GENERATOR, html_page, markdown_page
+from tokassets.reports.browser import Browser
+from tokassets.reports.page import GENERATOR, PagePart, html_page, markdown_page
+from tokassets.reports.profile import profile_figures, profile_of, profile_page
 from tokassets.reports.run import run_figures
 from tokassets.reports.summary import summary_of_run
+from tokassets.shards.manifest import ShardsManifest
 
 _DEFAULT_FILE = "report.html"
 _WRITERS = {".html": html_page, ".htm": html_page, ".md": markdown_page, ".markdown": markdown_page}
@@ -32,12 +36,15 @@ class ReportOptions:
     with_lines: bool
     last: dict[str, Any]  # how far the first key was read, in the words of `after`
 
+    @property
+    def are_for_a_profile(self) -> bool:
+        return not self.with_lines and all(value is None for value in self.last.values())
 
-def _end_of(graph: Graph, key: str, last: dict[str, Any]) -> tuple[Build, Reach, int | None]:
-    build = find_build(graph, key, is_whole=False)
+
+def _end_of(graph: Graph, build: Build, last: dict[str, Any]) -> tuple[Build, Reach, int | None]:
     build.with_rows()
     try:
-        after = After.model_validate({"build": key, **last})
+        after = After.model_validate({"build": build.name, **last})
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise RecipeError(
@@ -63,18 +70,60 @@ def _file_to_write(out: Path | None) -> Path:
     return out or Path(_DEFAULT_FILE)
 
 
+def _write_page(file: Path, title: str, parts: list[PagePart]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(_WRITERS[file.suffix.lower()](title, parts), "utf-8")
+
+
 def write_report(
     graph: Graph, keys: list[str], options: ReportOptions, workers: int | None, as_json: bool
 ) -> None:
     file = None if as_json and options.out is None else _file_to_write(options.out)
-    ends = [_end_of(graph, key, {} if n else options.last) for n, key in enumerate(keys)]
-    with closing(graph.open_pool(workers)) as pool, showing_progress():
+    builds = [find_build(graph, key, is_whole=False) for key in keys]
+    of_tokens = [isinstance(build.manifest, ShardsManifest) for build in builds]
+    if any(of_tokens) and not (all(of_tokens) and options.are_for_a_profile):
+        raise RecipeError("A profile takes only keys such as tokens/gpt2/web, with --by and --out.")
+    with closing(graph.open_pool(workers)) as pool:
+        report = _report_profiles if all(of_tokens) else _report_run
+        report(graph, pool, builds, options, file, as_json)
+    if not as_json:
+        print(spelled(f"\nWrote {file}."))
+
+
+def _report_profiles(
+    graph: Graph,
+    pool: Pool,
+    builds: list[Build],
+    options: ReportOptions,
+    file: Path | None,
+    as_json: bool,
+) -> None:
+    profiles = [profile_of(Browser.of_build(graph, pool, one), one, options.by) for one in builds]
+    if file:
+        _write_page(
+            file, f"Profile of {some([one.name for one in builds])}", profile_page(profiles)
+        )
+    if as_json:
+        print_json(profile_figures(profiles))
+    else:
+        rows = ([one.key, f"{one.documents:,}", f"{one.tokens:,}"] for one in profiles)
+        tabulate(["Key", "Documents", "Tokens"], rows, right=["Documents", "Tokens"])
+
+
+def _report_run(
+    graph: Graph,
+    pool: Pool,
+    builds: list[Build],
+    options: ReportOptions,
+    file: Path | None,
+    as_json: bool,
+) -> None:
+    ends = [_end_of(graph, build, {} if n else options.last) for n, build in enumerate(builds)]
+    with showing_progress():
         run = run_figures(graph, pool, ends, options.by, options.with_lines)
     if file:
-        title = f"Training content of {some([build.name for build, *_ in ends])}"
-        page = _WRITERS[file.suffix.lower()](title, summary_of_run(run))
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page, "utf-8")
+        title = f"Training content of {some([build.name for build in builds])}"
+        _write_page(file, title, summary_of_run(run))
     if as_json:
         print_json({name: value for name, value in asdict(run).items() if value is not None})
         return
@@ -87,4 +136,3 @@ def write_report(
         tabulate(["List on", "Line", "Documents read"], lines, right=["Documents read"])
     elif run.lines is not None:
         print("\nNo line of a takedown list names a document that is known to have been read.")
-    print(spelled(f"\nWrote {file}."))

@@ -2,25 +2,37 @@
 
 import json
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from tokassets.base.arrays import Records, starts_of
-from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.errors import DataError, RecipeError, TokassetsError
 from tokassets.base.printable import spelled
 from tokassets.commands.terminal import print_json, tabulate
+from tokassets.compute.pool import InlinePool
 from tokassets.continuation.builds import find_build
 from tokassets.continuation.megatron_cache import StepSample
+from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.reading.spans import PADDING
 from tokassets.reading.stream import ShardTable, Stream, spans_of, trace_spans
 from tokassets.recipe.graph import Graph
+from tokassets.reports.browser import Browser
+from tokassets.reports.samples import is_cheap_to_count, measures_of
 from tokassets.sources.fields import cleaned
+from tokassets.sources.file_settings import BYTES_PER_TOKEN, COPIES, REPETITION, TOKENS
 from tokassets.sources.formats.base import CHANGED
 from tokassets.sources.pieces import BadRow, Piece
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.sources.stage import SourceStage
 
-_EXCERPT_CHARACTERS = 48
+_EXCERPT_CHARACTERS = 40
+_MEASURES = {
+    TOKENS: "Tokens",
+    BYTES_PER_TOKEN: "B/token",
+    REPETITION: "Repetition",
+    COPIES: "Copies",
+}
 Traced = list[dict[str, Any]]
 
 
@@ -102,6 +114,28 @@ def _add_raw(graph: Graph, traced: Traced, parts: list[tuple[ShardTable, Records
         span["raw"] = row
 
 
+def _add_measures(graph: Graph, traced: Traced, parts: list[tuple[ShardTable, Records]]) -> None:
+    """Add the measured fields of its whole document to each span, as `_add_raw` adds rows."""
+    spans = [(table, span) for table, of_part in parts for span in of_part]
+    by_mixture: dict[str, list[tuple[dict[str, Any], tuple[int, int]]]] = defaultdict(list)
+    known: dict[tuple[str, int, int], dict[str, float]] = {}
+    for shown, (table, span) in zip(traced, spans, strict=True):
+        place, row, shown["fields"] = int(span["shard"]), int(span["row"]), {}
+        if place < PADDING:
+            if (key := (table.folder, place, row)) not in known:
+                extent = int(span["offset"]), int(table.entry_of(span)["length"])
+                known[key] = measures_of(table.tokenizer, table.bodies.shard(place), *extent)
+            shown["fields"] |= known[key]
+            by_mixture[table.folder].append((shown["fields"], (place, row)))
+    for folder, documents in by_mixture.items():
+        browser = Browser.of_mixture(graph, InlinePool(), MixtureManifest.load(graph.store, folder))
+        with suppress(OSError, TokassetsError):  # counting needs room in the store
+            places = [place for _, place in documents]
+            counts = browser.values([COPIES], places) if is_cheap_to_count(browser) else []
+            for (fields, _), count in zip(documents, counts, strict=False):
+                fields |= count
+
+
 def print_trace(
     graph: Graph, stream: Stream, row: int, position: int | None, raw: bool, as_json: bool
 ) -> None:
@@ -114,6 +148,7 @@ def print_trace(
         place = int(starts.searchsorted(position, side="right")) - 1
         spans, before = spans[place : place + 1], int(starts[place])
     traced = traced_spans(stream.table, spans)
+    _add_measures(graph, traced, [(stream.table, spans)])
     if raw:
         _add_raw(graph, traced, [(stream.table, spans)])
     _print([span | {"start": span["start"] + before} for span in traced], as_json)
@@ -126,10 +161,17 @@ def print_step(graph: Graph, samples: list[StepSample], raw: bool, as_json: bool
         stream, place = sample.stream, {"sample": sample.number, "prefix": sample.prefix}
         spans = traced_spans(stream.table, sample.spans) if stream else [foreign]
         traced += [place | span for span in spans]
+    ours = [span for span in traced if span["length"] is not None]
+    parts = [(sample.stream.table, sample.spans) for sample in samples if sample.stream]
+    _add_measures(graph, ours, parts)
     if raw:
-        ours = [span for span in traced if span["length"] is not None]
-        _add_raw(graph, ours, [(s.stream.table, s.spans) for s in samples if s.stream])
+        _add_raw(graph, ours, parts)
     _print(traced, as_json)
+
+
+def _measure(span: dict[str, Any], name: str) -> str:
+    value = span.get("fields", {}).get(name)
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 
 def _print(traced: Traced, as_json: bool) -> None:
@@ -143,13 +185,14 @@ def _print(traced: Traced, as_json: bool) -> None:
             span["source"] or ("(marker)" if span["length"] else "(not from this store)"),
             span["file"] or ("" if span["length"] else span["prefix"]),
             "" if span["row"] is None else f"{span['row']:,}",
+            *(_measure(span, name) for name in _MEASURES),
             repr(span["text"][:_EXCERPT_CHARACTERS])
             + ("…" if len(span["text"]) > _EXCERPT_CHARACTERS else ""),
         ]
         for span in traced
     )
-    header = [*map(str.title, numbers), "Source", "File", "Row", "Text"]
-    tabulate(header, rows, right=[*map(str.title, numbers), "Row"])
+    header = [*map(str.title, numbers), "Source", "File", "Row", *_MEASURES.values(), "Text"]
+    tabulate(header, rows, right=[*map(str.title, numbers), "Row", *_MEASURES.values()])
     for span in (span for span in traced if span.get("raw") is not None):
         original = json.dumps(span["raw"], ensure_ascii=False, default=str)
         origin = f"{span['source']}/{span['file']}, row {span['row']:,}"

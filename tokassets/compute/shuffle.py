@@ -9,17 +9,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic
+from itertools import pairwise
+from typing import Any, Generic, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.base.arrays import starts_of
+from tokassets.base.arrow import to_arrow
 from tokassets.compute.disk_arrays import Spill, sorted_by
 from tokassets.compute.pool import A, Pool, R, grouped
 from tokassets.store.files import Store
 from tokassets.store.scratch import GroupedFile, Slice, read_records, write_grouped
 
+TABLES = np.dtype(np.uint8)  # the type of a shuffle of Arrow tables, whose rows vary in size
 _READ_RECORDS = 1 << 18  # at a time, of a group that goes to disk
 
 
@@ -40,8 +43,28 @@ class Group:
     def __len__(self) -> int:
         return sum(stop - start for _, start, stop in self._slices)
 
-    def read(self) -> NDArray[Any]:
-        return read_records(self._store, self._slices, self._dtype)
+    @classmethod
+    def of_file(cls, store: Store, dtype: np.dtype[Any], file: GroupedFile) -> Self:
+        """Return all the records that one task has left, for a task that goes on with them."""
+        return cls(store, dtype, [(file.name, 0, len(file))])
+
+    def read(self, most: int | None = None) -> NDArray[Any]:
+        """Return the records, or the first `most` of them."""
+        slices, room = [], len(self) if most is None else most
+        for name, start, stop in self._slices:
+            if room > 0:
+                slices.append((name, start, min(stop, start + room)))
+                room -= stop - start
+        return read_records(self._store, slices, self._dtype)
+
+    def table(self) -> Any:
+        """Return the rows of a shuffle of `TABLES` as one Arrow table, or None if it has none."""
+        import pyarrow as pa
+
+        content, tables = pa.BufferReader(pa.py_buffer(self.read())), []
+        while content.tell() < content.size():
+            tables.append(pa.ipc.open_stream(content).read_all())
+        return pa.concat_tables(tables).combine_chunks() if tables else None
 
     def spill(self) -> Spill:
         """Copy the records to a temporary file, for a group that may not fit in memory."""
@@ -55,17 +78,35 @@ class Group:
 
 
 class Dealer:
-    """Takes the records of one task. The task calls one of its methods, once."""
+    """Takes the records of one task. Each call of a method writes a file."""
 
-    def __init__(self, store: Store, name: str, dtype: np.dtype[Any]) -> None:
+    def __init__(self, store: Store, stem: str, dtype: np.dtype[Any]) -> None:
         self._store = store
-        self._name = name
+        self._stem = stem
         self._dtype = dtype
-        self.file: GroupedFile | None = None
+        self.files: list[GroupedFile] = []
+
+    @property
+    def _name(self) -> str:
+        return f"{self._stem}-{len(self.files)}"
 
     def deal(self, records: NDArray[Any], groups: NDArray[Any]) -> None:
         """Send each record to its group."""
-        self.file = write_grouped(self._store, self._name, records, groups)
+        self.files.append(write_grouped(self._store, self._name, records, groups))
+
+    def deal_table(self, table: Any, groups: NDArray[Any]) -> None:
+        """Send each row of an Arrow table to its group."""
+        import pyarrow as pa
+
+        table = table.take(to_arrow(np.argsort(groups, kind="stable")))
+        present, counts = np.unique(groups, return_counts=True)
+        sink, bounds = pa.BufferOutputStream(), [0]
+        for start, stop in pairwise(starts_of(counts).tolist()):
+            with pa.ipc.new_stream(sink, table.schema) as stream:
+                stream.write_table(table.slice(start, stop - start))
+            bounds.append(sink.tell())
+        self._store.write(self._name, memoryview(sink.getvalue()))
+        self.files.append(GroupedFile(self._name, present.astype(np.int64), np.array(bounds)))
 
     def deal_chunks(self, chunks: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> None:
         """Do as `deal` does with each pair, and hold only a few of them in memory."""
@@ -76,7 +117,7 @@ class Dealer:
             numbers, sizes = np.unique(chunk, return_counts=True)
             counts.update(dict(zip(numbers.tolist(), sizes.tolist(), strict=True)))
         present, sizes = np.array([*counts], np.int64), np.array([*counts.values()], np.int64)
-        self.file = GroupedFile(self._name, present, starts_of(sizes))
+        self.files.append(GroupedFile(self._name, present, starts_of(sizes)))
 
 
 @dataclass(frozen=True)
@@ -117,7 +158,7 @@ def shuffle(
     `folder` is in a scratch folder, and no other shuffle has it.
     """
     finished = pool.map(partial(_deal, store, folder, dtype, task), [*enumerate(items)])
-    files = [file for _, file in finished if file]
+    files = [file for _, of_task in finished for file in of_task if len(file)]
     return Shuffled([result for result, _ in finished], store, dtype, files)
 
 
@@ -127,7 +168,7 @@ def _deal(
     dtype: np.dtype[Any],
     task: Callable[[Dealer, A], R],
     numbered: tuple[int, A],
-) -> tuple[R, GroupedFile | None]:
+) -> tuple[R, list[GroupedFile]]:
     number, item = numbered
     dealer = Dealer(store, f"{folder}-{number}", dtype)
-    return task(dealer, item), dealer.file
+    return task(dealer, item), dealer.files

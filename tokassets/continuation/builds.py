@@ -134,7 +134,7 @@ def pin_among(pins: Iterable[Pin], key: str, name: str) -> Pin | None:
     return named[0] if named else None
 
 
-def _upstream_folders(project: Project, key: str, folder: str) -> dict[str, str]:
+def upstream_folders(project: Project, key: str, folder: str) -> dict[str, str]:
     """Return the builds that one was made from, by key, as far as references still say."""
     folders: dict[str, str] = {}
     waiting = deque([(key, folder)])
@@ -156,7 +156,7 @@ def pin_of(project: Project, build: Build, name: str) -> Pin:
         raise RecipeError(f"{name!r} cannot name a pin. Use letters, digits and _ . -, like run1.")
     key, folder = build.key, build.manifest.folder
     upstream = build.pin.folders if build.pin and build.pin.key == key else {}
-    upstream = upstream or _upstream_folders(project, key, folder)
+    upstream = upstream or upstream_folders(project, key, folder)
     root = None if build.root == project.store else without_credentials(build.root.url)
     return Pin(key, name, upstream | {key: folder}, root, time.time())
 

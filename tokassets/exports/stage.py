@@ -49,7 +49,7 @@ from tokassets.recipe.stage import (
 )
 from tokassets.shards.originals import listed_sources
 from tokassets.sources.pieces import Origin
-from tokassets.sources.stage import SourceStage
+from tokassets.sources.stage import sources_among
 from tokassets.store.files import Store
 from tokassets.store.manifest import fingerprint, read_listed
 from tokassets.store.refs import Ref
@@ -270,7 +270,7 @@ class ExportStage(
         )
 
     def _listed(self, context: Context, mixture: MixtureManifest) -> InputList:
-        sources = of_kind(SourceStage, self.upstream.values())
+        sources = sources_among(self.upstream.values())
         mixtures = of_kind(MixtureStage, self.upstream.values())
         views = defaultdict(set)
         for use in (use for stage in mixtures for use in stage.source_uses):

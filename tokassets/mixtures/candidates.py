@@ -71,6 +71,7 @@ class Candidates:
     annotations: Mapping[str, AnnotationLink]  # by label
     are_pairs: bool = False
     weight: float = 1  # how many documents each stands for: more than one in a sample
+    place: int = 0  # of the shard, among the mixture's
     memo: dict[Any, Any] = field(default_factory=dict)  # for what several filters would compute
     notes: Noticed = field(default_factory=Noticed)
 
@@ -180,7 +181,14 @@ class FramedSlice:
         part, index = self._part, self._index
         lengths = (index["length"] + self._markers).astype(np.int64)
         return Candidates(
-            self._store, part.entry, index, lengths, part.annotations, self._are_pairs, self._weight
+            self._store,
+            part.entry,
+            index,
+            lengths,
+            part.annotations,
+            self._are_pairs,
+            self._weight,
+            part.place,
         )
 
     def documents(self) -> Records:

@@ -16,13 +16,14 @@ from tokassets.base.randomness import random_keys
 from tokassets.compute.pool import Pool
 from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.job import MixJob, Screened
+from tokassets.mixtures.left_out import MixingLedger
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.match_keys import are_among, text_keys, without_match_keys
 from tokassets.mixtures.settings import MAX_PASSES
 from tokassets.mixtures.usage import USE, Coverage, UsageManifest
 from tokassets.reading.origins import RowKeys
 from tokassets.store.files import Store
-from tokassets.store.manifest import FileRecord, Ledger, read_listed
+from tokassets.store.manifest import FileRecord, read_listed
 
 
 def shuffle_uses(
@@ -41,7 +42,12 @@ def _deal_uses(
 
 
 def leave_by_use(
-    job: MixJob, number: int, documents: Records, uses: Records, places: RowKeys, ledger: Ledger
+    job: MixJob,
+    number: int,
+    documents: Records,
+    uses: Records,
+    places: RowKeys,
+    ledger: MixingLedger,
 ) -> Screened:
     """Write the documents of a range of hashes: the unread together, and the rest by round."""
     if not (len(uses) and (is_begun := are_among(text_keys(documents), text_keys(uses))).any()):
@@ -70,7 +76,7 @@ def _offer(job: MixJob, name: str, documents: Records, read: Coverage, screened:
     for round, offered in read.offers(is_cut, passes, screened.ledger):
         if round % 2 == 0 and mixture.shuffle:
             offered["key"] = random_keys(offered["key"], offered["start"])
-        left = job.leave(f"{name}-{round}", offered, Ledger())
+        left = job.leave(f"{name}-{round}", offered, job.ledger())
         screened.begun[round] = left.file
         if round % 2 == 0:
             sizes[round // 2 + 1] -= left.sizes

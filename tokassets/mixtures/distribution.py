@@ -1,18 +1,25 @@
 """How a source's tokens are spread over the values of a field, in bounded memory."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.base.arrays import Integers
-from tokassets.mixtures.candidates import FieldBlocks
+from tokassets.base.arrays import Integers, Records
+from tokassets.mixtures.examples import Example, ExampleTally
 from tokassets.mixtures.manifest import sums_by
+from tokassets.shards.annotations import ShardKey
+from tokassets.shards.row_values import block_of
+from tokassets.sources.conditions import number_of
+from tokassets.store.annotations import ArrowTable
 
 SHOWN_VALUES = 24
 _COUNTED_VALUES = 1000
+_BINS = 14  # of a histogram, at most about
+_LOGARITHMIC_RATIO = 100  # of the ends of a range that is drawn by powers of two
 _POINTS = 2048  # numbers that stand for all
 
 
@@ -21,10 +28,12 @@ class Distribution:
     """How a field's values are spread, in tokens without markers. Each item of a list counts."""
 
     tokens: int
-    values: dict[str, int]  # the largest first
+    values: dict[str, int]  # the largest first, but for numbers that are all here
     is_whole: bool  # `values` lacks none
     # For numbers that are too many to list: at place n, the value that n% of the tokens reach.
     percentiles: list[float | None] = field(default_factory=list)
+    histogram: list[tuple[float, int]] = field(default_factory=list)  # bins: least number, tokens
+    examples: list[Example] = field(default_factory=list)  # along those, or one for each value
 
     def scaled(self, factor: float) -> Self:
         values = {value: round(tokens * factor) for value, tokens in self.values.items()}
@@ -57,30 +66,37 @@ class FieldTally:
     numbers: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
     weights: Integers = field(default_factory=lambda: np.empty(0, np.int64))
 
-    def add(self, blocks: FieldBlocks, lengths: NDArray[Any]) -> None:
-        start = 0
-        for block, rows in blocks:
-            of_block, start = lengths[start : start + len(rows)], start + len(rows)
-            count = len(block.codes) if block.bounds is None else len(block.bounds) - 1
-            items = sums_by(rows, of_block, count)
-            items = items if block.bounds is None else np.repeat(items, np.diff(block.bounds))
-            tokens = sums_by(block.codes, items, len(block.kinds))
-            seen = np.flatnonzero(tokens)
-            values = Counter[str]()
-            for code in seen[np.argsort(-tokens[seen], kind="stable")[:_COUNTED_VALUES]].tolist():
-                values[block.label(code)[:200]] += int(tokens[code])
-            finite = seen[np.isfinite(block.numbers[seen])]
-            numbers, is_whole = (
-                (block.numbers[finite], tokens[finite]),
-                len(seen) <= _COUNTED_VALUES,
-            )
-            self.absorb(FieldTally(int(of_block.sum()), values, is_whole, *numbers))
+    examples: ExampleTally = field(default_factory=ExampleTally)
+
+    def add(self, shard: ShardKey, table: ArrowTable, index: Records) -> None:
+        """Count the documents of `index`, given the table of a field that has their rows."""
+        rows, lengths = index["row"].astype(np.int64), index["length"]
+        block, places = block_of(table, rows)
+        count = len(block.codes) if block.bounds is None else len(block.bounds) - 1
+        items, owners = sums_by(places, lengths, count), np.arange(count)
+        if block.bounds is not None:
+            items, owners = (np.repeat(one, np.diff(block.bounds)) for one in (items, owners))
+        tokens = sums_by(block.codes, items, len(block.kinds))
+        seen, first_rows = np.flatnonzero(tokens), np.zeros(len(tokens), np.int64)
+        first_rows[block.codes[items > 0][::-1]] = owners[items > 0][::-1] + table["row"][0].as_py()
+        values, examples = Counter[str](), ExampleTally()
+        for code in seen[np.argsort(-tokens[seen], kind="stable")[:_COUNTED_VALUES]].tolist():
+            values[label := block.label(code)[:200]] += int(tokens[code])
+            if len(values) <= 2 * SHOWN_VALUES:
+                examples.by_label.setdefault(label, Example(shard, int(first_rows[code]), label))
+        examples.add_numbers(shard, rows, block.greatest()[places], lengths)
+        finite, is_whole = seen[np.isfinite(block.numbers[seen])], len(seen) <= _COUNTED_VALUES
+        numbers = block.numbers[finite], tokens[finite]
+        self.absorb(FieldTally(int(lengths.sum()), values, is_whole, *numbers, examples))
 
     def absorb(self, other: "FieldTally") -> None:
         self.tokens += other.tokens
         values = self.values + other.values
         self.is_whole &= other.is_whole and len(values) <= _COUNTED_VALUES
         self.values = Counter(dict(values.most_common(_COUNTED_VALUES)))
+        self.examples.absorb(other.examples)
+        labelled = self.examples.by_label
+        self.examples.by_label = {name: labelled[name] for name in self.values if name in labelled}
         numbers = np.concatenate([self.numbers, other.numbers])
         order = np.argsort(-numbers, kind="stable")
         sums = np.cumsum(np.concatenate([self.weights, other.weights])[order])
@@ -97,7 +113,44 @@ class FieldTally:
             places = np.cumsum(self.weights).searchsorted(np.arange(101) * self.tokens / 100)
             percentiles = [(self.numbers[n : n + 1].tolist() or [None])[0] for n in places]
         values = dict(self.values.most_common(SHOWN_VALUES))
-        return Distribution(self.tokens, values, is_whole, percentiles)
+        if is_whole and all(number_of(value) is not None for value in values.keys() - {"null"}):
+            values = {value: values[value] for value in sorted(values, key=_as_number)}
+        examples = [self.examples.by_label[v] for v in values if v in self.examples.by_label]
+        histogram = []
+        if percentiles:
+            ascending = self.numbers[::-1], self.weights[::-1]
+            examples, histogram = self.examples.chosen(*ascending), _histogram(*ascending)
+        return Distribution(self.tokens, values, is_whole, percentiles, histogram, examples)
+
+
+def _histogram(numbers: NDArray[np.float64], weights: Integers) -> list[tuple[float, int]]:
+    """Return bins with round edges. The outermost take the outliers, so that none flattens it."""
+    sums = np.cumsum(weights)
+    low, high = numbers[sums.searchsorted(np.array([0.001, 0.999]) * sums[-1])].tolist()
+    if not high - low > 0:
+        low, high = float(numbers[0]), float(numbers[-1])
+    if low > 0 and high > _LOGARITHMIC_RATIO * low:
+        powers = np.arange(math.floor(math.log2(low)), math.log2(high) + 1)
+        edges = 2.0 ** powers[:: 1 + len(powers) // (2 * _BINS)]
+    else:
+        least = high / _BINS - low / _BINS
+        step = next(
+            s for f in (1, 2, 5, 10) if (s := f * 10.0 ** math.floor(math.log10(least))) >= least
+        )
+        edges = np.array(
+            [
+                float(f"{n * step:.15g}")
+                for n in range(math.floor(low / step), math.floor(high / step) + 1)
+            ]
+        )
+    edges = np.append(numbers[0], edges[(edges > numbers[0]) & (edges <= numbers[-1])])
+    tokens = sums_by(edges.searchsorted(numbers, "right") - 1, weights, len(edges))
+    return [*zip(edges.tolist(), tokens.tolist(), strict=True)]
+
+
+def _as_number(label: str) -> float:
+    number = number_of(label)
+    return -math.inf if number is None else number
 
 
 def summary_of(distribution: Distribution, most: int = SHOWN_VALUES) -> str:

@@ -1,21 +1,25 @@
 """The asset `fields/MIXTURE`: the annotations that a mixture's filters and its `by` read."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tokassets.base.errors import DataError
 from tokassets.base.findings import Findings, Question, as_name
 from tokassets.base.printable import some, spelled
 from tokassets.base.settings import Settings
+from tokassets.copies.counts import CopyCounter, Nearness
+from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.copies_stage import CopiesStage
 from tokassets.mixtures.distribution import Distribution, FieldTally, Presence, summary_of
+from tokassets.mixtures.examples import excerpt_of, listed_examples
+from tokassets.mixtures.field_origins import FieldOrigins
 from tokassets.mixtures.pages import shortened
 from tokassets.mixtures.settings import Mixture
 from tokassets.recipe.pages import Markdown, Metadata, Table, code, plotted
-from tokassets.recipe.stage import Context, View
+from tokassets.recipe.stage import AnyStage, Context, View
 from tokassets.shards.annotations import (
     AnnotatedDetails,
     AnnotatedShard,
@@ -25,9 +29,11 @@ from tokassets.shards.annotations import (
     ShardAnnotation,
     Wanted,
 )
-from tokassets.shards.row_values import FieldValues, block_of, lacking_in
+from tokassets.shards.row_values import FieldAnnotation, FieldValues, lacking_in
 from tokassets.shards.stage import ShardsStage
+from tokassets.sources.attached import AttachedStage
 from tokassets.sources.conditions import values_of
+from tokassets.sources.file_settings import COPIES
 from tokassets.store.annotations import AnnotationFile, AnnotationLink
 from tokassets.store.manifest import fingerprint
 
@@ -48,6 +54,16 @@ class AnnotationRequest(NamedTuple):
         return [
             Wanted(shard, self.annotations) for shard in self.shards.annotated(context, self.view)
         ]
+
+    @property
+    def fields(self) -> list[str]:
+        return [one.field for one in self.annotations if isinstance(one, FieldValues)]
+
+    @property
+    def attachments(self) -> list[AttachedStage]:
+        source = self.shards.source
+        names = dict.fromkeys(map(source.settings.attachment_of, self.fields))
+        return [AttachedStage(source, name) for name in names if name]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +91,7 @@ def field_figures(task: list[Wanted], linked: list[LinkedShard]) -> FieldFigures
     """Tally the fields of some shards, in a worker."""
     figures: FieldFigures = {}
     for (shard, annotations), links in zip(task, linked, strict=True):
-        for name in (one.field for one in annotations if isinstance(one, FieldValues)):
+        for name in (one.field for one in annotations if isinstance(one, FieldAnnotation)):
             key = shard.corpus.name, name
             tally, presence = figures.get(key) or (FieldTally(), Presence())
             figures[key] = tally, presence + _tally(shard, name, links.links[name], tally)
@@ -93,18 +109,26 @@ def _tally(shard: AnnotatedShard, name: str, link: AnnotationLink, tally: FieldT
         presence += Presence(table.num_rows, *lacking_in(table))
         index = opened.index(done, min(done + table.num_rows, shard.summary.documents))
         index = index[index["row"] < presence.rows]
-        tally.add([block_of(table, index["row"].astype(np.int64))], index["length"])
+        tally.add(shard.key, table, index)
         done += len(index)
     is_bare = presence.rows and presence.lacking == presence.rows
     return replace(presence, bare_file=shard.summary.path) if is_bare else presence
 
 
+def summed(figures: Iterable[FieldFigures]) -> FieldFigures:
+    sums: FieldFigures = {}
+    for key, (tally, presence) in (item for part in figures for item in part.items()):
+        total, present = sums.get(key) or (FieldTally(), Presence())
+        total.absorb(tally)
+        sums[key] = total, present + presence
+    return sums
+
+
 def details_of(shards: list[LinkedShard], figures: list[FieldFigures]) -> FieldsDetails:
-    tallies: dict[str, dict[str, FieldTally]] = defaultdict(lambda: defaultdict(FieldTally))
+    tallies: dict[str, dict[str, FieldTally]] = defaultdict(dict)
     presence: dict[str, dict[str, Presence]] = defaultdict(dict)
-    for (source, name), (tally, present) in (item for part in figures for item in part.items()):
-        tallies[source][name].absorb(tally)
-        presence[source][name] = presence[source].get(name, Presence()) + present
+    for (source, name), (tally, present) in summed(figures).items():
+        tallies[source][name], presence[source][name] = tally, present
     distributions = {
         source: {name: tally.distribution() for name, tally in by_field.items()}
         for source, by_field in tallies.items()
@@ -121,16 +145,25 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
     starts_ahead = False  # two mixtures side by side would each read the same piece
     summarise = field_figures
 
-    def __init__(self, name: str, requests: list[AnnotationRequest]) -> None:
-        super().__init__(requests[0].shards.project, name, Settings())
-        self.requests = requests
-        self.inputs = [*{request.shards.key: request.shards for request in requests}.values()]
+    def __init__(self, mixture: LinkedMixture[Any], requests: list[AnnotationRequest]) -> None:
+        super().__init__(mixture.project, mixture.name, Settings())
+        self.mixture, self.requests = mixture, requests
+        self.attachments = [stage for request in requests for stage in request.attachments]
+        self.counts_copies = any(COPIES in request.fields for request in requests)
+        stages: list[AnyStage] = [*(request.shards for request in requests), *self.attachments]
+        if self.counts_copies:
+            stages += map(mixture.shards_of, mixture.pooled_sources)
+            stages += [CopiesStage(mixture)] if mixture.settings.near else []
+        self.inputs = [*{stage.key: stage for stage in stages}.values()]
 
     def identity(self) -> dict[str, Any]:
         labels: dict[str, dict[str, None]] = defaultdict(dict)
         for shards, _, annotations in self.requests:
             labels[shards.name].update(dict.fromkeys(one.label for one in annotations))
-        return {"the list of fields": {source: [*names] for source, names in labels.items()}}
+        identity = {"the list of fields": {source: [*names] for source, names in labels.items()}}
+        if self.counts_copies and (near := self.mixture.settings.near):
+            identity["dedup"] = near.identity("prefer")
+        return identity
 
     def describe(self) -> str:
         labels = sorted({one.label for request in self.requests for one in request.annotations})
@@ -141,7 +174,21 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
         )
 
     def resolve(self, context: Context) -> list[Wanted]:
-        return [wanted for request in self.requests for wanted in request.wanted(context)]
+        attached = {(one.owner.name, one.label): one.listed(context) for one in self.attachments}
+        origins = FieldOrigins(attached, self._counter(context) if self.counts_copies else None)
+        with self.naming():
+            return origins.located(
+                [one for request in self.requests for one in request.wanted(context)]
+            )
+
+    def _counter(self, context: Context) -> CopyCounter:
+        mixture, nearness = self.mixture, None
+        if near := mixture.settings.near:
+            nearness = Nearness(context.manifest(CopiesStage(mixture)), near.near, near.spared)
+        stages = map(mixture.shards_of, mixture.pooled_sources)
+        return CopyCounter(
+            [s for one in stages for s in one.annotated(context, "training")], nearness
+        )
 
     def fingerprint(self, resolved: list[Wanted]) -> str:
         shards = [(w.shard.key, w.shard.summary.fingerprint, w.fingerprints) for w in resolved]
@@ -158,6 +205,8 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
         summaries: list[Any],
     ) -> FieldsManifest:
         details = details_of(shards, summaries)
+        for request in self.requests:
+            _require_values(request, details.distributions.get(request.shards.name, {}))
         return FieldsManifest(fingerprint=self.fingerprint(resolved), details=details)
 
     def metadata(self, context: Context, manifest: FieldsManifest) -> Metadata:
@@ -170,10 +219,32 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
         name = f"previews/{manifest.fingerprint}.json"
         if (plots := self.store.recall(name, dict[str, str])) is None:
             plain = [(n, d) for n, d in each if not summary_of(d).startswith("many values")]
-            plots = {spelled(n): plotted(partial(_draw, n, d)) for n, d in plain[:_MOST_PLOTS]}
+            plots = {
+                spelled(n): f"{plotted(partial(_draw, n, d))}\n\n{self._texts_along(context, d)}"
+                for n, d in plain[:_MOST_PLOTS]
+            }
             self.store.remember(name, plots)
         table = {"distributions": Table(rows)} if rows else {}
         return table | {name: Markdown(plot) for name, plot in plots.items()}
+
+    def _texts_along(self, context: Context, distribution: Distribution) -> str:
+        frozen = self.mixture.tokenizer.frozen(context)
+        shards = {e.key: e for one in self.requests for e in one.shards.entries(context, one.view)}
+        return listed_examples(
+            (one.label, excerpt_of(self.store, frozen, shards[one.shard], one.row))
+            for one in distribution.examples
+        )
+
+
+def _require_values(request: AnnotationRequest, distributions: dict[str, Distribution]) -> None:
+    """Refuse an attached field that `missing: null` has left null for a whole source."""
+    source = request.shards.source
+    for name in filter(source.settings.attachment_of, request.fields):
+        if name in distributions and [*distributions[name].values] == ["null"]:
+            raise DataError(
+                f"`{name}` is null for every document of source {source.name!r}. Check the "
+                "column's name, and that the keys or the names of the files agree."
+            )
 
 
 def _draw(name: str, distribution: Distribution, axes: Any) -> None:
@@ -211,6 +282,8 @@ def absent_fields(mixture: Mixture, stated: Mixture, details: FieldsDetails) -> 
     needed |= {(s, f) for b in mixture.strata.values() for s in b.sources for f in b.by or []}
     known = {name for (_, name), present in presence.items() if present.lacking < present.rows}
     inherited = {rule.field for rule in mixture.rules()} - {rule.field for rule in stated.rules()}
+    if mixture.near and mixture.near.prefer and not stated.near:
+        inherited.add(mixture.near.prefer)
     known |= inherited
     findings = Findings()
     expecting = {

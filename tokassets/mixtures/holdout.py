@@ -6,16 +6,15 @@ from itertools import groupby
 
 import numpy as np
 
-from tokassets.base.arrays import Records
+from tokassets.base.arrays import Records, repeats_previous
 from tokassets.base.errors import DataError
 from tokassets.compute.pool import InlinePool, Pool
 from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.closing import WINDOW, choose
 from tokassets.mixtures.job import MixJob, Screened
-from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous, without_match_keys
+from tokassets.mixtures.match_keys import are_among, match_keys, without_match_keys
 from tokassets.mixtures.settings import VALIDATION, EachBucket
-from tokassets.reading.spans import amount_of, joined
-from tokassets.store.manifest import Amount, Ledger
+from tokassets.reading.spans import joined
 from tokassets.store.scratch import GroupedFile, read_records
 
 
@@ -62,7 +61,7 @@ def _lowest(
         if len(leaves) > 1:
             documents = documents.take(np.lexsort(match_keys(documents)[::-1]))
         lowest = joined(
-            [lowest, documents.compress(~repeat_previous(match_keys(documents)))], job.compared
+            [lowest, documents.compress(~repeats_previous(*match_keys(documents)))], job.compared
         )
         sizes = job.sizes(lowest)
         enough = int(np.searchsorted(np.cumsum(sizes), target, side="right")) + 16 * WINDOW
@@ -95,12 +94,13 @@ def _deal_held(ranges: int, dealer: Dealer, held: Records) -> None:
 
 
 def _without_held(job: MixJob, task: tuple[int, GroupedFile, Group]) -> Screened:
-    (number, file, group), ledger = task, Ledger()
+    (number, file, group), ledger = task, job.ledger()
     documents, held = (
         read_records(job.store, [(file.name, 0, len(file))], job.compared),
         group.read(),
     )
     is_held = are_among(match_keys(documents), match_keys(held))
-    removed, kept = amount_of(documents.compress(is_held)), amount_of(held)
-    ledger.drop("copy_of_holdout", Amount(removed.rows - kept.rows, removed.tokens - kept.tokens))
+    removed = documents.compress(is_held)
+    places = [(one["shard"].astype(np.uint64), one["row"]) for one in (removed, held)]
+    ledger.leave_out("copy_of_holdout", removed.compress(~are_among(*places)))
     return job.leave(f"training-{number}", without_match_keys(documents.compress(~is_held)), ledger)

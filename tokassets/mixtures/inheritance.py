@@ -48,6 +48,12 @@ def handed_on_by(mixture: Mixture) -> list[HandedOn]:
     return [*items, *bucket_drops(given.get("buckets") or {})]
 
 
+def needs_other_stages(item: HandedOn) -> bool:
+    """Say whether only the recipe can ask for an item, since assets must be there for it."""
+    is_near = item.setting == "dedup" and isinstance(item.value, dict)
+    return is_near or item.setting in ("exclude", "decontaminate")
+
+
 def _parts(condition: Any) -> list[Any]:
     """Return the alternatives of a condition's JSON. Its plain values together are one."""
     rules = [part for part in as_list(condition) if isinstance(part, dict)]
@@ -120,7 +126,7 @@ def with_inherited(mixture: Mixture, items: Sequence[HandedOn]) -> Mixture:
         elif present is False and setting in mixture.model_fields_set:
             problem = f"an earlier stage has `{setting}`; to end it, write `lift: [{setting}]`"
             raise SettingError(problem, setting)
-        elif present is None or present is False:
+        elif present is None or isinstance(present, bool):  # `dedup: true` ends no `near`
             values[setting] = item.value
     try:
         return mixture.with_settings(values) if values else mixture
@@ -148,9 +154,13 @@ def _with_benchmark(present: dict[str, Any] | None, item: HandedOn) -> dict[str,
 def continuing(mixture: Mixture, name: str, earlier: Mixture, is_pinned: bool) -> Mixture:
     """Return the settings of the mixture `name`, given the entry that its `after` leads to.
 
-    Of the entry of a pinned build, which may have been edited since, only the bans count.
+    A pinned build's entry may have been edited since, so only its bans and `near` count.
     """
-    items = [item for item in handed_on_by(earlier) if item.setting in BANS or not is_pinned]
+    items = [
+        item
+        for item in handed_on_by(earlier)
+        if needs_other_stages(item) or item.setting in BANS or not is_pinned
+    ]
     items = [item for item in items if not item.name.startswith(f"exclude.{name}/")]
     mixture = with_inherited(mixture, unlifted(items, mixture))
     answers = [a for a in earlier.accept if any(fnmatchcase(a, p) for p in _ANSWERS_HANDED_ON)]
@@ -183,6 +193,9 @@ def lapsed_bans(mixture: Mixture, items: Sequence[HandedOn]) -> list[Question]:
             remedy = (
                 f"Give the mixture `decontaminate: {{{against}, threshold: {needed['threshold']}}}`"
             )
+        elif item.setting == "dedup" and needs_other_stages(item) and not mixture.near:
+            inline = ", ".join(f"{name}: {value}" for name, value in item.value.items())
+            remedy = f"Give the mixture `dedup: {{{inline}}}`"
         elif item.setting == "match":
             problem = "An earlier stage excludes by prompt, and `after` compares whole texts"
             remedy = "Use `exclude` in place of `after`"

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from tokassets.base.settings import as_list
@@ -16,7 +16,7 @@ from tokassets.mixtures.usage import UsageManifest
 from tokassets.reading.gather import Framing
 from tokassets.reading.stream import ShardEntry
 from tokassets.recipe.stage import Context
-from tokassets.shards.annotations import AnnotationLinks, Wanted, ensure_all, in_tasks
+from tokassets.shards.annotations import AnnotationLinks, Wanted, ensure_on
 from tokassets.sources.lists import NamedFile
 from tokassets.store.manifest import fingerprint
 
@@ -122,11 +122,8 @@ def with_lacking_annotations(
     context: Context, inputs: MixtureInputs
 ) -> tuple[MixtureInputs, FieldsDetails]:
     """Ensure the annotations that no stage has. Return the inputs with them, and their figures."""
-    ensure, annotations = (
-        partial(ensure_all, context.damaged, field_figures),
-        dict(inputs.annotations),
-    )
-    results = context.pool.map(ensure, in_tasks(inputs.lacking, context.pool))
+    annotations = dict(inputs.annotations)
+    results = ensure_on(context.pool, inputs.lacking, field_figures, context.damaged)
     for shard in (shard for ensured in results for shard in ensured.shards):
         annotations[shard.key] = {**annotations.get(shard.key, {}), **shard.links}
     figures = details_of([], [ensured.summary for ensured in results])

@@ -16,13 +16,15 @@ from tokassets.base.randomness import derive_seed, random_keys
 from tokassets.base.settings import as_list
 from tokassets.compute.disk_arrays import DiskArray, ListedArray, chunks, numbers_in, sorted_by
 from tokassets.decontamination.manifest import Checked
+from tokassets.mixtures.examples import EdgeExample
+from tokassets.mixtures.left_out import LEFT_OUT, LEFT_OUT_FILE
 from tokassets.mixtures.settings import VALIDATION, Unit
 from tokassets.mixtures.usage import StageRead
 from tokassets.reading.gather import Framing
 from tokassets.reading.spans import DOCUMENT, SPAN, WINDOW_ROWS, Rows, as_spans, sums_before
-from tokassets.reading.stream import SHARD_TABLE, IndexManifest, ShardTable, Stream
+from tokassets.reading.stream import SHARD_TABLE, IndexManifest, ShardEntry, ShardTable, Stream
 from tokassets.store.files import Store
-from tokassets.store.manifest import Amount, Record, fingerprint
+from tokassets.store.manifest import Amount, Record, fingerprint, read_listed
 from tokassets.store.shard_file import ShardLink
 
 LISTS = "lists"  # the folder of the store with a copy of each list that a mixture hands on
@@ -69,6 +71,7 @@ class ResolvedMixture(Record):
     declared: list[dict[str, Any]] = Field([])  # as they were written, where that differs
     other_buckets: list[str] = Field([])  # that only a borrowed split has
     decontaminated: Checked | None = None
+    copies: str | None = None  # the folder of the clusters that `dedup` went by
 
     @property
     def framing(self) -> Framing:
@@ -121,6 +124,8 @@ class MixtureDetails:
     thresholds: dict[str, float] = field(default_factory=dict)  # the least value of each `top`
     handed_on: list[HandedOn] = field(default_factory=list)
     annotations: list[str] = field(default_factory=list)  # the files that it computed itself
+    left_out: dict[str, int] = field(default_factory=dict)  # by reason, the records in that file
+    edges: dict[str, list[EdgeExample]] = field(default_factory=dict)  # by the rule with the bound
 
 
 @dataclass(kw_only=True)
@@ -141,7 +146,8 @@ class MixtureManifest(IndexManifest):
 
     def lineage(self) -> list[str]:
         checked = self.settings.decontaminated
-        return [*self.needs, *self.details.after, *([checked.overlaps] if checked else [])]
+        found = [checked.overlaps if checked else None, self.settings.copies]
+        return [*self.needs, *self.details.after, *filter(None, found)]
 
     def shared_files(self) -> list[str]:
         return self.details.annotations + [
@@ -149,11 +155,25 @@ class MixtureManifest(IndexManifest):
         ]
 
     def data_digest(self, store: Store) -> str:
-        index = [record.sha256 for name, record in self.files.items() if name != SHARD_TABLE]
+        others = (SHARD_TABLE, LEFT_OUT_FILE)
+        index = [record.sha256 for name, record in self.files.items() if name not in others]
         pieces = [(entry.source, entry.pieces) for entry in self.table(store).used.values()]
         return fingerprint(
             "mixture data", index=index, pieces=pieces, framing=self.settings.framing
         )
+
+    def left_out(self, store: Store, reason: str) -> Records:
+        """Return the documents that it recorded for one line of its ledger."""
+        counts, record = self.details.left_out, self.files[LEFT_OUT_FILE]
+        start = sum(counts[why] for why in counts if why < reason)
+        content = read_listed(store, self.folder, LEFT_OUT_FILE, record)
+        return np.frombuffer(content, LEFT_OUT)[start : start + counts[reason]]
+
+    def pooled_shards(self, store: Store) -> list[ShardEntry]:
+        """Return the first shards of its table, which are its pool. A validation has the others."""
+        shards = self.table(store).shards
+        ends = np.cumsum([entry.documents for entry in shards])
+        return shards[: int(ends.searchsorted(self.ledger.read.rows, "right"))]
 
     def is_weighted(self, split: str) -> bool:
         """Say whether it has the buckets' shares, which for a `by` differ before the holdout."""

@@ -26,13 +26,16 @@ PromptLinks = Mapping[int, tuple[AnnotationLink, int]]  # by a shard's place, wi
 _FIELDS: dict[str, Any] = dict(DOCUMENT.fields or {})  # each with its dtype and its offset
 
 
-def _with_key_at(high: int, low: int) -> np.dtype[np.void]:
-    fields: Any = _FIELDS | {"match_high": ("<u8", high), "match_low": ("<u8", low)}
+def _with_key_at(high: int, low: int, **more: Any) -> np.dtype[np.void]:
+    fields: Any = _FIELDS | {"match_high": ("<u8", high), "match_low": ("<u8", low)} | more
     return cast(np.dtype[np.void], np.dtype(fields))
 
 
 # The key of a text is the hash that a document has already, under a second name.
 BY_TEXT = _with_key_at(_FIELDS["hash_high"][1], _FIELDS["hash_low"][1])
+WITH_PREFERENCE = _with_key_at(
+    _FIELDS["hash_high"][1], _FIELDS["hash_low"][1], preference=("<f8", DOCUMENT.itemsize)
+)
 BY_PROMPT = _with_key_at(DOCUMENT.itemsize, DOCUMENT.itemsize + 8)
 
 
@@ -72,6 +75,17 @@ def with_match_keys(store: Store, documents: Records, prompts: PromptLinks | Non
     return wide
 
 
+def with_preference(documents: Records, preference: NDArray[np.float64]) -> Records:
+    wide = np.zeros(len(documents), dtype=WITH_PREFERENCE)
+    wide[list(DOCUMENT.names or ())], wide["preference"] = documents, preference
+    return wide
+
+
+def preference_of(documents: Records) -> NDArray[np.float64]:
+    has_one = documents.dtype == WITH_PREFERENCE
+    return documents["preference"] if has_one else np.zeros(len(documents))
+
+
 def without_match_keys(documents: Records) -> Records:
     if documents.dtype.itemsize == DOCUMENT.itemsize:
         return documents.view(DOCUMENT)
@@ -86,10 +100,3 @@ def are_among(keys: MatchKeys, others: MatchKeys) -> Flags:
     shared = np.isin(keys[0], others[0])
     shared[shared] = np.isin(_as_bytes((keys[0][shared], keys[1][shared])), _as_bytes(others))
     return shared
-
-
-def repeat_previous(keys: MatchKeys) -> Flags:
-    high, low = keys
-    repeats = np.zeros(len(high), dtype=np.bool_)
-    repeats[1:] = (high[1:] == high[:-1]) & (low[1:] == low[:-1])
-    return repeats

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from tokassets.base.arrays import Records
+from tokassets.base.arrays import Integers, Records
 from tokassets.base.errors import DataError
 from tokassets.base.findings import Findings
 from tokassets.base.printable import some
@@ -16,9 +16,11 @@ from tokassets.compute.pool import Pool, grouped
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Frames, PoolReader
-from tokassets.mixtures.filters.base import FILTERS, DocumentFilter, Filter
+from tokassets.mixtures.examples import EdgeExample
+from tokassets.mixtures.filters.base import FILTERS, ClusterFilter, DocumentFilter, Filter
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.job import MixJob
+from tokassets.mixtures.left_out import LEFT_OUT, LEFT_OUT_FILE
 from tokassets.mixtures.merge import describe_split, write_split
 from tokassets.mixtures.routing import Router, survey
 from tokassets.mixtures.selection import Tier, segments_of, select, slices_of
@@ -26,7 +28,7 @@ from tokassets.mixtures.supply import Supply, screen
 from tokassets.mixtures.targets import Demand, Reserve, Targets
 from tokassets.mixtures.validation_bans import Cleared, without_banned
 from tokassets.mixtures.weights import leaves_of
-from tokassets.reading.spans import amount_of
+from tokassets.reading.spans import amount_of, joined
 from tokassets.reading.stream import SHARD_TABLE, ShardEntry, ShardList
 from tokassets.store.files import Store, adapter_of
 from tokassets.store.manifest import Amount, Ledger
@@ -45,6 +47,7 @@ class Measured:
     supply: Supply
     reserves: list[Reserve]  # what training may draw on
     thresholds: dict[str, float]
+    edges: dict[str, list[EdgeExample]]
     findings: Findings
     validation: Cleared  # that it takes from another mixture
     causes: str  # of what the filters left out, for an empty bucket
@@ -80,6 +83,9 @@ def measure(
     job = MixJob(
         frames, scratch, router, chunk, pooled, [*inputs.borrowed.splits], mixture.match == "prompt"
     )
+    for one in filters:
+        if isinstance(one, ClusterFilter) and one.has_preference:
+            job = replace(job, preferring=one.for_workers())
     supply = screen(job, reader, replace(inputs, filters=filters))
     findings = Findings([], questions)
     for kind, of_kind in prepared.items():
@@ -89,7 +95,12 @@ def measure(
     is_shared, causes = not mixture.after, _causes(filters, supply.ledger)
     validation = without_banned(inputs.borrowed, filters, reader, is_shared, inputs.doubted_sources)
     findings += validation.findings
-    return Measured(job, supply, reserves, thresholds, findings, validation, causes)
+    edges = {
+        name: examples
+        for one in router.filters
+        for name, examples in one.edges(supply.notes).items()
+    }
+    return Measured(job, supply, reserves, thresholds, edges, findings, validation, causes)
 
 
 def _causes(filters: Sequence[Filter], ledger: Ledger) -> str:
@@ -142,7 +153,6 @@ def build_mixture(
         fingerprint=name,
         settings=_resolved(inputs, job.demand, asked, orders["train"]),
         needs=[inputs.tokenizer],
-        ledger=supply.ledger,
         findings=measured.findings + Findings(asked.notes),
         details=mixtures.MixtureDetails(
             {name: reserve.size for name, reserve in zip(names, reserves, strict=True)},
@@ -155,17 +165,26 @@ def build_mixture(
             spent={n: sum(r.spent) for n, r in zip(names, reserves, strict=True) if r.spent},
             thresholds=measured.thresholds,
             handed_on=[*inputs.handed_on],
+            edges=measured.edges,
         ),
     )
     shards, used = list(inputs.shards), set[int]()
-    manifest.ledger.read = Amount(sum(job.pooled.values()), sum(entry.tokens for entry in shards))
+    ledger, cleared = supply.ledger, measured.validation.ledger
+    ledger.read = Amount(sum(job.pooled.values()), sum(entry.tokens for entry in shards))
     for file in (file for of_split in written.values() for file in of_split):
         manifest.files[file.name] = file.record
-        manifest.ledger.add("markers", Amount(0, file.markers))
+        ledger.add("markers", Amount(0, file.markers))
         used.update(file.shards.tolist())
-    used.update(_add_borrowed(store, manifest, measured.validation.borrowed, shards))
-    manifest.ledger.absorb(measured.validation.ledger)
-    manifest.ledger.written = sum(manifest.split_sizes().values(), Amount())
+    places = _places_among(shards, measured.validation.borrowed.shards)
+    used.update(_add_borrowed(store, manifest, ledger, measured.validation.borrowed, places))
+    for records in (records for parts in cleared.left_out.values() for records in parts):
+        records["shard"] = places[records["shard"]]
+    ledger.absorb(cleared)
+    ledger.written = sum(manifest.split_sizes().values(), Amount())
+    manifest.ledger = ledger.plain()
+    if left_out := ledger.recorded():
+        manifest.details.left_out.update({why: len(records) for why, records in left_out.items()})
+        manifest.put(store, LEFT_OUT_FILE, joined([*left_out.values()], LEFT_OUT).tobytes())
     table = adapter_of(ShardList).dump_json(ShardList(shards, sorted(used)), exclude_defaults=True)
     manifest.put(store, SHARD_TABLE, table)
     return manifest
@@ -199,34 +218,37 @@ def _resolved(
     return mixtures.ResolvedMixture(**settings)
 
 
-def _add_borrowed(
-    store: Store,
-    manifest: mixtures.MixtureManifest,
-    borrowed: Borrowed,
-    shards: list[ShardEntry],
-) -> set[int]:
-    """Write the borrowed splits, and add to `shards` what they need.
-
-    Return the indexes of those.
-    """
-    settings, used = manifest.settings, set[int]()
+def _places_among(shards: list[ShardEntry], borrowed: list[ShardEntry]) -> Integers:
+    """Return the place of each borrowed shard among `shards`, which gains those that it lacks."""
     known = {(e.source, e.path, e.fingerprint, e.first_row): n for n, e in enumerate(shards)}
     places = []
-    for entry in borrowed.shards:
+    for entry in borrowed:
         places.append(known.get((entry.source, entry.path, entry.fingerprint, entry.first_row), -1))
         if places[-1] < 0:
             places[-1] = len(shards)
             shards.append(entry)
+    return np.array(places, np.int64)
+
+
+def _add_borrowed(
+    store: Store,
+    manifest: mixtures.MixtureManifest,
+    ledger: Ledger,
+    borrowed: Borrowed,
+    places: Integers,
+) -> set[int]:
+    """Write the borrowed splits. Return the places of the shards that they use."""
+    settings, used = manifest.settings, set[int]()
     names = [bucket.name for bucket in settings.buckets] + settings.other_buckets
     buckets = np.array([*map(names.index, borrowed.buckets)])
     for name, (split, given) in borrowed.splits.items():
         documents, start = given.copy(), 0
-        documents["shard"] = np.array(places)[given["shard"]]
+        documents["shard"] = places[given["shard"]]
         documents["bucket"] = buckets[given["bucket"]]
         for file in split.files:
             manifest.put(store, file.name, documents[start : start + file.documents].tobytes())
             start += file.documents
         manifest.details.splits[name] = split
-        manifest.ledger.add("shared_holdout", amount_of(documents, "length"))
+        ledger.add("shared_holdout", amount_of(documents, "length"))
         used.update(np.unique(documents["shard"]).tolist())
     return used

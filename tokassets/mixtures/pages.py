@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from tokassets.base.printable import spelled
+from tokassets.mixtures.examples import excerpt_of, listed_examples
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.usage import StageRead
-from tokassets.recipe.pages import Metadata, Table
+from tokassets.recipe.pages import Markdown, Metadata, Table, code
+from tokassets.store.files import Store
 
 NAMED_BUCKETS = 8  # in a description or a legend
 _FURTHEST_BUCKETS = 3
+_MOST_RULES = 8  # whose texts are shown
 
 
 def tables_of(manifest: MixtureManifest) -> Metadata:
@@ -46,6 +49,27 @@ def tables_of(manifest: MixtureManifest) -> Metadata:
     tops = [{"rule": n, "from": f"{least:.6g}"} for n, least in manifest.details.thresholds.items()]
     tables = {"shares": Table(shares), "supply": Table(supplies)}
     return sizes | tables | ({"thresholds": Table(tops)} if tops else {})
+
+
+def texts_beside_thresholds(store: Store, manifest: MixtureManifest) -> Markdown | None:
+    if not (edges := manifest.details.edges):
+        return None
+    name, table = f"previews/{manifest.fingerprint}-edges.json", manifest.table(store)
+    if (text := store.recall(name, str)) is None:
+        shards = {entry.key: entry for entry in manifest.pooled_shards(store)}
+        sections = []
+        for rule, examples in [*edges.items()][:_MOST_RULES]:
+            texts = listed_examples(
+                (
+                    f"{one.label} {'passes' if edge.passes else 'is left out'}",
+                    excerpt_of(store, table.tokenizer, shards[one.shard], one.row),
+                )
+                for edge in examples
+                for one in [edge.example]
+            )
+            sections.append(f"{code(rule)}\n\n{texts}")
+        store.remember(name, text := "\n\n".join(sections))
+    return Markdown(text)
 
 
 def draw_lengths(manifest: MixtureManifest, axes: Any) -> None:

@@ -12,6 +12,7 @@ from tokassets.base.arrays import Integers, starts_of
 from tokassets.base.errors import DataError
 from tokassets.mixtures.candidates import Candidates, Flags
 from tokassets.mixtures.filters.base import DocumentFilter
+from tokassets.mixtures.left_out import MixingLedger, chosen_among
 from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import (
     MAX_BUCKETS,
@@ -20,7 +21,7 @@ from tokassets.mixtures.settings import (
     bucket_label,
 )
 from tokassets.mixtures.targets import Leaf
-from tokassets.store.manifest import Amount, Ledger
+from tokassets.store.manifest import Amount
 
 NOWHERE = -1
 
@@ -29,12 +30,14 @@ NOWHERE = -1
 class Routed:
     """What became of some documents."""
 
-    ledger: Ledger = field(default_factory=Ledger)
+    ledger: MixingLedger = field(default_factory=MixingLedger)
     notes: Noticed = field(default_factory=Noticed)
 
     def drop(self, reason: str, candidates: Candidates, unwanted: Flags) -> None:
         if count := int(np.count_nonzero(unwanted)):
             self.ledger.drop(reason, Amount(count, int(candidates.index["length"][unwanted].sum())))
+            rows = candidates.rows[unwanted] + candidates.entry.first_row
+            self.ledger.record(reason, chosen_among(rows, candidates.place, self.ledger.most))
 
 
 @dataclass(frozen=True)
@@ -117,8 +120,9 @@ class Router:
         for name, taken, labels, which in self.labels(candidates, declared):
             leaves = [self._places.get(f"{name}/{label}", NOWHERE) for label in labels]
             leaf_of[taken] = np.array(leaves)[which]
-            left_out = candidates.index["length"][taken[leaf_of[taken] == NOWHERE]]
-            routed.ledger.drop(f"{name}.zero_weight", Amount(len(left_out), int(left_out.sum())))
+            is_left_out = np.zeros(len(candidates), np.bool_)
+            is_left_out[taken] = leaf_of[taken] == NOWHERE
+            routed.drop(f"{name}.zero_weight", candidates, is_left_out)
         return declared, leaf_of
 
 

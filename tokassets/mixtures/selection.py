@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.closing import WINDOW, choose
 from tokassets.mixtures.job import MixJob
+from tokassets.mixtures.left_out import LEAST_RECORDED_A_TASK, MOST_RECORDED, MixingLedger
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.targets import Reserve
 from tokassets.reading.gather import body_slices
@@ -31,6 +32,7 @@ _SEGMENT_ROWS = (16, 8192)  # the least and the most
 _SEGMENTS_A_FILE = 4  # of each bucket, so that a file's writer reads little that is not its own
 _REACH = 64 * WINDOW  # documents on each side of the cut that closing may touch
 _SECONDS_A_ROW = 6e-7  # of those, to close a gap
+_CELLS_SHOWN = 16  # of those that no bucket needs, from which the ledger records documents
 _TOTALS = ("rows", "size", "tokens")  # in documents, the mixture's unit, and tokens of bodies
 # Consecutive documents of a bucket's order, in a scratch file.
 SEGMENT = np.dtype([("file", "S24"), *((name, "<i8") for name in ("start", *_TOTALS, "round"))])
@@ -103,7 +105,7 @@ def select(
     tiers: list[Tier],
     reserves: Sequence[Reserve],
     targets: list[int],
-    ledger: Ledger,
+    ledger: MixingLedger,
     rest: str = "not_selected",
 ) -> list[Records]:
     """Return the segments that each bucket takes. The ledger gets the repeats, and the `rest`."""
@@ -117,7 +119,10 @@ def select(
     )
     for (round, _), (cells, amounts) in zip(offers, by_cell.results, strict=True):
         totals[round][:, cells] += amounts
-    spans = _spans_to_sort(job, grid, totals, targets, ledger, rest)
+    spans, unsorted = _spans_to_sort(job, grid, totals, targets, ledger, rest)
+    for group in by_cell.merged([(cell, cell + 1) for cell in unsorted]):
+        documents = group.read(MOST_RECORDED // len(unsorted))
+        ledger.leave_out(rest, documents, Amount())
     groups = by_cell.merged(
         [[round * grid.cells + cell for cell in span] for round, *span in spans]
     )
@@ -171,17 +176,23 @@ def _spans_to_sort(
     targets: list[int],
     ledger: Ledger,
     rest: str,
-) -> list[list[int]]:
-    """Return the round, first cell and stop of each task's cells. The ledger gets the `rest`."""
+) -> tuple[list[list[int]], list[int]]:
+    """Return the round, first cell and stop of each task's cells, and the groups of none.
+
+    The ledger gets those as the `rest`.
+    """
     bucket_of = np.repeat(np.arange(len(targets)), np.diff(grid.firsts)).tolist()
     taken, spare = [0] * len(targets), [0] * len(targets)
     spans: list[list[int]] = []
+    unsorted = []
     for round in sorted(totals):
         room = 0
         for cell in np.flatnonzero(totals[round][0]).tolist():
             bucket, (rows, size, tokens) = bucket_of[cell], totals[round][:, cell].tolist()
             if spare[bucket] >= _REACH:
-                ledger.drop(rest, Amount(rows, tokens) if round < 2 else Amount())
+                if round < 2:
+                    ledger.drop(rest, Amount(rows, tokens))
+                    unsorted.append(round * grid.cells + cell)
                 room = 0
                 continue
             if taken[bucket] > targets[bucket]:
@@ -191,7 +202,7 @@ def _spans_to_sort(
                 spans.append([round, cell, cell])
                 room = job.chunk
             spans[-1][2], room = cell + 1, room - rows
-    return spans
+    return spans, unsorted[:: 1 + len(unsorted) // _CELLS_SHOWN]
 
 
 def _sort(job: MixJob, grid: _Grid, task: tuple[int, tuple[int, Group]]) -> dict[int, Records]:
@@ -210,13 +221,20 @@ def _sort(job: MixJob, grid: _Grid, task: tuple[int, tuple[int, Group]]) -> dict
     return dict(zip(buckets, np.split(segments, cuts), strict=True))
 
 
+class _Gap(NamedTuple):
+    bucket: int
+    near: Records  # the segments around its cut
+    wanted: int  # of those
+    beyond: Records  # the segments of its first pass that follow
+
+
 def _closed(
     job: MixJob,
     pool: Pool,
     grid: _Grid,
     orders: list[Records],
     targets: list[int],
-    ledger: Ledger,
+    ledger: MixingLedger,
     rest: str,
 ) -> list[Records]:
     """Return each order cut at its target."""
@@ -226,24 +244,29 @@ def _closed(
         if (cut := int(np.searchsorted(sizes, target, side="right")) - 1) < len(order):
             first = max(0, int(np.searchsorted(rows, rows[cut] - _REACH, side="right")) - 1)
             last = int(np.searchsorted(rows, rows[cut + 1] + _REACH))
-            gaps.append((bucket, order[first:last], target - int(sizes[first])))
-            ledger.drop(rest, totals_of(order[last:][order["round"][last:] < 2]))
+            beyond = order[last:][order["round"][last:] < 2]
+            gaps.append(_Gap(bucket, order[first:last], target - int(sizes[first]), beyond))
             orders[bucket] = order[:first]
-    groups = grouped(gaps, [int(near["rows"].sum()) for _, near, _ in gaps], job.chunk)
-    closing = pool.for_job_of(sum(int(near["rows"].sum()) for _, near, _ in gaps) * _SECONDS_A_ROW)
-    closed = closing.map(partial(_close_all, job, grid), groups)
-    for bucket, segments, left in (item for group in closed for item in group):
-        orders[bucket] = joined([orders[bucket], segments], SEGMENT)
-        ledger.drop(rest, left)
+    counts = [int(gap.near["rows"].sum()) for gap in gaps]
+    closing = pool.for_job_of(sum(counts) * _SECONDS_A_ROW)
+    close = partial(
+        _close_all, job, grid, rest, max(LEAST_RECORDED_A_TASK, MOST_RECORDED // len(orders))
+    )
+    for closed, left in closing.map(close, grouped(gaps, counts, job.chunk)):
+        ledger.absorb(left)
+        for bucket, segments in closed.items():
+            orders[bucket] = joined([orders[bucket], segments], SEGMENT)
     return orders
 
 
 def _close_all(
-    job: MixJob, grid: _Grid, gaps: list[tuple[int, Records, int]]
-) -> list[tuple[int, Records, Amount]]:
-    """Return what each bucket takes of the segments near its cut, and what is left over."""
-    closed = []
-    for bucket, segments, wanted in gaps:
+    job: MixJob, grid: _Grid, rest: str, most: int, gaps: list[_Gap]
+) -> tuple[dict[int, Records], MixingLedger]:
+    """Return what each bucket takes of the segments near its cut, and a ledger of the `rest`."""
+    closed, ledger = {}, MixingLedger(most=most * len(gaps))
+    for bucket, segments, wanted, beyond in gaps:
+        shown = slices_of(job, beyond[starts_of(beyond["rows"])[:-1] < most])
+        ledger.leave_out(rest, read_records(job.store, shown, DOCUMENT), totals_of(beyond))
         near = read_records(job.store, slices_of(job, segments), DOCUMENT)
         rounds = np.repeat(segments["round"], segments["rows"])
         taken = _taken(job.sizes(near), rounds, wanted)
@@ -255,9 +278,9 @@ def _close_all(
         starts = np.flatnonzero(is_first | (np.arange(len(changed)) % grid.steps[bucket] == 0))
         file, documents = f"closing-{bucket}", near.take(changed)
         closing = segments_of(job, file, documents, starts, rounds[changed][starts])
-        amount = Amount(len(left), int(body_slices(left)[2].sum()))
-        closed.append((bucket, joined([segments[:whole], closing], SEGMENT), amount))
-    return closed
+        ledger.leave_out(rest, left, Amount(len(left), int(body_slices(left)[2].sum())))
+        closed[bucket] = joined([segments[:whole], closing], SEGMENT)
+    return closed, ledger
 
 
 def _taken(sizes: Integers, rounds: Integers, target: int) -> Flags:

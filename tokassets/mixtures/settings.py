@@ -34,6 +34,7 @@ from tokassets.base.settings import (
 )
 from tokassets.decontamination.manifest import Benchmarks
 from tokassets.mixtures.after import After
+from tokassets.mixtures.dedup import Dedup, NearDedup
 from tokassets.sources.conditions import Bounds, Condition, ValuesFile, files_of
 
 Unit = Literal["tokens", "trained_tokens", "documents"]
@@ -341,7 +342,11 @@ class Mixture(Entry):
         description="`dedup`, `holdout` and `exclude` compare whole texts, or with `prompt` the "
         "first user turn. By default pairs are held out by prompt.",
     )
-    dedup: bool = Field(False, description="Keep one of each exact copy, across all buckets.")
+    dedup: Dedup = Field(
+        False,
+        description="`true` keeps one of each exact copy, across all buckets. `near` leaves out "
+        "near copies too, as `{near: 0.8}` does.",
+    )
     min_tokens: Positive = Field(
         1, description="Leave out documents with fewer tokens than this, markers included."
     )
@@ -399,6 +404,10 @@ class Mixture(Entry):
         return self.buckets or {POOLED_BUCKET: _pooled(*self.sources or ())}
 
     @property
+    def near(self) -> NearDedup | None:
+        return self.dedup if isinstance(self.dedup, NearDedup) else None
+
+    @property
     def source_names(self) -> list[str]:
         return [*dict.fromkeys(name for bucket in self.strata.values() for name in bucket.sources)]
 
@@ -443,6 +452,8 @@ class Mixture(Entry):
             raise SettingError("`simulate` cannot follow `after`; remove one", "simulate")
         if self.after and self.match == "prompt":
             raise SettingError("`after` counts whole texts; remove it, or use `exclude`", "match")
+        if self.near and self.match == "prompt":
+            raise SettingError("`near` compares whole texts; write `dedup: true`", "match")
         if self.after and isinstance(self.holdout, str):
             raise SettingError("`after` inherits the earlier validation; remove it", "holdout")
         if self.simulate and self.simulate < (self.size or MAX_SIZE + 1):

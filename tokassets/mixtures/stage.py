@@ -29,6 +29,7 @@ from tokassets.mixtures.inheritance import (
     handed_on_by,
     lacks_bans,
     lapsed_bans,
+    needs_other_stages,
     require_liftable,
     unlifted,
     with_inherited,
@@ -51,12 +52,13 @@ from tokassets.mixtures.recorded_bans import (
     with_present_lists,
 )
 from tokassets.mixtures.settings import EachBucket, Mixture, WeightsFile
-from tokassets.mixtures.usage import UsageManifest
+from tokassets.mixtures.usage import UsageManifest, readings_until
 from tokassets.recipe.outcome import Made
 from tokassets.recipe.pages import Chart, Metadata, code
 from tokassets.recipe.stage import AnyStage, Check, Context, Project, SourceUse
 from tokassets.shards.annotations import ShardAnnotation, ShardKey
 from tokassets.shards.row_values import FieldValues, PromptHashes
+from tokassets.sources.attached import AttachedStage
 from tokassets.sources.lists import NamedFile
 from tokassets.sources.stage import SourceStage
 from tokassets.store.annotations import AnnotationLink, annotation_name
@@ -134,7 +136,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
     @cached_property
     def fields(self) -> FieldsStage | None:
         requests = self.annotation_requests(self.filters, self.watched_sources)
-        return FieldsStage(self.name, requests) if requests else None
+        return FieldsStage(self, requests) if requests else None
 
     @cached_property
     def inputs(self) -> list[AnyStage]:
@@ -148,7 +150,11 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         stages: list[AnyStage] = [*map(self.shards_of, (*self.pooled_sources, *watched))]
         stages += [stage for one in filters for stage in one.stages(self)]
         if requests := self.annotation_requests(filters, watched):
-            stages.append(FieldsStage(self.name, requests))
+            fields = FieldsStage(self, requests)
+            stages += [*fields.attachments, fields]
+        if self.continuation and self.continuation.is_pinned:  # whose conditions may name any
+            sources = (*self.pooled_sources, *watched)
+            stages += [AttachedStage(one, name) for one in sources for name in one.settings.fields]
         return [*{stage.key: stage for stage in stages}.values()]
 
     @property
@@ -215,7 +221,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         mixture, inherited = self.settings, list[HandedOn]()
         if self.continuation:
             last = context.manifest(self.continuation)
-            readings = [*(UsageManifest.load(self.store, f) for f in last.details.earlier), last]
+            readings = readings_until(self.store, last)
             earlier = MixtureManifest.load(self.store, last.details.mixture)
             mixture, inherited = self._with_recorded([earlier, *self._blended([last])])
         elif self.lenders:
@@ -230,7 +236,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         watched = (self.shards_of(source) for source in self.watched_sources)
         return replace(
             inputs,
-            lacking=[wanted for request in requests for wanted in request.wanted(context)],
+            lacking=FieldsStage(self, requests).resolve(context) if requests else [],
             readings=readings,
             handed_on=to_record(self.project, mixture, inputs.files, inherited),
             inherited=inherited,
@@ -251,8 +257,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         recorded = [item for one in earlier for item in recorded_by(self.store, one)]
         stated = [item for stage in self.forerunners[:1] for item in handed_on_by(stage.settings)]
         items = unlifted(recorded, self.settings)
-        # These two need other stages, so only the recipe can ask for them.
-        applicable = [item for item in items if item.setting not in ("exclude", "decontaminate")]
+        applicable = [item for item in items if not needs_other_stages(item)]
         files = self.named_files()
         with self.naming():
             require_liftable(recorded + stated, self.settings)
@@ -395,7 +400,8 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         return [*super().checks, shares_match_weights]
 
     def metadata(self, context: Context, manifest: MixtureManifest) -> Metadata:
-        return pages.tables_of(manifest) | super().metadata(context, manifest)
+        texts = {"beside_thresholds": pages.texts_beside_thresholds(self.store, manifest)}
+        return pages.tables_of(manifest) | super().metadata(context, manifest) | texts
 
     def charts(self, manifest: MixtureManifest) -> dict[str, Chart]:
         charts: dict[str, Chart] = {"lengths": partial(pages.draw_lengths, manifest)}

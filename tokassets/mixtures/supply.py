@@ -2,7 +2,8 @@
 
 1. Each task admits a chunk of the shards: the filters of documents route them to their buckets.
 2. If texts are compared, the documents are shuffled by their match keys. Each task then sifts one
-   range of keys through the filters of groups, and sets aside what earlier stages read.
+   range of keys through the filters of groups, and sets aside what earlier stages read. A filter
+   of clusters first sees what the others leave, and then judges in a second sifting.
 3. The holdout is chosen, and its copies leave the pool. Pairs are first shuffled again, by prompt.
 """
 
@@ -12,22 +13,25 @@ from itertools import compress
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records
 from tokassets.compute.pool import A
 from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.candidates import PoolReader, ShardSlice, shard_tasks
 from tokassets.mixtures.continuing import leave_by_use, shuffle_uses
-from tokassets.mixtures.filters.base import GroupFilter, SortedGroup
+from tokassets.mixtures.filters.base import ClusterFilter, GroupFilter, Sifted, SortedGroup
 from tokassets.mixtures.filters.copies import CopiesOfBorrowed
 from tokassets.mixtures.holdout import HeldSplit, hold_out, withhold
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.job import MixJob, Screened
+from tokassets.mixtures.left_out import MixingLedger
 from tokassets.mixtures.match_keys import (
     PromptLinks,
     match_keys,
     prompt_links,
     with_match_keys,
+    with_preference,
     without_match_keys,
 )
 from tokassets.mixtures.noticed import Noticed
@@ -37,8 +41,7 @@ from tokassets.mixtures.targets import Reserve
 from tokassets.mixtures.text_lists import KeysTask, prompts_of
 from tokassets.mixtures.usage import USE, origin_keys
 from tokassets.reading.origins import RowKeys
-from tokassets.reading.spans import DOCUMENT, amount_of, joined
-from tokassets.store.manifest import Ledger
+from tokassets.reading.spans import DOCUMENT, joined
 from tokassets.store.scratch import GroupedFile, read_records
 
 # A text that a filter compares the pool with. `list` is the place of its list among all filters'.
@@ -50,7 +53,7 @@ class Supply:
     tiers: list[Tier]
     reserves: list[Reserve]
     longest: int  # in tokens
-    ledger: Ledger  # the drops so far
+    ledger: MixingLedger  # the drops so far
     notes: Noticed
     holdout: dict[str, HeldSplit] = field(default_factory=dict)
 
@@ -66,11 +69,12 @@ class _Sifting:
     filters: list[GroupFilter]  # without their lists
     lists: list[tuple[int, str]]  # each list's filter, by its place, and its name there
     places: RowKeys
+    keeps_keys: bool  # for a later step that compares the documents too
 
 
 def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
     """Return the supply that is left by `inputs.filters`, which must be prepared."""
-    pool, ledger, notes = reader.pool, Ledger(), Noticed()
+    pool, ledger, notes = reader.pool, MixingLedger(), Noticed()
 
     def counted(results: list[A]) -> list[A]:
         for result in cast(list[Routed | Screened], results):
@@ -79,7 +83,9 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
         return results
 
     chunks = shard_tasks(inputs.shards, inputs.annotations, job.chunk)
+    of_clusters = [one for one in inputs.filters if isinstance(one, ClusterFilter)]
     filters = [one for one in inputs.filters if isinstance(one, GroupFilter)]
+    filters = [one for one in filters if not isinstance(one, ClusterFilter)]
     are_late = [inputs.holds_out_prompts and isinstance(f, CopiesOfBorrowed) for f in filters]
     late = [*compress(filters, are_late)]
     filters = [one for one, is_late in zip(filters, are_late, strict=True) if not is_late]
@@ -88,7 +94,17 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
         deal = partial(_admit_by_key, job, ranges)
         admitted = shuffle(pool, job.store, f"{job.scratch}/admitted", job.compared, deal, chunks)
         counted(admitted.results)
-        results = counted(_sift_all(job, reader, inputs, filters, admitted.groups(ranges)))
+        groups, evidence = admitted.groups(ranges), {}
+        for number, one in enumerate(of_clusters):
+            first = replace(job, scratch=f"{job.scratch}/before-{number}")
+            left = counted(_sift_all(first, reader, None, filters, groups))
+            groups = [Group.of_file(job.store, job.compared, result.file) for result in left]
+            informed = one.informed(Sifted(reader, groups, _declared_places(job)))
+            filters, evidence[one.reason] = [replace(informed, left_out=None)], informed.left_out
+        results = counted(_sift_all(job, reader, inputs, filters, groups))
+        ledger.left_out |= {
+            why: [records] for why, records in evidence.items() if records is not None
+        }
     else:
         results = counted(pool.map(partial(_admit_by_bucket, job), [*enumerate(chunks)]))
 
@@ -137,14 +153,17 @@ def _with_order_keys(
 
 
 def _admit(job: MixJob, parts: list[ShardSlice]) -> tuple[Records, Routed]:
-    routed, kept = Routed(), []
+    """Return the documents that a bucket takes, with their preference if the job has one."""
+    routed, kept = Routed(job.ledger()), []
     for part in parts:
         opened = job.frames.open(part)
-        declared, leaves = job.router.route(opened.candidates(), routed)
+        declared, leaves = job.router.route(candidates := opened.candidates(), routed)
         documents = _with_order_keys(job, part, opened.documents(), declared)
         documents["bucket"], is_taken = leaves, leaves != NOWHERE
+        if job.preferring:
+            documents = with_preference(documents, job.preferring.preference(candidates))
         kept.append(documents if is_taken.all() else documents.compress(is_taken))
-    return joined(kept, DOCUMENT), routed
+    return joined(kept, job.compared if job.preferring else DOCUMENT), routed
 
 
 def _admit_by_bucket(job: MixJob, task: tuple[int, list[ShardSlice]]) -> Screened:
@@ -155,7 +174,9 @@ def _admit_by_bucket(job: MixJob, task: tuple[int, list[ShardSlice]]) -> Screene
 
 def _admit_by_key(job: MixJob, ranges: int, dealer: Dealer, parts: list[ShardSlice]) -> Routed:
     documents, routed = _admit(job, parts)
-    documents = with_match_keys(job.store, documents, prompts_of(parts) if job.by_prompt else None)
+    if not job.preferring:
+        prompts = prompts_of(parts) if job.by_prompt else None
+        documents = with_match_keys(job.store, documents, prompts)
     dealer.deal(documents, range_of(documents["match_high"], ranges))
     return routed
 
@@ -163,11 +184,12 @@ def _admit_by_key(job: MixJob, ranges: int, dealer: Dealer, parts: list[ShardSli
 def _sift_all(
     job: MixJob,
     reader: PoolReader,
-    inputs: MixtureInputs,
+    inputs: MixtureInputs | None,
     filters: list[GroupFilter],
     admitted: list[Group],
 ) -> list[Screened]:
-    pool, ranges = reader.pool, len(admitted)
+    """Sift each range. With no `inputs`, another sifting follows, and nothing is set aside."""
+    pool, ranges, readings = reader.pool, len(admitted), inputs.readings if inputs else ()
     lists = [(place, name) for place, one in enumerate(filters) for name in one.others]
     parts = [
         (number, task)
@@ -176,9 +198,11 @@ def _sift_all(
     ]
     deal = partial(_deal_others, ranges)
     others = shuffle(pool, job.store, f"{job.scratch}/others", _OTHER_TEXT, deal, parts)
-    uses = shuffle_uses(job, pool, inputs.readings, ranges)
-    places = origin_keys(inputs.shards if inputs.readings else [])
-    sifting = _Sifting([replace(one, others={}) for one in filters], lists, places)
+    uses = shuffle_uses(job, pool, readings, ranges)
+    places = origin_keys(inputs.shards if inputs and readings else [])
+    is_by_prompt_next = inputs and inputs.holds_out_prompts and not job.by_prompt
+    keeps_keys = inputs is None or bool(job.mixture.own_splits and not is_by_prompt_next)
+    sifting = _Sifting([replace(one, others={}) for one in filters], lists, places, keeps_keys)
     tasks = zip(range(ranges), admitted, others.groups(ranges), uses, strict=True)
     return pool.map(partial(_sift, job, sifting), [*tasks])
 
@@ -217,7 +241,7 @@ def _deal_others(ranges: int, dealer: Dealer, part: tuple[int, KeysTask]) -> Non
 def _sift(job: MixJob, sifting: _Sifting, task: tuple[int, Group, Group, Group]) -> Screened:
     number, admitted, other_texts, uses = task
     documents, others = _by_match_key(job, admitted.read()), other_texts.read()
-    ledger, notes = Ledger(), Noticed()
+    ledger, notes = job.ledger(), Noticed()
     for place, one in enumerate(sifting.filters):
         its_lists = {
             name: match_keys(others.compress(others["list"] == list_number))
@@ -226,20 +250,25 @@ def _sift(job: MixJob, sifting: _Sifting, task: tuple[int, Group, Group, Group])
         }
         rejected = one.rejects(SortedGroup(documents, its_lists, notes))
         if rejected.any():
-            ledger.drop(one.reason, amount_of(documents.compress(rejected)))
+            ledger.leave_out(one.reason, documents.compress(rejected))
             documents = documents.compress(~rejected)
-    if not job.mixture.own_splits:  # else the holdout is chosen by them
+    if not sifting.keeps_keys:
         documents = without_match_keys(documents)
     screened = leave_by_use(job, number, documents, uses.read(), sifting.places, ledger)
     return replace(screened, notes=notes)
 
 
-def _by_match_key(job: MixJob, documents: Records) -> Records:
-    """Sort stably by match key and declared bucket, so that copies stay in their shards' order."""
+def _declared_places(job: MixJob) -> NDArray[np.uint16]:
     places = {name: place for place, name in enumerate(job.mixture.strata)}
-    declared = np.array([places[leaf.declared] for leaf in job.router.leaves], dtype=np.uint16)
+    return np.array([places[leaf.declared] for leaf in job.router.leaves], dtype=np.uint16)
+
+
+def _by_match_key(job: MixJob, documents: Records) -> Records:
+    """Sort stably by match key, preference and declared bucket. Copies keep their shards' order."""
     high, low = match_keys(documents)
-    keys = [declared[documents["bucket"]], low, high]
+    keys = [_declared_places(job)[documents["bucket"]], low, high]
     if job.by_prompt:  # a second shuffle has lost that order
         keys[:0] = [documents["row"], documents["shard"]]
+    elif job.preferring:
+        keys.insert(1, -documents["preference"])
     return documents.take(np.lexsort(keys))

@@ -24,14 +24,17 @@ from tokassets.mixtures.match_keys import (
     PromptLinks,
     match_keys,
     prompt_links,
+    text_keys,
     with_match_keys,
 )
+from tokassets.mixtures.usage import USE, UsageManifest
 from tokassets.reading.spans import DOCUMENT, joined
 from tokassets.reading.stream import ShardEntry
 from tokassets.reading.text_hashes import lack_hashes
 from tokassets.shards.row_values import PromptHashes
 from tokassets.store.files import Store
 from tokassets.store.manifest import FileRecord, read_listed
+from tokassets.store.scratch import Slice, read_records
 
 KeysTask = Callable[[], MatchKeys]  # runs in a worker
 
@@ -149,7 +152,7 @@ class SplitTexts(TextList):
     splits: list[str]
 
     @property
-    def _files(self) -> list[IndexFile]:
+    def files(self) -> list[IndexFile]:
         mixture = self.mixture
         names = [file.name for split in self.splits for file in mixture.details.splits[split].files]
         return [IndexFile(mixture.folder, name, mixture.files[name]) for name in names]
@@ -160,13 +163,13 @@ class SplitTexts(TextList):
 
     @property
     def content(self) -> Any:
-        return sorted(file.record.sha256 for file in self._files)
+        return sorted(file.record.sha256 for file in self.files)
 
     def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
         store, prompts = reader.frames.store, None
         if by_prompt:
             prompts = prompt_links(self.mixture.table(store).shards, reader.annotations)
-        return [partial(_keys_of_file, store, file, prompts) for file in self._files]
+        return [partial(_keys_of_file, store, file, prompts) for file in self.files]
 
 
 def _keys_of_file(store: Store, file: IndexFile, prompts: PromptLinks | None) -> MatchKeys:
@@ -193,3 +196,53 @@ class BorrowedTexts(TextList):
         return [
             partial(_keys_of, reader.frames.store, documents, prompts) for _, documents in splits
         ]
+
+
+@dataclass(frozen=True)
+class ReadTexts(TextList):
+    """The texts of which earlier stages have read anything."""
+
+    readings: Sequence[UsageManifest]
+
+    @property
+    def documents(self) -> int:
+        return (
+            sum(file.bytes for one in self.readings for file in one.uses.values()) // USE.itemsize
+        )
+
+    @property
+    def content(self) -> Any:
+        return None  # the uses are in the fingerprint already
+
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        files = ((one.folder, *file) for one in self.readings for file in one.uses.items())
+        return [partial(_keys_of_uses, reader.frames.store, *file) for file in files]
+
+
+def _keys_of_uses(store: Store, folder: str, name: str, record: FileRecord) -> MatchKeys:
+    return text_keys(np.frombuffer(read_listed(store, folder, name, record), USE))
+
+
+TEXT_KEY = np.dtype([("hash_high", "<u8"), ("hash_low", "<u8")])
+
+
+@dataclass(frozen=True)
+class FoundTexts(TextList):
+    """Texts that a filter has left in scratch files, as records of `TEXT_KEY`."""
+
+    files: Sequence[Slice]
+
+    @property
+    def documents(self) -> int:
+        return sum(stop - start for _, start, stop in self.files)
+
+    @property
+    def content(self) -> Any:
+        return None  # they follow from the filter's settings and the pool
+
+    def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
+        return [partial(_keys_in_scratch, reader.frames.store, file) for file in self.files]
+
+
+def _keys_in_scratch(store: Store, file: Slice) -> MatchKeys:
+    return text_keys(read_records(store, [file], TEXT_KEY))

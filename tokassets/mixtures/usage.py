@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.mixtures.left_out import MixingLedger
 from tokassets.reading.gather import body_slices
 from tokassets.reading.origins import RowKeys
 from tokassets.reading.spans import UNKNOWN_ID
 from tokassets.reading.stream import ShardEntry
-from tokassets.store.manifest import Amount, FileRecord, Ledger, Manifest, Record
+from tokassets.store.files import Store
+from tokassets.store.manifest import Amount, FileRecord, Manifest, Record
 
 # So many `times`, a slice of a framed document was read. `origin` tells copies of a text apart.
 USE = np.dtype(
@@ -83,6 +85,11 @@ class UsageManifest(Manifest):
     @classmethod
     def unfinished_files(cls, store: Any, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if name.endswith((USES, TIMES))]
+
+
+def readings_until(store: Store, last: UsageManifest) -> list[UsageManifest]:
+    """Return what each stage of a run has read, the first first."""
+    return [*(UsageManifest.load(store, folder) for folder in last.details.earlier), last]
 
 
 def origin_keys(shards: list[ShardEntry]) -> RowKeys:
@@ -167,7 +174,9 @@ class Coverage:
         is_long: NDArray[np.bool_] = parts["length"] >= self._shortest[parts["bucket"]]
         return is_long
 
-    def offers(self, is_cut: bool, passes: int, ledger: Ledger) -> Iterator[tuple[int, Records]]:
+    def offers(
+        self, is_cut: bool, passes: int, ledger: MixingLedger
+    ) -> Iterator[tuple[int, Records]]:
         """Yield, by round, what comes on offer in so many passes.
 
         The ledger gets what the first lacks.
@@ -178,11 +187,14 @@ class Coverage:
         unread, owners = self._stretches(uneven[self._counts[uneven] == 0])
         sizes, is_kept = body_slices(unread)[2], can_cut[owners]
         is_short = is_kept & ~self._are_long_enough(unread)
-        ledger.drop("short_remainder", Amount(int(is_short.sum()), int(sizes[is_short].sum())))
-        skipped = Amount(len(np.unique(owners[~is_kept])), int(sizes[~is_kept].sum()))
-        read = int(documents["body"][most > 0].sum()) - int(sizes.sum())
-        ledger.drop("already_read", Amount(int((most > 0).sum()) - skipped.rows, read))
-        ledger.drop("partly_read", skipped)
+        short = Amount(int(is_short.sum()), int(sizes[is_short].sum()))
+        ledger.leave_out("short_remainder", unread.compress(is_short), short)
+        is_skipped = np.bincount(owners[~is_kept], minlength=len(documents)) > 0
+        read = documents.compress((most > 0) & ~is_skipped)
+        tokens = int(documents["body"][most > 0].sum()) - int(sizes.sum())
+        ledger.leave_out("already_read", read, Amount(len(read), tokens))
+        skipped = Amount(int(is_skipped.sum()), int(sizes[~is_kept].sum()))
+        ledger.leave_out("partly_read", documents.compress(is_skipped), skipped)
         ledger.add("remainders", Amount(int(is_kept.sum())))
         uneven = uneven[can_cut[self._owners[uneven]]]
         for number in range(min(passes, int(most.max()))):

@@ -11,11 +11,11 @@ from tokassets.base.findings import Findings, Question
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Flags, PoolReader
 from tokassets.mixtures.filters.base import Filter
+from tokassets.mixtures.left_out import MixingLedger
 from tokassets.mixtures.match_keys import MatchKeys, are_among, text_keys
 from tokassets.mixtures.settings import VALIDATION
 from tokassets.mixtures.text_lists import KeysTask, SourceTexts, TextList
 from tokassets.reading.spans import DOCUMENT, amount_of, joined
-from tokassets.store.manifest import Ledger
 
 _GONE = "gone_from_its_source"
 _MOST_GONE_SHARE = 0.1  # above it, the sources were more likely replaced than cleared
@@ -26,7 +26,7 @@ class Cleared:
     """A borrowed validation without its banned texts."""
 
     borrowed: Borrowed
-    ledger: Ledger = field(default_factory=Ledger)
+    ledger: MixingLedger = field(default_factory=MixingLedger)  # its shards are the borrowed ones
     findings: Findings = field(default_factory=Findings)
 
     def remove(self, reason: str, keys: MatchKeys) -> None:
@@ -34,7 +34,7 @@ class Cleared:
             if (is_gone := are_among(text_keys(documents), keys)).any():
                 amount = amount_of(documents.compress(is_gone), "length")
                 self.ledger.add("shared_holdout", amount)
-                self.ledger.drop(f"{VALIDATION}.{reason}", amount)
+                self.ledger.leave_out(f"{VALIDATION}.{reason}", documents.compress(is_gone), amount)
                 self.borrowed = self.borrowed.without(name, is_gone)
 
     @property

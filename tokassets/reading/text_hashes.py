@@ -6,14 +6,13 @@ Until then a shard's index, and the records of a mixture that compares no texts,
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokassets.base.arrays import Records, starts_of
+from tokassets.base.arrays import Records, batches_of, starts_of
 from tokassets.base.arrow import table_from, to_numpy
 from tokassets.store.annotations import Annotation, ArrowTable, annotation_name, read_or_compute
 from tokassets.store.files import Store
@@ -60,9 +59,7 @@ class TextHashes(Annotation[ImportedShard]):
             _frozen(subject.store, subject.tokenizer),
         )
         index = shard.index()
-        starts = starts_of(index["length"])
-        firsts = np.flatnonzero(np.diff(starts[:-1] // _BATCH_TOKENS, prepend=-1)).tolist()
-        batches = (starts[first : last + 1] for first, last in pairwise([*firsts, len(index)]))
+        batches = batches_of(starts_of(index["length"]), _BATCH_TOKENS)
         digests = b"".join(
             digests_of(frozen, shard.ids(int(edges[0]), int(edges[-1])), edges - edges[0])
             for edges in batches

@@ -10,7 +10,7 @@ from datetime import date
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, nodes
@@ -81,12 +81,23 @@ class RecipeFile:
 
     def __init__(self, given: Given) -> None:
         """A mapping is read as if it were a file of its own in the working folder."""
-        self._is_file = not isinstance(given, Mapping)
+        self._place = "In the recipe" if isinstance(given, Mapping) else None
         self.file = Path.cwd() / _UNWRITTEN if isinstance(given, Mapping) else find_recipe(given)
+        self._read(_as_text(given) if isinstance(given, Mapping) else self._text())
+
+    @classmethod
+    def of_option(cls, option: str, text: str) -> Self:
+        """Return the settings that an option of a command gives as YAML."""
+        document = cls.__new__(cls)
+        document._place, document.file = f"In {option}", Path(option)
+        document._read(text)
+        return document
+
+    def _read(self, text: str) -> None:
         self.redactor = Redactor()
         self._lines: dict[Where, int] = {}
         self._values = 0
-        self.written = self._parse(_as_text(given) if isinstance(given, Mapping) else self._text())
+        self.written = self._parse(text)
         self.expanded = self._expand(self.written, ())
 
     def describe(self, where: Where, problem: str) -> str:
@@ -96,7 +107,7 @@ class RecipeFile:
         return self._at(self._lines.get(known, 1), f"{name}: {problem}" if name else problem)
 
     def _at(self, line: int, problem: str) -> str:
-        place = f"{self.file}, line {line}" if self._is_file else "In the recipe"
+        place = self._place or f"{self.file}, line {line}"
         return self.redactor(f"{place}: {problem.rstrip('.')}.".replace("?.", "?"))
 
     def _text(self) -> str:
@@ -130,7 +141,12 @@ class RecipeFile:
             if self._value(other, ()) is not None:
                 raise self._error(other, "a second YAML document; remove the `---`")
         if not documents or not isinstance(documents[0], nodes.MappingNode):
-            raise RecipeError(f"{self.file} holds no settings. `tokassets init` writes a recipe.")
+            remedy = (
+                "Write each like `name: value`."
+                if self._place
+                else "`tokassets init` writes a recipe."
+            )
+            raise RecipeError(f"{self.file} holds no settings. {remedy}")
         return self._value(documents[0], ())
 
     def _error(self, node: Any, problem: str) -> RecipeError:

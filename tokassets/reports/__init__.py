@@ -1,1 +1,1 @@
-"""What a run was trained on, as figures and as a page."""
+"""Ways to look at what was built: samples, the profile of a corpus, and the report of a run."""

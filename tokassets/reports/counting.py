@@ -8,6 +8,7 @@ import numpy as np
 
 from tokassets.base.arrays import Integers, Records
 from tokassets.mixtures.candidates import Candidates
+from tokassets.mixtures.field_origins import is_derived
 from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.match_keys import are_among, text_keys
@@ -48,10 +49,11 @@ class ReportJob:
 @dataclass(frozen=True)
 class PoolShard:
     entry: ShardEntry
-    rows: AnnotatedShard | None
+    rows: AnnotatedShard
     tokenizer: str  # its folder
     markers: int  # that each text takes
     is_latest: bool  # it is in the last pool that has its source
+    links: Links  # of the fields that are not its rows' own
 
 
 @dataclass
@@ -99,7 +101,9 @@ def survey_shards(job: ReportJob, shards: list[PoolShard]) -> Surveyed:
     surveyed = Surveyed()
     for shard in shards:
         entry, opened = shard.entry, Shard.open(job.store, shard.entry)
-        links = surveyed.links[entry.key] = field_links(shard.rows, job.fields_of(entry.source))
+        source = shard.rows.corpus.source
+        own = [name for name in job.fields_of(entry.source) if not is_derived(name, source)]
+        links = surveyed.links[entry.key] = {**field_links(shard.rows, own), **shard.links}
         index = opened.index()
         if lists := job.lists_for(entry.source):
             index = with_hashes(job.store, shard.tokenizer, entry, index)

@@ -24,7 +24,8 @@ th { background: #f6f8fa; overflow-wrap: normal }
 .bar span { min-width: 1px } .key span { display: inline-block; width: .8rem; height: .8rem;
   margin: 0 .3rem 0 .9rem } .stages td { border: 0 } .stages .plot { width: 62% }
 .open { background: #fff8dc; border-left: 4px solid #d4a72c; padding: .4rem .8rem }
-blockquote { white-space: pre-wrap; background: #f6f8fa; margin: .5rem 0; padding: .5rem .8rem }
+.excerpts { table-layout: fixed } .excerpts th { width: 13% } .excerpts th + th + th { width: 74% }
+.text { font: 12.5px/1.45 ui-monospace, monospace }
 """
 
 
@@ -90,6 +91,27 @@ class PageTable:
 
 
 @dataclass(frozen=True)
+class Excerpts:
+    """Rows of a value, a share and a document's text. Each share may have a bar."""
+
+    header: Sequence[str]  # of the first two columns
+    rows: Sequence[Sequence[str]]
+    bars: Sequence[float] = ()
+
+    def html(self) -> str:
+        longest, rows = max(self.bars, default=0) or 1, []
+        for place, (value, share, text) in enumerate(self.rows):
+            bar = _bar([(self.bars[place] / longest, _COLOURS[0], "")]) if self.bars else ""
+            cells = f'<td>{_text(_short(value))}</td><td class="number">{_text(share)}{bar}</td>'
+            rows.append(f'<tr>{cells}<td class="text">{_text(text)}</td></tr>')
+        head = f'<th>{_text(self.header[0])}</th><th class="number">{_text(self.header[1])}</th>'
+        return f'<table class="excerpts"><tr>{head}<th>A text</th></tr>{"".join(rows)}</table>'
+
+    def markdown(self) -> str:
+        return markdown_table([*self.header, "A text"], self.rows)
+
+
+@dataclass(frozen=True)
 class StackedShares:
     """A bar for each label, divided among its parts. Markdown has the tables instead."""
 
@@ -121,7 +143,7 @@ class StackedShares:
         return ""
 
 
-PagePart = Heading | Paragraph | ToFill | PageTable | StackedShares
+PagePart = Heading | Paragraph | ToFill | PageTable | Excerpts | StackedShares
 
 
 def _text(text: str) -> str:

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokassets.compute.pool import Pool, grouped
 from tokassets.continuation.builds import Build
 from tokassets.continuation.recording import Reach
 from tokassets.mixtures.candidates import Frames, PoolReader
+from tokassets.mixtures.field_origins import is_derived
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.mix import CHUNK
 from tokassets.mixtures.settings import VALIDATION
@@ -21,9 +22,11 @@ from tokassets.reading.dataset import validation_splits
 from tokassets.reading.spans import joined
 from tokassets.recipe.stage import Project
 from tokassets.reports.breakdown import OTHER, UNKNOWN, Breakdown
+from tokassets.reports.browser import Browser
 from tokassets.reports.counting import (
     BY_SOURCE,
     LISTED,
+    Links,
     PoolShard,
     ReportJob,
     StageCounts,
@@ -33,7 +36,7 @@ from tokassets.reports.counting import (
     count_uses,
     survey_shards,
 )
-from tokassets.reports.row_fields import SourceRows, known_fields
+from tokassets.reports.row_fields import known_fields, with_rows
 from tokassets.reports.stages import RunStage, stages_of
 from tokassets.reports.takedowns import TakedownList, counts_by_line, filters_for, lists_of
 from tokassets.shards.annotations import ShardKey
@@ -81,7 +84,7 @@ def run_figures(
         shards = _pool_shards(project, stages)
         sources = dict.fromkeys(shard.entry.source for shard in shards)
         known = {
-            name: known_fields([s.rows for s in shards if s.rows and s.entry.source == name])
+            name: known_fields([s.rows for s in shards if s.rows.parts and s.entry.source == name])
             for name in sources
         }
         lists = lists_of(project, [build.key for build, *_ in ends], stages)
@@ -92,7 +95,7 @@ def run_figures(
             *_known_breakdowns(known)
         ]
         job = ReportJob(store, breakdowns, filters_for(lists, reader), with_lines)
-        surveyed = _survey(job, pool, shards)
+        surveyed = _survey(job, pool, _with_derived_fields(project, pool, job, stages, shards))
         counted = _count(job, pool, scratch, stages, surveyed)
     whole = TokenCounts()
     for stage, result in zip(stages, counted, strict=True):
@@ -127,21 +130,45 @@ def _markers(mixture: MixtureManifest) -> int:
 def _pool_shards(project: Project, stages: Sequence[RunStage]) -> list[PoolShard]:
     """Return the shards of every stage's pool, each once."""
     shards: dict[tuple[ShardKey, str], PoolShard] = {}
-    rows: dict[str, SourceRows | None] = {}
-    entries = project.entries(SourceStage)
     for mixture in (one for stage in reversed(stages) for one in stage.mixtures):
-        table, later = mixture.table(project.store), {*rows}
-        pooled = {name for bucket in mixture.settings.buckets for name in bucket.sources}
-        for entry in (entry for entry in table.shards if entry.source in pooled):
-            name = entry.source
-            if name not in rows:
-                rows[name] = SourceRows(entries[name], table.tokenizer) if name in entries else None
-            if (entry.key, entry.fingerprint) not in shards:
-                subject = source.shard(entry) if (source := rows[name]) else None
-                shards[entry.key, entry.fingerprint] = PoolShard(
-                    entry, subject, table.tokenizer_folder, _markers(mixture), name not in later
-                )
+        table, later = mixture.table(project.store), {one.entry.source for one in shards.values()}
+        new = [
+            e for e in mixture.pooled_shards(project.store) if (e.key, e.fingerprint) not in shards
+        ]
+        for entry, rows in zip(new, with_rows(project, table.tokenizer, new), strict=True):
+            shards[entry.key, entry.fingerprint] = PoolShard(
+                entry,
+                rows,
+                table.tokenizer_folder,
+                _markers(mixture),
+                entry.source not in later,
+                {},
+            )
     return [*shards.values()]
+
+
+def _with_derived_fields(
+    project: Project,
+    pool: Pool,
+    job: ReportJob,
+    stages: Sequence[RunStage],
+    shards: list[PoolShard],
+) -> list[PoolShard]:
+    """Give each shard its measured and attached fields, as in the last mixture that pools it."""
+    fields = [
+        name
+        for source, stage in project.entries(SourceStage).items()
+        for name in job.fields_of(source)
+        if is_derived(name, stage.settings)
+    ]
+    links: dict[ShardKey, Links] = {}
+    for mixture in (one for stage in reversed(stages) for one in stage.mixtures) if fields else ():
+        browser = Browser.of_mixture(project, pool, mixture)
+        places = [n for n in browser.pooled if browser.entries[n].key not in links]
+        # An earlier stage may have files that have changed since, which then count as unknown.
+        with suppress(DataError) if links else nullcontext():
+            links |= browser.links([*dict.fromkeys(fields)], places)
+    return [replace(shard, links=links.get(shard.entry.key, {})) for shard in shards]
 
 
 def _known_breakdowns(known: dict[str, dict[str, str]]) -> Iterator[Breakdown]:

@@ -1,19 +1,26 @@
 """Annotations of a source's shards, and the stage that ensures, links and checks them."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
+from tokassets.base.arrays import Records
 from tokassets.base.errors import DataError
 from tokassets.compute.pool import Pool, Progress, grouped
+from tokassets.reading.stream import ShardEntry
+from tokassets.reading.text_hashes import with_hashes
 from tokassets.recipe.outcome import Made, StoredUnit, Tasks
 from tokassets.recipe.stage import Context, ParallelStage, Resolved
 from tokassets.shards.manifest import ShardSummary
-from tokassets.sources.pieces import Piece
+from tokassets.sources.pieces import Origin, Piece
 from tokassets.sources.reader import Corpus, PieceReader
+from tokassets.sources.settings import Source
 from tokassets.sources.stage import partition_of
 from tokassets.store.annotations import (
     ANNOTATIONS,
@@ -24,6 +31,7 @@ from tokassets.store.annotations import (
 )
 from tokassets.store.files import Store
 from tokassets.store.manifest import Manifest
+from tokassets.store.scratch import scratch_folder
 from tokassets.store.shard_file import OPEN_COST_BYTES, Shard, ShardLink
 from tokassets.tokenizers.frozen import Frozen
 
@@ -44,6 +52,21 @@ class AnnotatedShard:
     # Its piece; or, for a sample, several pieces, each with how many of its rows were read.
     parts: Sequence[tuple[Piece, int | None]]
 
+    @classmethod
+    def without_rows(cls, store: Store, frozen: Frozen, entry: ShardEntry) -> Self:
+        """Return a shard of which only the tokens can be read, as an index lists it."""
+        known = ShardSummary.__dataclass_fields__.keys() & vars(entry).keys()
+        summary = ShardSummary(
+            **{name: getattr(entry, name) for name in known},
+            dtype=frozen.dtype,
+            is_chat=False,
+            index=0,
+            raw_bytes=0,
+        )
+        return cls(
+            store, Corpus(entry.source, Source(path=["."]), Path(), Origin()), frozen, summary, ()
+        )
+
     @property
     def key(self) -> ShardKey:
         return self.corpus.name, self.summary.path, self.summary.identity
@@ -51,10 +74,20 @@ class AnnotatedShard:
     @property
     def piece(self) -> Piece:
         """The piece whose identity stands for its rows."""
+        if not self.parts:
+            raise DataError(
+                f"{self.corpus.name}/{self.summary.path} is no longer the file that these tokens "
+                "were made from, so its fields cannot be read."
+            )
         return replace(self.parts[0][0], identity=self.summary.identity)
 
     def open(self) -> Shard:
         return Shard.open(self.store, self.summary)
+
+    def hashed_index(self, start: int = 0, stop: int | None = None) -> Records:
+        """Return the shard's index, in which imported documents have their hashes too."""
+        index = self.open().index(start, stop)
+        return with_hashes(self.store, self.frozen.folder, self.summary, index)
 
     def documents(self) -> Iterator[Any]:
         """Yield the document of each row, or None where it gave none."""
@@ -78,6 +111,24 @@ class ShardAnnotation(Annotation[AnnotatedShard]):
 
     def identity(self, subject: AnnotatedShard) -> Any:
         return [subject.summary.fingerprint, subject.summary.checksum, vars(self)]
+
+    @classmethod
+    def prepared(
+        cls, asked: Sequence[tuple[AnnotatedShard, Self]], driver: "AnnotationDriver"
+    ) -> Sequence[Self]:
+        """Return all that are asked for of this kind as the workers get them, in the same order.
+
+        A kind whose values come from beyond their shard brings them together here.
+        """
+        return [annotation for _, annotation in asked]
+
+
+class AnnotationDriver(NamedTuple):
+    """What `ShardAnnotation.prepared` may use."""
+
+    pool: Pool
+    scratch: Callable[[], str]  # gives a new folder, which lasts until the annotations are made
+    damaged: Collection[str]
 
 
 class Wanted(NamedTuple):
@@ -148,7 +199,36 @@ def ensure_all(
     return ensured
 
 
-def in_tasks(wanted: Sequence[Wanted], pool: Pool) -> list[list[Wanted]]:
+def prepared_tasks(
+    wanted: Sequence[Wanted], pool: Pool, damaged: Collection[str], resources: ExitStack
+) -> list[list[Wanted]]:
+    """Return the arguments of `ensure_all`. They are good until `resources` is closed."""
+    driver = AnnotationDriver(
+        pool, lambda: resources.enter_context(scratch_folder(wanted[0].shard.store)), damaged
+    )
+    by_kind: dict[type[ShardAnnotation], list[Any]] = defaultdict(list)
+    for shard, annotations in wanted:
+        for annotation in annotations:
+            by_kind[type(annotation)].append((shard, annotation))
+    ready = {kind: iter(kind.prepared(asked, driver)) for kind, asked in by_kind.items()}
+    return _in_tasks(
+        [Wanted(one.shard, [next(ready[type(a)]) for a in one.annotations]) for one in wanted], pool
+    )
+
+
+def ensure_on(
+    pool: Pool,
+    wanted: Sequence[Wanted],
+    summarise: Summarise | None = None,
+    damaged: Collection[str] = (),
+) -> list[Ensured]:
+    """Ensure annotations outside any stage."""
+    with ExitStack() as resources:
+        tasks = prepared_tasks(wanted, pool, damaged, resources)
+        return pool.map(partial(ensure_all, damaged, summarise), tasks)
+
+
+def _in_tasks(wanted: Sequence[Wanted], pool: Pool) -> list[list[Wanted]]:
     costs = [one.cost for one in wanted]
     return grouped(wanted, costs, min(_TASK_BYTES, sum(costs) // pool.workers + 1))
 
@@ -222,7 +302,9 @@ class AnnotationStage(ParallelStage[Linking, Resolved]):
     def tasks(
         self, context: Context, resolved: Resolved, partitions: Sequence[int]
     ) -> Tasks[Linking]:
-        items = in_tasks(self.wanted(resolved), context.pool)
+        with ExitStack() as stack, self.naming():
+            items = prepared_tasks(self.wanted(resolved), context.pool, context.damaged, stack)
+            resources = stack.pop_all()
         weights = [sum(one.cost for one in item) for item in items]
 
         def finish(results: list[Ensured]) -> Made[Linking]:
@@ -232,7 +314,7 @@ class AnnotationStage(ParallelStage[Linking, Resolved]):
 
         task = partial(ensure_all, context.damaged, type(self).summarise)
         progress = Progress(f"{self.doing} {self.name}", "bytes", sum(weights))
-        return Tasks(finish, task, items, weights, progress)
+        return Tasks(finish, task, items, weights, progress, resources)
 
     def units(self, manifest: Linking) -> Iterator[StoredUnit]:
         for shard in manifest.details.shards:

@@ -10,20 +10,20 @@ from tokassets.base.arrays import Integers, Records
 from tokassets.base.errors import DataError
 from tokassets.reading.gather import body_slices
 from tokassets.reading.stream import ShardTable, Stream
-from tokassets.recipe.stage import AnyStage, Context, of_kind
+from tokassets.recipe.stage import AnyStage, Context
 from tokassets.sources.fields import cleaned
 from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.listing.folders import partition_fields
 from tokassets.sources.pieces import BadRow, Piece, bundle_of
 from tokassets.sources.reader import Corpus, PieceReader
-from tokassets.sources.stage import SourceStage
+from tokassets.sources.stage import sources_among
 
 ListedSources = Mapping[str, tuple[Corpus, Sequence[Piece]]]
 
 
 def listed_sources(context: Context, mixture: AnyStage) -> ListedSources:
     """Return all the sources that a mixture is built from, with those of a borrowed validation."""
-    sources = of_kind(SourceStage, mixture.upstream.values())
+    sources = sources_among(mixture.upstream.values())
     listings = {source: context.manifest(source).details for source in sources}
     return {s.name: (s.corpus(listed.origin), listed.all_pieces) for s, listed in listings.items()}
 

@@ -1,6 +1,6 @@
 """The annotations that come from a source's rows: the values of a field, and the prompt's hash."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
@@ -29,20 +29,32 @@ _PARSING = ("encoding", "rows", "quoting", "columns")  # the settings that decid
 
 
 @dataclass(frozen=True)
-class FieldValues(ShardAnnotation):
-    """One field of every row of a piece, as the column `value` of `FieldBlock.to_column`.
+class FieldAnnotation(ShardAnnotation):
+    """One field of every row of a piece, in tables of `BLOCK_ROWS` that `field_table` makes."""
 
-    A table's metadata says how many of its rows lack the field, and which fields those have.
-    """
-
-    name = "field"
-    version = 2
-    reads_source = True
     field: str
 
     @property
     def label(self) -> str:
         return self.field
+
+
+def field_table(
+    block: "FieldBlock", first_row: int, lacking: int = 0, others: Iterable[str] = ()
+) -> ArrowTable:
+    """Return the table of some consecutive rows. Those that lack the field have the `others`."""
+    column, metadata = block.to_column(), orjson.dumps([lacking, sorted(others)[:MAX_FIELDS]])
+    rows = np.arange(first_row, first_row + len(column), dtype=np.uint32)
+    return table_from({"lacking": metadata}, row=rows, value=column)
+
+
+@dataclass(frozen=True)
+class FieldValues(FieldAnnotation):
+    """A field of the rows themselves."""
+
+    name = "field"
+    version = 2
+    reads_source = True
 
     def identity(self, subject: AnnotatedShard) -> Any:
         corpus, piece = subject.corpus, subject.piece
@@ -76,20 +88,18 @@ def _field_tables(fields: list[str], subject: AnnotatedShard) -> Iterator[tuple[
         others: list[set[str]] = [set() for _ in fields]
         for row, (reader, record) in enumerate(islice(records, BLOCK_ROWS), first):
             for field, column, names in zip(fields, columns, others, strict=True):
-                column.append(value := _value_in(reader, record, field))
+                column.append(value := value_in(reader, record, field))
                 if value is MISSING and row < _ROWS_THAT_NAME_FIELDS:
                     names.update(reader.field_names(record))
         if not (count := len(columns[0])):
             return
-        rows = np.arange(first, first + count, dtype=np.uint32)
         for place, (column, names) in enumerate(zip(columns, others, strict=True)):
-            lacking = [sum(value is MISSING for value in column), sorted(names)[:MAX_FIELDS]]
-            metadata = {"lacking": orjson.dumps(lacking)}
-            yield place, table_from(metadata, row=rows, value=FieldBlock.of(column).to_column())
+            lacking = sum(value is MISSING for value in column)
+            yield place, field_table(FieldBlock.of(column), first, lacking, names)
         first += count
 
 
-def _value_in(reader: PieceReader, record: Any, field: str) -> Any:
+def value_in(reader: PieceReader, record: Any, field: str) -> Any:
     """Return a row's value, or a `BadRow` where a document has one that cannot be read."""
     if not isinstance(record, dict):
         # Of a columnar file only this field was read. Any other row gave no document either.

@@ -163,11 +163,8 @@ class ShardsStage(
 
     def entries(self, context: Context, view: View, bucket: int = 0) -> list[ShardEntry]:
         """Return the shards of one view, as a mixture's table lists them."""
-        names = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
-        return [
-            ShardEntry(self.name, bucket=bucket, **{name: getattr(shard, name) for name in names})
-            for shard in context.manifest(self).details.shards_of(view)
-        ]
+        shards = context.manifest(self).details.shards_of(view)
+        return [entry_of(self.name, shard, bucket) for shard in shards]
 
     def _stored(self, pieces: NamedPieces) -> int:
         """Count the pieces that have their shards, from this run or any other."""
@@ -224,6 +221,11 @@ class ShardsStage(
         return super().partition_metadata(tally) | {
             "partition_dropped": dict(tally.dropped) or None
         }
+
+
+def entry_of(source: str, shard: ShardSummary, bucket: int = 0) -> ShardEntry:
+    names = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
+    return ShardEntry(source, bucket=bucket, **{name: getattr(shard, name) for name in names})
 
 
 def _tasks(pieces: NamedPieces, pool: Pool) -> list[tuple[NamedPieces, int]]:

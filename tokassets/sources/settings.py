@@ -1,9 +1,8 @@
 """The settings of a source."""
 
-import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tokassets.base.findings import Entry
 from tokassets.base.settings import (
@@ -14,12 +13,18 @@ from tokassets.base.settings import (
     SettingError,
     Settings,
     Text,
-    Texts,
     typed,
 )
 from tokassets.documents.imported import IdScheme
 from tokassets.documents.infilling import Fim
 from tokassets.sources.conditions import Bounds, Condition, ValuesFile, files_of
+from tokassets.sources.file_settings import (
+    MEASURED,
+    MEASURED_FIELDS,
+    AssetKeys,
+    AttachedFields,
+    FileSettings,
+)
 from tokassets.sources.formats.base import SOURCE_FORMATS, FormatOptions, SourceFormat
 
 AUTO = "auto"
@@ -29,12 +34,6 @@ DESCRIPTIVE = ("creator", "description", "license", "url")
 RESERVED_VARIABLES = {"messages", "add_generation_prompt", "continue_final_message"}
 # These decide which pieces there are and their formats, which a piece's own identity covers.
 _LOCATING = ("path", "hub", "config", "split", "files", "revision", "format", "limit")
-
-
-def _asset_keys(keys: list[str]) -> list[str]:
-    if wrong := [key for key in keys if not all(key.split("/"))]:
-        raise ValueError(f"{wrong[0]!r} is not an asset key; write it like cleaned/web")
-    return keys
 
 
 class ChatFields(Settings):
@@ -108,7 +107,7 @@ class Limit(Settings):
     )
 
 
-class Source(Entry):
+class Source(Entry, FileSettings):
     """A corpus."""
 
     always_hashed = (
@@ -116,51 +115,6 @@ class Source(Entry):
         "drop limit on_bad_row"
     )
 
-    path: Texts | None = Field(
-        None,
-        description="The rows are read from this file, folder, glob or URL, or from a list of "
-        "them.",
-    )
-    hub: Text | None = Field(
-        None, description="The rows are read from this data set on the Hub, in place of `path`."
-    )
-    config: Text | None = Field(None, description="This config of the Hub data set is read.")
-    split: Text = Field(
-        "train",
-        description="This split is read, of a Hub data set or of a folder that has splits. Unless "
-        "it is given, `decontaminate` and `exclude` read every split.",
-    )
-    files: Texts | None = Field(
-        None,
-        description="This glob chooses files inside the Hub repository, in place of `config` and "
-        "`split`.",
-    )
-    revision: Text = Field(
-        "main",
-        description="This branch, tag or commit of the Hub data set is looked up at each build.",
-    )
-    format: str | None = Field(
-        None,
-        json_schema_extra=lambda schema: schema.update(enum=[*SOURCE_FORMATS, None]),
-        description="The files are read in this format, by default that of their extension. "
-        "`lines` makes a document of each line and `files` of each file. `megatron`, "
-        "`olmo`, `nanotron` and `llmc` hold tokens, and need `tokenizer`.",
-    )
-    encoding: Text | None = Field(
-        None,
-        description="Text files are decoded with this encoding: by default UTF-8, or what a byte "
-        "order mark says.",
-    )
-    rows: Text | None = Field(
-        None,
-        description="In a JSON file, the rows are the list under this key; `data.items` is nested.",
-    )
-    quoting: bool = Field(
-        True, description="With `false`, a quote in CSV or TSV is an ordinary character."
-    )
-    columns: Texts | None = Field(
-        None, description="These name the columns of a CSV or TSV file that has no header."
-    )
     text: Text = Field(
         "text", description="This field of a row holds its text; `meta.body` is nested."
     )
@@ -229,13 +183,17 @@ class Source(Entry):
         {}, description="Keep a row only if every field has a listed value or is within bounds."
     )
     drop: dict[str, Condition] = Field({}, description="Drop a row if any field matches.")
+    fields: dict[Name, AttachedFields] = Field(
+        {},
+        description="Attaches columns from other files, each under a name. It tokenizes nothing.",
+    )
     limit: Limit | None = Field(
         None, description="Use only a fixed pseudo-random part of the source's files."
     )
     on_bad_row: Literal["fail", "skip"] = Field(
         "fail", description="`skip` counts a malformed row and writes it to a rejects file."
     )
-    deps: Annotated[Texts, AfterValidator(_asset_keys)] | None = Field(
+    deps: AssetKeys | None = Field(
         None,
         description="These Dagster assets of your own, such as `cleaned/web`, write the source's "
         "files.",
@@ -254,13 +212,18 @@ class Source(Entry):
         masking = (
             ["train_on"] if self.train_on != "none" else []
         )  # a prompt's row is read otherwise
-        return self.identity(*_LOCATING, *DESCRIPTIVE, *masking, "deps")
+        return self.identity(*_LOCATING, *DESCRIPTIVE, *masking, "deps", "fields")
 
     @property
     def lists(self) -> list[tuple[str, ValuesFile]]:
         """The files that `keep` and `drop` name, each with its field."""
         conditions = (*self.keep.items(), *self.drop.items())
         return [(name, file) for name, condition in conditions for file in files_of(condition)]
+
+    def attachment_of(self, field: str) -> str | None:
+        """Return the name of the entry of `fields` that a field is from, if it is from one."""
+        name, dot, _ = field.partition(".")
+        return name if dot and name in self.fields else None
 
     @property
     def list_files(self) -> list[str]:
@@ -278,14 +241,6 @@ class Source(Entry):
         return FormatOptions(
             self.encoding, self.rows, self.quoting, self.columns, self.labels, self.dtype, scheme
         )
-
-    @field_validator("format")
-    @classmethod
-    def _is_a_format(cls, name: str | None) -> str | None:
-        if name is not None and name not in SOURCE_FORMATS:
-            known = ", ".join(map(repr, SOURCE_FORMATS))
-            raise ValueError(f"should be one of {known}, not {str(name)!r}")
-        return name and str(name)
 
     @model_validator(mode="after")
     def _is_a_whole_import(self) -> Self:
@@ -324,23 +279,21 @@ class Source(Entry):
                 raise SettingError("`top` counts tokens; move it to a mixture or a bucket", name)
         return conditions
 
-    @field_validator("encoding")
-    @classmethod
-    def _is_known(cls, encoding: str | None) -> str | None:
-        try:
-            "".encode(codecs.lookup(encoding or "utf-8").name)
-        except LookupError:
-            raise ValueError(f"{encoding!r} is not an encoding; try cp1252 or gb18030") from None
-        return encoding
+    @model_validator(mode="after")
+    def _judges_its_own_fields(self) -> Self:
+        if MEASURED in self.fields:
+            raise SettingError(
+                "the shards give the fields of that name; rename it", "fields", MEASURED
+            )
+        for verb, conditions in (("keep", self.keep), ("drop", self.drop)):
+            for name in conditions:
+                if name in MEASURED_FIELDS or self.attachment_of(name):
+                    problem = "it is known only once the source is tokenized"
+                    raise SettingError(f"{problem}; move it to a mixture or a bucket", verb, name)
+        return self
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if len(self.given("path", "hub")) != 1:
-            raise SettingError("give either `path` or `hub`")
-        if self.hub is None and (stray := self.given("config", "files", "revision")):
-            raise SettingError(f"`{stray[0]}` needs `hub`; remove it", stray[0])
-        if self.files and (stray := self.given("config", "split")):
-            raise SettingError(f"give either `files` or `{stray[0]}`", stray[0])
         if len(content := self.given("text", "template", "chat", "completion", "pair")) > 1:
             raise SettingError(f"give either `{content[0]}` or `{content[1]}`", content[1])
         if self.fim and (masked := self.given("chat", "completion", "pair")):
@@ -365,6 +318,4 @@ class Source(Entry):
             raise SettingError("`chat_template_args` needs `chat`; remove it", "chat_template_args")
         if reserved := sorted(self.chat_template_args.keys() & RESERVED_VARIABLES):
             raise SettingError(f"`{reserved[0]}` cannot be set; remove it", "chat_template_args")
-        if self.columns and len(set(self.columns)) < len(self.columns):
-            raise SettingError("two columns have the same name; rename one", "columns")
         return self

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from tokassets.documents.imported import IdScheme
 from tokassets.documents.kinds import DocumentKind, kind_of
 from tokassets.recipe.outcome import Made, StoredUnit
 from tokassets.recipe.pages import Metadata, code
-from tokassets.recipe.stage import AnyStage, Context, Project, SourceUse, Stage, View
+from tokassets.recipe.stage import AnyStage, Context, Project, SourceUse, Stage, View, of_kind
 from tokassets.sources.imports import may_have_unstated_mask, scheme_of, with_found_labels
 from tokassets.sources.listing.inventory import Inventory, take_inventory
 from tokassets.sources.lists import NamedFile
@@ -148,7 +148,7 @@ class SourceStage(Stage[SourceManifest, Listing]):
         return "\n\n".join([heading, "\n".join(lines), "Its files are listed, and not copied."])
 
     def identity(self) -> dict[str, Any]:
-        return self.settings.identity(*DESCRIPTIVE, "deps")
+        return self.settings.identity(*DESCRIPTIVE, "deps", "fields")
 
     def _scheme(self, folder: str | None) -> IdScheme | None:
         if folder is None:
@@ -315,6 +315,11 @@ class SourceStage(Stage[SourceManifest, Listing]):
             "files": len({piece.path for piece in details.all_pieces}),
             "available_bytes": details.available_bytes,
         }
+
+
+def sources_among(stages: Iterable[AnyStage]) -> list[SourceStage]:
+    """Return those that are the recipe's sources, and not files that are attached to one."""
+    return [stage for stage in of_kind(SourceStage, stages) if stage.section]
 
 
 def _flow(value: Any) -> str:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -20,6 +22,8 @@ NULL_LABEL = "null"
 # The kinds of value. A numeral is text that bounds can judge, as "" is. An unreadable one has the
 # reason for its text.
 NULL, WORDS, NUMERAL, NUMBER, UNREADABLE = range(5)
+NULL_CELL = bytes([NULL])
+_BETWEEN_ITEMS = b"\xff"  # which no UTF-8 holds
 
 
 def as_array(values: Any, dtype: type) -> NDArray[Any]:
@@ -45,6 +49,13 @@ def _entry(value: Any) -> tuple[bytes, int, float]:
         return value.encode(), NUMERAL, math.nan if math.isnan(number) else number
     is_whole = number.is_integer() and abs(number) < EXACT_NUMBERS
     return str(int(number) if is_whole else value).encode(), NUMBER, number
+
+
+def _entry_in(item: bytes) -> tuple[bytes, int, float]:
+    """Return the text, kind and number of one item of `FieldBlock.to_cells`."""
+    kind, text = item[0], item[1:]
+    number = number_of(text.decode()) if kind in (NUMERAL, NUMBER) else None
+    return text, kind, math.nan if number is None or math.isnan(number) else number
 
 
 def _items(values: list[Any]) -> list[Any]:
@@ -87,7 +98,18 @@ class FieldBlock:
             values = [v.tolist() if isinstance(v, np.ndarray) else v for v in values]
             rows = [_items(value) if isinstance(value, list) else [value] for value in values]
             bounds, values = offsets_of([*map(len, rows)]), [item for row in rows for item in row]
-        entries = [*map(_entry, values)]
+        return cls._of_entries([*map(_entry, values)], bounds)
+
+    @classmethod
+    def of_numbers(cls, numbers: NDArray[Any]) -> Self:
+        distinct, which = np.unique(numbers, return_inverse=True)
+        block = cls.of(distinct.tolist())
+        return replace(block, codes=block.codes[which])
+
+    @classmethod
+    def _of_entries(
+        cls, entries: Sequence[tuple[bytes, int, float]], bounds: NDArray[np.int64] | None
+    ) -> Self:
         distinct = sorted(set(entries))
         code_of = {entry: code for code, entry in enumerate(distinct)}
         return cls(
@@ -114,6 +136,36 @@ class FieldBlock:
             bounds, column = to_numpy(column.offsets), column.values
         kinds, numbers, texts = map(column.dictionary.field, ("kind", "number", "text"))
         return cls(to_numpy(kinds), to_numpy(numbers), texts, to_numpy(column.indices), bounds)
+
+    def to_cells(self) -> Any:
+        """Return each row as bytes, in an Arrow array. Equal values give equal bytes."""
+        kinds, texts = self.kinds.tolist(), self.texts.to_pylist()
+        items = [bytes([kind]) + text for kind, text in zip(kinds, texts, strict=True)]
+        if self.bounds is None:
+            return texts_of(items).take(to_arrow(self.codes))
+        rows = (self.codes[start:stop].tolist() for start, stop in pairwise(self.bounds.tolist()))
+        return texts_of([_BETWEEN_ITEMS.join(items[code] for code in row) for row in rows])
+
+    @classmethod
+    def from_cells(cls, cells: Sequence[bytes]) -> Self:
+        rows = [cell.split(_BETWEEN_ITEMS) if cell else [] for cell in cells]
+        entry_of = {item: _entry_in(item) for item in {item for row in rows for item in row}}
+        counts = [*map(len, rows)]
+        bounds = None if set(counts) <= {1} else offsets_of(counts)
+        return cls._of_entries([entry_of[item] for row in rows for item in row], bounds)
+
+    def value_of(self, row: int) -> Any:
+        """Return a row's value as JSON would have it. A list of one is its item."""
+        values = []
+        for code in self.items_of(row).tolist():
+            label = self.label(code)
+            is_literal = self.kinds[code] in (NULL, NUMBER) or label in TRUTHS
+            is_whole = label.lstrip("-").isdecimal()
+            if self.kinds[code] == NUMBER:
+                values.append(int(label) if is_whole else self.numbers[code].item())
+            else:
+                values.append(orjson.loads(label) if is_literal else label)
+        return values[0] if len(values) == 1 else values
 
     def are_null(self) -> Booleans:
         """Say which distinct values are absent, null, NaN or empty text, as a blank cell is."""

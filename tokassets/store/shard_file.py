@@ -42,6 +42,7 @@ ENTRY = np.dtype(
 )
 _TRAILER = struct.Struct("<QQ8s")
 _CHUNK_BYTES = 16 * BLOCK_BYTES
+_ENTRIES_AT_ONCE = 1 << 16
 _SPOOL_BYTES = 8 << 20
 OPEN_COST_BYTES = 32 << 10  # what opening a shard costs, as bytes read
 
@@ -241,6 +242,17 @@ class Shard:
         at = bisect_left(range(count), row, *nearest, key=lambda n: self.index(n, n + 1)["row"][0])
         entry: np.void = self.index(at, at + 1)[0]
         return entry
+
+    def extent_of(self, row: int) -> tuple[int, int]:
+        """Return where the document of a row of the piece starts, and its length."""
+        offset = 0
+        for start in range(0, self.footer.documents, _ENTRIES_AT_ONCE):
+            index = self.index(start, min(start + _ENTRIES_AT_ONCE, self.footer.documents))
+            at = int(index["row"].searchsorted(row))
+            offset += int(index["length"][:at].sum())
+            if at < len(index):
+                return offset, int(index["length"][at])
+        raise self._damaged()
 
     def rejects(self) -> list[dict[str, Any]]:
         return list(orjson.loads(self.read(self.footer.rejects_at, self.footer.body_bytes)))

@@ -114,6 +114,12 @@ class TextDecoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     @cached_property
+    def is_blank(self) -> NDArray[np.bool_]:
+        """Which ids spell nothing but white space."""
+        edges = np.arange(len(self.is_control) + 1)
+        return np.array([not bytes(text).strip() for text in self.decode(edges[:-1], edges)])
+
+    @cached_property
     def is_lossy(self) -> bool:
         """Whether it is seen to change texts, as by lower case, Unicode forms or white space."""
         return any(self.text(np.array(self.encoded(text), np.int64)) != text for text in _PROBES)

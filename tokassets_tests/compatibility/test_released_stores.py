@@ -13,11 +13,21 @@ RELEASED = sorted(Path(__file__).parent.glob("format_*"))
 
 @pytest.fixture(params=RELEASED, ids=lambda folder: folder.name)
 def released(request, tmp_path):
-    return Project.from_template(request.param, tmp_path / "copy")
+    return Project.from_template(request.param, tmp_path / request.param.name)
 
 
-def check_rows(project):
+def upgraded(project):
+    """Take the steps of CHANGELOG.md. Return the rows that a mended fault changes."""
+    if project.folder.name in ("format_1", "format_2"):
+        accepted = "size: 140\n    accept: missed_target"
+        project.recipe.write_text(project.recipe.read_text().replace("size: 140", accepted))
+    # A later stage now inherits bans, and its remainders end with the marker.
+    return ["mixture/later train 0"] if project.folder.name == "format_3" else []
+
+
+def check_rows(project, changed=()):
     expected = json.loads((project.folder / "rows.json").read_text())
+    expected = {label: rows for label, rows in expected.items() if label not in changed}
     for label, rows in expected.items():
         key, split, epoch = label.split()
         assert project.rows(key, split, int(epoch)) == rows, label
@@ -34,24 +44,27 @@ def test_it_opens_without_a_build(released):
 @pytest.mark.slow
 def test_a_build_tokenizes_none_of_its_plain_text_again(released):
     stored = {file.stem for file in released.folder.glob("store/shards/*/*")}
+    changed = upgraded(released)
     outcomes = released.build()
     plain = [
         shard
         for key, outcome in outcomes.items()
-        if key.startswith("tokens/") and not released.graph().stage(key).source.settings.chat
+        if key.startswith("tokens/")
+        if not released.graph().stage(key).source.settings.given("chat", "ids")
         for shard in outcome.manifest.details.shards
     ]
     assert plain and [shard.path for shard in plain if shard.fingerprint not in stored] == []
     assert all(released.json("verify", key)["ok"] for key in outcomes)
-    check_rows(released)
+    check_rows(released, changed)
     assert built_keys(released.build()) == []
 
 
 @pytest.mark.slow
 def test_its_recipe_still_gives_the_same_tokens_in_an_empty_store(released):
     shutil.rmtree(released.folder / "store")
+    changed = upgraded(released)
     released.build()
-    check_rows(released)
+    check_rows(released, changed)
 
 
 def test_a_pin_and_what_was_decontaminated_are_still_known(tmp_path):

@@ -5,6 +5,7 @@ import json
 from tokassets_tests.kit import texts
 
 PAGES = [{"text": t, "n": n, "lang": "ab"[n % 2]} for n, t in enumerate(texts(1, 60, 60, 90))]
+NEAR_COPY = {"text": f"{PAGES[30]['text']}!", "n": 60, "lang": "a"}
 MODELS = {
     "models": {"base": {"path": "base"}},
     "evaluations": {"held": {"models": ["base"], "text": "quiz"}},
@@ -20,6 +21,7 @@ COMMANDS = {
     "plan": ["--json"],
     "show": ["packed/blocks", "1", "--json"],
     "trace": ["megatron/train", "1", "--raw", "--json"],
+    "sample": ["mixture/first", "--where", "edu.score: {min: 5}", "--json"],
     "pin": ["mixture/second", "next", "--json"],
     "diff": ["megatron/train@run", "{export}", "--json"],
     "find": ["megatron/train", PAGES[20]["text"], "--json"],
@@ -40,9 +42,10 @@ _VARYING = {
 
 
 def write_inputs(project):
-    project.write_rows("data/web.jsonl", PAGES)
+    project.write_rows("data/web.jsonl", [*PAGES, NEAR_COPY])
     project.write_rows("data/quiz.jsonl", [PAGES[7]["text"]])
     project.write_rows("data/old.jsonl", [{"ids": [*PAGES[n]["text"].encode()]} for n in (1, 2)])
+    project.write_rows("data/scores.jsonl", [{"n": n, "score": n % 9} for n in range(61)])
     (project.folder / "data/gone.txt").write_text("3\n")
 
 
@@ -51,11 +54,13 @@ def every_kind(root="data", seed=0):
     buckets = {"all": {"weight": 1, "sources": ["web"], "by": "lang", "max_passes": 3}}
     first = {"buckets": buckets, "size": 3000, "holdout": 200, "seed": seed, "exclude": ["old"]}
     first |= {"decontaminate": ["quiz"], "drop": {"n": {"file": f"{root}/gone.txt"}}}
+    first |= {"dedup": {"near": 0.8, "prefer": "edu.score"}, "keep": {"measured.copies": [1, 2]}}
+    scores = {"edu": {"path": f"{root}/scores.jsonl", "key": "n"}}
     after = {"build": "packed/blocks", "rows": 9}
     return {
         "compute": {"workers": 1},
         "sources": {
-            "web": {"path": f"{root}/web.jsonl"},
+            "web": {"path": f"{root}/web.jsonl", "fields": scores},
             "quiz": {"path": f"{root}/quiz.jsonl"},
             "old": {"path": f"{root}/old.jsonl", "ids": "ids", "tokenizer": "bytes"},
         },

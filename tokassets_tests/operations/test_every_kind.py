@@ -6,6 +6,7 @@ import pytest
 
 from tokassets.models import evaluation, model
 from tokassets.recipe.stage import Stage
+from tokassets.sources.stage import SourceStage
 from tokassets_tests.kit import Project, built_keys
 from tokassets_tests.operations.every_kind import MODELS, every_kind, write_inputs
 from tokassets_tests.operations.rig import files_of, kill_builds
@@ -18,7 +19,10 @@ def kinds_below(kind):
 
 def test_no_kind_is_left_out(project):
     project.write_recipe(**every_kind(), **MODELS)
-    assert {type(stage) for stage in project.graph().stages.values()} == kinds_below(Stage)
+    assert {type(stage) for stage in project.graph().stages.values()} == {
+        SourceStage,
+        *kinds_below(Stage),
+    }
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 
 from tokassets.base.errors import DataError
 from tokassets.shards import bundles
+from tokassets.sources.pieces import unnamed
 from tokassets_tests.kit import Project, pieces_tokenized, texts
 
 FILES = {"path": "pages", "format": "files"}
@@ -78,7 +79,12 @@ def observed(project, seed):
         "found": [project.json("find", k, ITEM) for k in ("tokens/bytes/web", "packed/blocks")],
         "overlaps": project.json("overlaps", "mixture/plain"),
         "rows": [file.read_bytes() for file in sorted(raw.glob("data/*"))],
-        "inputs": (raw / "inputs.json").read_text(),
+        "inputs": {
+            unnamed(path): pieces
+            for path, pieces in json.loads((raw / "inputs.json").read_text())["sources"]["web"][
+                "files"
+            ].items()
+        },
         "changes": project.json("diff", "packed/blocks@run", "packed/blocks")["files"],
     }
 

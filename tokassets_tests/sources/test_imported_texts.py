@@ -42,7 +42,7 @@ def test_every_use_of_a_text_gives_what_the_raw_text_gives(project, monkeypatch,
         project.build()
         [span] = project.json("trace", "mixture/first", 2)
         (project.folder / "bad.json").write_text(json.dumps([span]))
-        write(project, is_imported, {"first": PLAIN, "later": later})
+        write(project, is_imported, {"first": PLAIN, "later": later | {"accept": ["replanning"]}})
         project.build()
         compared = project.json("diff", "mixture/first", "mixture/later")
         counts = {key: n for key, n in compared.items() if key.startswith("documents")}

@@ -131,7 +131,10 @@ def _estimate(
         if stage.fields and stage.fields.key in fresh:
             distributions = context.manifest(stage.fields).details.distributions
         mixtures[name]["fields"] = {
-            source: {field: asdict(spread) for field, spread in by_field.items()}
+            source: {
+                field: asdict(replace(spread, histogram=[], examples=[]))
+                for field, spread in by_field.items()
+            }
             for source, by_field in distributions.items()
         }
         warnings += [

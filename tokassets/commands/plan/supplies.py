@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +14,7 @@ from tokassets.base.findings import Question
 from tokassets.commands.plan.forecast import SourceForecast, Spread
 from tokassets.compute.pool import InlinePool, Pool
 from tokassets.mixtures.distribution import Distribution
+from tokassets.mixtures.field_origins import FieldOrigins, is_gathered
 from tokassets.mixtures.fields import absent_fields, details_of, field_figures
 from tokassets.mixtures.filters.base import Filter, GroupFilter
 from tokassets.mixtures.inputs import MixtureInputs, with_lacking_annotations
@@ -89,8 +90,24 @@ def sampled_forecast(
 
     A filter that needs more, or that compares the rows that were not read, may take everything.
     """
-    mixture, context = stage.settings, _SampleContext(tokenizers, samples)
-    filters = [one for one in stage.filters if all(map(context.has, one.stages(stage)))]
+    context, sources = (
+        _SampleContext(tokenizers, samples),
+        [s.settings for s in stage.pooled_sources],
+    )
+
+    def are_sampled(fields: Iterable[str]) -> bool:
+        return not any(is_gathered(name, source) for name in fields for source in sources)
+
+    usable = [one for one in stage.filters if are_sampled(a.label for a in one.annotations)]
+    filters = [one for one in usable if all(map(context.has, one.stages(stage)))]
+    unparted = {
+        name: bucket.model_copy(update={"by": None, "weights": None})
+        for name, bucket in stage.settings.strata.items()
+        if not are_sampled(bucket.by or ())
+    }
+    mixture = stage.settings
+    if unparted:
+        mixture = mixture.model_copy(update={"buckets": mixture.strata | unparted})
     pooled = {s.name: samples[stage.shards_of(s).key] for s in stage.pooled_sources}
     is_whole = all(source.sample.is_whole for source in pooled.values())
 
@@ -100,15 +117,19 @@ def sampled_forecast(
         stages = one.stages(stage)
         return all(other.key in samples and samples[other.key].sample.is_whole for other in stages)
 
-    unknown = [one.reason for one in stage.filters if not is_known(one)]
+    unknown = [one.reason for one in stage.filters if one not in usable or not is_known(one)]
+    unknown += [f"{name}.by" for name in unparted]
     unknown += ["already_read"] if mixture.after else []
     wanted = [
-        Wanted(samples[request.shards.key].shard, request.annotations)
+        Wanted(
+            samples[request.shards.key].shard,
+            [a for a in request.annotations if are_sampled([a.label])],
+        )
         for request in stage.annotation_requests(filters, [])
         if request.shards.key in samples
     ]
     with stage.naming():
-        ensured = ensure_all((), field_figures, wanted)
+        ensured = ensure_all((), field_figures, FieldOrigins().located(wanted))
         inputs = stage.inputs_with(context, mixture, filters, links_of(ensured.shards))
         store = next(iter(pooled.values())).shard.store
         forecast = _scaled(store, inputs, pooled, [*dict.fromkeys(unknown)])

@@ -9,6 +9,7 @@ from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.filters.contamination import Contaminated
 from tokassets.mixtures.filters.copies import CopiesOfBorrowed, Duplicates, Excluded
 from tokassets.mixtures.filters.lengths import LengthBound
+from tokassets.mixtures.filters.near_copies import NearCopies
 from tokassets.mixtures.filters.takedowns import CopiesOfListed
 
 list_filter(Contaminated)
@@ -18,3 +19,4 @@ list_filter(CopiesOfListed)
 list_filter(Excluded)
 list_filter(Duplicates)
 list_filter(CopiesOfBorrowed)
+list_filter(NearCopies)

@@ -14,13 +14,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic_core import to_jsonable_python
 
 from tokassets.base.arrays import Records
 from tokassets.base.findings import Findings
+from tokassets.compute.shuffle import Group
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Candidates, Flags, PoolReader
 from tokassets.mixtures.chain import LinkedMixture
+from tokassets.mixtures.examples import EdgeExample
 from tokassets.mixtures.match_keys import MatchKeys
 from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import FILTER_SETTINGS, Mixture
@@ -152,6 +156,10 @@ class DocumentFilter(Filter):
         """The bounds that `prepared` found, by their names."""
         return {}
 
+    def edges(self, notes: Noticed) -> dict[str, list[EdgeExample]]:
+        """Return, by name, the documents that `rejects` noted on both sides of its bounds."""
+        return {}
+
     @abstractmethod
     def rejects(self, documents: Candidates) -> Flags:
         """Say which of the documents are left out."""
@@ -190,3 +198,35 @@ class GroupFilter(Filter):
     @abstractmethod
     def rejects(self, group: SortedGroup) -> Flags:
         """Say which of the documents are left out, of those that earlier filters have left."""
+
+
+@dataclass(frozen=True)
+class Sifted:
+    """What the other filters have left of a pool, in ascending ranges of the hashes of texts."""
+
+    reader: PoolReader
+    documents: list[Group]
+    declared: NDArray[Any]  # by a document's `bucket`, the place of the one that the recipe names
+
+
+@dataclass(frozen=True)
+class ClusterFilter(GroupFilter):
+    """A filter of groups that compares different texts, once all other filters have judged."""
+
+    left_out: Records | None = field(default=None, compare=False)  # as `informed` records them
+
+    @property
+    def has_preference(self) -> bool:
+        return False
+
+    def preference(self, documents: Candidates) -> NDArray[np.float64]:
+        """Return a number for each document. Of copies, exact ones too, the highest stays."""
+        return np.zeros(len(documents))
+
+    def for_workers(self) -> Self:
+        """Return it without what only `informed` needs."""
+        return self
+
+    @abstractmethod
+    def informed(self, sifted: Sifted) -> Self:
+        """Return it with the texts that must go among its `others`. It runs in the driver."""

@@ -1,8 +1,10 @@
 """`keep` and `drop`, of a mixture or of a bucket. Each of their fields is one filter."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import product
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,10 +18,11 @@ from tokassets.mixtures.candidates import (
     Flags,
     PoolReader,
 )
+from tokassets.mixtures.examples import EdgeExample, Example
 from tokassets.mixtures.filters.base import Ban, DocumentFilter, FilterInputs
 from tokassets.mixtures.filters.tops import least_ranks, least_value, ranked, reaches
 from tokassets.mixtures.filters.traced import TracedDocuments
-from tokassets.mixtures.noticed import Noticed
+from tokassets.mixtures.noticed import BESIDE_A_BOUND, Noticed
 from tokassets.mixtures.settings import FieldRule, Mixture
 from tokassets.mixtures.text_lists import RejectedTexts
 from tokassets.shards.annotations import ShardAnnotation
@@ -28,6 +31,7 @@ from tokassets.sources.conditions import (
     MET,
     Bounds,
     ValuesFile,
+    bounds_of,
     doubt_question,
     files_of,
     open_doubts,
@@ -175,8 +179,40 @@ class ConditionFilter(DocumentFilter):
                 documents.notes.add(rule.test)
             if not rule.is_trace:
                 self._note_doubts(documents)
+                self._note_edges(documents, documents.memo[rule.test])
         matching: Flags = documents.memo[rule.test]
         return matching if rule.verb == "drop" else ~matching
+
+    @property
+    def _bounds(self) -> list[float]:
+        """The numbers at which its verdict changes."""
+        ranges = [bounds for bounds in bounds_of(self.value.condition) if not bounds.are_dates]
+        given = [
+            getattr(one, name)
+            for one in ranges
+            for name in one.given("min", "max", "above", "below")
+        ]
+        return [*given, *self.thresholds.values()]
+
+    def _note_edges(self, documents: Candidates, is_match: Flags) -> None:
+        numbers = documents.numbers(self.value.field) if self._bounds else np.empty(0)
+        for bound, matches in product(filter(math.isfinite, self._bounds), (False, True)):
+            places = np.flatnonzero((is_match == matches) & np.isfinite(numbers))
+            distances = np.abs(numbers[places] - bound)
+            if len(places) > BESIDE_A_BOUND:
+                places = places[np.argpartition(distances, BESIDE_A_BOUND)[:BESIDE_A_BOUND]]
+            pairs = zip(documents.rows[places].tolist(), numbers[places].tolist(), strict=True)
+            examples = [Example(documents.entry.key, row, f"{n:.6g}", n) for row, n in pairs]
+            documents.notes.add_nearest((self.value.test, bound, matches), examples)
+
+    def edges(self, notes: Noticed) -> dict[str, list[EdgeExample]]:
+        examples = [
+            EdgeExample(example, bound, matches == (self.value.verb == "keep"))
+            for bound, matches in product(self._bounds, (False, True))
+            for example in notes.nearest.get((self.value.test, bound, matches), ())
+        ]
+        examples.sort(key=lambda one: (one.bound, one.example.number))
+        return {self.reason: examples} if examples else {}
 
     def _note_doubts(self, documents: Candidates) -> None:
         start = 0

@@ -6,12 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from tokassets.base.arrays import repeats_previous
 from tokassets.base.findings import Findings
 from tokassets.base.settings import SettingError, no_such
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.filters.base import Ban, FilterInputs, GroupFilter, SortedGroup
-from tokassets.mixtures.match_keys import are_among, match_keys, repeat_previous
+from tokassets.mixtures.match_keys import are_among, match_keys
 from tokassets.mixtures.noticed import Noticed
 from tokassets.mixtures.settings import VALIDATION, Mixture
 from tokassets.mixtures.text_lists import BorrowedTexts, SourceTexts, SplitTexts, TextList
@@ -113,8 +114,11 @@ class Duplicates(GroupFilter):
     def reason(self) -> str:
         return "duplicate"
 
+    def identity(self) -> Any:
+        return [True, {}]  # whatever else `dedup` says is `NearCopies`' own
+
     def rejects(self, group: SortedGroup) -> Flags:
-        return repeat_previous(match_keys(group.documents))
+        return repeats_previous(*match_keys(group.documents))
 
 
 @dataclass(frozen=True)
