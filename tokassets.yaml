@@ -25,6 +25,8 @@ sources:
   chats: # a few conversations about tokassets, written by a model
     path: "${TOKASSETS_DEMO}/chats.jsonl"
     chat: messages
+    fields: # columns from another file, with a row for each chat; these ratings are a model's
+      review: {path: "${TOKASSETS_DEMO}/ratings.csv"}
   quiz: # stands for a benchmark; one of its questions is in the chats
     path: "${TOKASSETS_DEMO}/quiz.jsonl"
     text: question
@@ -33,20 +35,24 @@ mixtures:
   pretrain:
     buckets:
       code: {weight: 70, sources: [core, packages]}
-      english: {weight: 30, sources: [manual], max_passes: 4}
+      common: {weight: 5, sources: [manual], keep: {measured.copies: {min: 2}}, max_passes: 8}
+      english: {weight: 25, sources: [manual], max_passes: 4}
     size: 1_228_800
     holdout: 20_480
     align: 1024
-    dedup: true
+    drop: {measured.repetition: {above: 0.5}}
+    dedup: near
     seed: 42
   anneal: # a second stage, which starts with what the first did not read
     after: pretrain
+    accept: [replanning] # until a job trains on it, follow the newest build
     buckets:
       long: {weight: 1, sources: [core, packages], min_tokens: 4096, max_passes: 2}
     size: 204_800
   tuning:
     buckets:
       chats: {passes: 1, sources: [chats], by: topic} # a bucket for each value of that field
+    keep: {review.score: {min: 2}}
     decontaminate: [quiz]
 
 packings:

@@ -162,13 +162,9 @@ class Bench:
 
     def scan(self, recipe):
         """The rows dropped of each source, the tokens scanned, and the CPU seconds that it took."""
-        from tokassets.decontamination.manifest import OverlapsManifest
-        from tokassets.store.shard_file import shard_name
-
         store = self.store
-        for name in store.children("overlaps"):  # so that nothing is reused
-            if manifest := OverlapsManifest.read(store, f"overlaps/{name}"):
-                store.remove(*(shard_name(link.fingerprint) for link in manifest.details.hits))
+        for kind in ("overlaps", "annotations"):  # so that nothing is reused
+            store.remove_folder(kind)
         graph, seconds = self.build(recipe, "overlaps/all", inline=True)
         stage, dropped = graph.stage("overlaps/all"), {"corpus": [], "planted": []}
         for overlap in stage.built().dropped(store):

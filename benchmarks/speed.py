@@ -51,9 +51,10 @@ class Timing:
     largest_mb: float  # the peak resident size of any one process
     total_mb: float  # the peak of their sum
     output: str
+    cpu_seconds: float  # of all its processes
 
 
-def measure(*command, cwd=None):
+def measure(*command, cwd=None, python=sys.executable):
     os.sync()  # so that one run does not pay for the last one's writes
     largest = total = 0
     ended = threading.Event()
@@ -66,9 +67,9 @@ def measure(*command, cwd=None):
                 largest, total = max(largest, *sizes), max(total, sum(sizes))
 
     with tempfile.TemporaryFile("w+") as log:
-        started = time.perf_counter()
+        started, before = time.perf_counter(), os.times()
         process = psutil.Popen(
-            [sys.executable, *map(str, command)],
+            [python, *map(str, command)],
             cwd=cwd,
             env=os.environ | QUIET,
             stdout=subprocess.PIPE,
@@ -82,7 +83,9 @@ def measure(*command, cwd=None):
         if process.returncode:
             log.seek(0)
             raise RuntimeError(f"{command} failed:\n{log.read()[-3000:]}")
-    return Timing(seconds, largest / 1e6, total / 1e6, output)
+    now = os.times()
+    cpu = now.children_user + now.children_system - before.children_user - before.children_system
+    return Timing(seconds, largest / 1e6, total / 1e6, output, cpu)
 
 
 def warm(data):

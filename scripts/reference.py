@@ -66,7 +66,7 @@ def _sections(
         choices = ", ".join(
             f"`{choice}`" for choice in _choices(field.annotation) or _listed(field)
         )
-        meaning = f"{field.description} One of {choices}." if choices else field.description
+        meaning = f"{field.description} One of {choices}." if ", " in choices else field.description
         yield f"| `{key}` | {_default(field)} | {meaning} |\n"
     for key, field in fields.items():
         inners = list(groups_in(field.annotation))

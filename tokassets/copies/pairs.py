@@ -20,7 +20,7 @@ from tokassets.store.files import Store
 from tokassets.store.scratch import Slice, write_records
 
 _ALL_PAIRED = 4  # texts with one key. Of more, each is paired with the first, to stay linear
-_CACHED_SHINGLES = 4 << 20
+_CACHED_SHINGLES = 2 << 20
 
 # One copy of a text. `shard` is its place among those that are compared.
 TEXT = np.dtype(

@@ -30,11 +30,11 @@ from tokassets.store.files import Store
 from tokassets.store.manifest import FileRecord, record_of
 from tokassets.store.scratch import scratch_folder
 
-CHUNK = 12_000  # documents whose keys one task holds; it changes no result
+CHUNK = 8000  # documents whose keys one task holds; it changes no result
 _LARGEST_CHUNK = 250_000
 _LINKED_PAIRS = 250_000  # that one task links
 _LEAST_SCORING_TASKS = 8
-_STORED_PAIRS = 20_000  # about as many in one set of files
+_STORED_PAIRS = 4000  # about as many in one set of files
 _VOTERS = 9  # the texts of a cluster that decide what most of it has
 
 

@@ -83,6 +83,7 @@ class RecipeFile:
         """A mapping is read as if it were a file of its own in the working folder."""
         self._place = "In the recipe" if isinstance(given, Mapping) else None
         self.file = Path.cwd() / _UNWRITTEN if isinstance(given, Mapping) else find_recipe(given)
+        self.redactor = Redactor()
         self._read(_as_text(given) if isinstance(given, Mapping) else self._text())
 
     @classmethod
@@ -90,11 +91,11 @@ class RecipeFile:
         """Return the settings that an option of a command gives as YAML."""
         document = cls.__new__(cls)
         document._place, document.file = f"In {option}", Path(option)
+        document.redactor = Redactor()
         document._read(text)
         return document
 
     def _read(self, text: str) -> None:
-        self.redactor = Redactor()
         self._lines: dict[Where, int] = {}
         self._values = 0
         self.written = self._parse(text)

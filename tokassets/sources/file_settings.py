@@ -112,7 +112,9 @@ class AttachedFields(FileSettings):
         None, description="The key has this name in these files, if not the same as in the source."
     )
     missing: Literal["fail"] | None = Field(
-        "fail", description="With `null`, a document that these files lack has null in each field."
+        "fail",
+        description="A document that these files lack fails the build, or with `null` has null "
+        "in each field.",
     )
     deps: AssetKeys | None = Field(
         None, description="These Dagster assets of your own, such as `scores/web`, write the files."

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -132,6 +133,7 @@ def test_what_cannot_be_written_is_refused(project):
     stream = project.graph().stage("mixture/m").built().stream(project.graph().store)
     documents = stream.rows(0, 2).spans.copy()
     documents["start"][1] = 3
+    stream.table = replace(stream.table, has_remainders=True)
     with pytest.raises(DataError, match=r"only an unread part of .* `partly_read: skip`"):
         require_whole(stream, documents)
     sections = json.loads(project.recipe.read_text()) | {

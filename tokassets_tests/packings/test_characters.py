@@ -40,6 +40,7 @@ def test_every_position_leads_to_its_character(project):
         assert hit["token_text"] == text[at] and hit["is_verbatim"]
     command = project.json("trace", "packed/p", 2, "--epoch", 1)
     for span, own in zip(command, dataset.trace(2), strict=True):
+        del span["fields"]
         assert span.items() <= own.items()
     [whole] = open_dataset(project.recipe, "mixture/m").trace(0)
     assert (whole["character_start"], whole["character_stop"]) == (0, len(rows[whole["row"]]))
