@@ -20,7 +20,7 @@ from tokassets.recipe.graph import Graph
 from tokassets.reports.browser import Browser
 from tokassets.reports.samples import is_cheap_to_count, measures_of
 from tokassets.sources.fields import cleaned
-from tokassets.sources.file_settings import BYTES_PER_TOKEN, COPIES, REPETITION, TOKENS
+from tokassets.sources.file_settings import BYTES_PER_TOKEN, COPIES, MOJIBAKE, REPETITION, TOKENS
 from tokassets.sources.formats.base import CHANGED
 from tokassets.sources.pieces import BadRow, Piece
 from tokassets.sources.reader import Corpus, PieceReader
@@ -31,6 +31,7 @@ _MEASURES = {
     TOKENS: "Tokens",
     BYTES_PER_TOKEN: "B/token",
     REPETITION: "Repetition",
+    MOJIBAKE: "Mojibake",
     COPIES: "Copies",
 }
 Traced = list[dict[str, Any]]

@@ -76,6 +76,7 @@ class ExampleTally:
         wanted = numbers[sums[1:].searchsorted(np.array(SHARES_BELOW) * sums[-1])]
         count = len(known)
         places = {*range(min(AT_EACH_END, count)), *range(max(0, count - AT_EACH_END), count)}
+        places = {n for n in places if n in (0, count - 1) or known[n] != known[0]}
         places.update(np.abs(known - wanted[:, None]).argmin(axis=1).tolist())
         return [
             replace(

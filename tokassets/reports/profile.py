@@ -20,7 +20,7 @@ from tokassets.reports.page import Excerpts, Heading, PagePart, PageTable, Parag
 from tokassets.reports.row_fields import fields_in, first_rows
 from tokassets.shards.annotations import LinkedShard, Wanted
 from tokassets.shards.stage import entry_of
-from tokassets.sources.file_settings import BYTES_PER_TOKEN, COPIES, REPETITION, TOKENS
+from tokassets.sources.file_settings import BYTES_PER_TOKEN, COPIES, MOJIBAKE, REPETITION, TOKENS
 
 _MOST_FIELDS = 24  # that it finds by itself
 _ROWS_OF_MANY = 6  # of a field whose values are nearly all different
@@ -28,7 +28,8 @@ _MEANINGS = {
     TOKENS: "Each document's length, without markers.",
     COPIES: "How many documents of the source have the very same text.",
     REPETITION: "The share of a document that is a few tokens, again and again. Spam is high.",
-    BYTES_PER_TOKEN: "Base64, mojibake and what the tokenizer does not know are low.",
+    MOJIBAKE: "The share of its bytes that were decoded with the wrong encoding.",
+    BYTES_PER_TOKEN: "Base64, and what the tokenizer does not know are low.",
 }
 
 

@@ -1,5 +1,6 @@
 """The measured fields that a document's own tokens give. `measured.copies` needs the others."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from tokassets.reading.spans import ranges
 from tokassets.shards.annotations import AnnotatedShard
 from tokassets.shards.repetition import repeated_tokens
 from tokassets.shards.row_values import BLOCK_ROWS, FieldAnnotation, field_table
-from tokassets.sources.file_settings import BYTES_PER_TOKEN, REPETITION, TOKENS
+from tokassets.sources.file_settings import BYTES_PER_TOKEN, MOJIBAKE, REPETITION, TOKENS
 from tokassets.store.annotations import ArrowTable
 from tokassets.store.shard_file import Shard
 from tokassets.tokenizers.decoding import TextDecoder, text_decoder
@@ -21,6 +22,13 @@ from tokassets.tokenizers.frozen import Frozen
 _BATCH_TOKENS = 1 << 17
 _LONGEST_PART = 1 << 20  # tokens; a longer document is measured in parts of this size
 _DIGITS = 3
+
+# In UTF-8: U+FFFD, or a character whose own bytes were read as Latin-1 or Windows-1252.
+_WINDOWS = bytes(range(0x80, 0xA0)).decode("cp1252", "replace")
+_FOLLOWER = rb"(?:\xc2[\x80-\xbf]|%b)" % b"|".join(sorted({c.encode() for c in _WINDOWS}))
+_MISREAD = re.compile(
+    rb"\xef\xbf\xbd|\xc3(?:[\x82-\x9f]%b|[\xa0-\xaf]%b{2}|[\xb0-\xb4]%b{3})" % ((_FOLLOWER,) * 3)
+)
 
 
 def _bytes_per_token(decoder: TextDecoder, ids: NDArray[Any], edges: Integers) -> list[Integers]:
@@ -33,8 +41,14 @@ def _repetition(decoder: TextDecoder, ids: NDArray[Any], edges: Integers) -> lis
     return [repeated_tokens(ids.take(shown), edges), np.diff(edges)]
 
 
+def _mojibake(decoder: TextDecoder, ids: NDArray[Any], edges: Integers) -> list[Integers]:
+    texts = [bytes(text) for text in decoder.decode(ids, edges)]
+    misread = (0 if t.isascii() else sum(map(len, _MISREAD.findall(t))) for t in texts)
+    return [np.fromiter(misread, np.int64), np.array([*map(len, texts)], np.int64)]
+
+
 # Each gives the two terms of a ratio, for each part of a document.
-_RATIOS = {BYTES_PER_TOKEN: _bytes_per_token, REPETITION: _repetition}
+_RATIOS = {BYTES_PER_TOKEN: _bytes_per_token, REPETITION: _repetition, MOJIBAKE: _mojibake}
 OWN_MEASURES = (TOKENS, *_RATIOS)
 
 

@@ -9,9 +9,9 @@ from tokassets.base.settings import SettingError, Settings, Text, Texts
 from tokassets.sources.formats.base import SOURCE_FORMATS
 
 MEASURED = "measured"  # begins the names of the fields that come from the shards
-TOKENS, BYTES_PER_TOKEN, REPETITION, COPIES = MEASURED_FIELDS = tuple(
-    f"{MEASURED}.{name}" for name in ("tokens", "bytes_per_token", "repetition", "copies")
-)
+_MEASURES = ("tokens", "bytes_per_token", "repetition", "mojibake", "copies")
+MEASURED_FIELDS = tuple(f"{MEASURED}.{name}" for name in _MEASURES)
+TOKENS, BYTES_PER_TOKEN, REPETITION, MOJIBAKE, COPIES = MEASURED_FIELDS
 
 
 def _asset_keys(keys: list[str]) -> list[str]:

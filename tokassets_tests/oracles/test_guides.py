@@ -129,7 +129,7 @@ def test_the_life_of_a_run(project, group, monkeypatch):  # noqa: F811
     assert first.startswith(reader.follow(1).strip())
     spike = next(n for n in range(20, 100) if b"buy now buy now" in steps[n])
     numbers |= {"21007": spike, "21000": spike - 2}
-    assert re.search(r" 0\.9\d +1 +'.*buy", reader.follow(1))
+    assert re.search(r" 0\.9\d +0\.00 +1 +'.*buy", reader.follow(1))
     reader.follow(2)
     launched_data(reader, 60)
 
@@ -144,7 +144,8 @@ def test_the_life_of_a_run(project, group, monkeypatch):  # noqa: F811
     rescue, anneal = (documents(project, f"{name}@7b") for name in ("rescue", "anneal"))
     assert not any(b"buy now" in bytes(ids[:-1]) for ids in rescue + anneal)
     banned = Counter((*row["text"].encode(), EOS) for row in [*requested, early])
-    assert documents(project, "anneal@7b", "validation") == held - banned != held
+    spam = Counter(ids for ids in held if b"buy now" in bytes(ids[:-1]))
+    assert documents(project, "anneal@7b", "validation") == held - banned - spam != held - spam
     assert not anneal & (held + banned) and not rescue & held
 
     assert early["url"] in reader.follow(1)

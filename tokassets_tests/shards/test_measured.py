@@ -91,6 +91,17 @@ def test_copies_upsample_a_survivor_and_count_all_of_the_mixtures_sources(projec
     assert by["3"] == 2 * 601
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "latin-1"])
+def test_mojibake_is_told_from_accents_and_other_scripts(project, encoding):
+    sound = ["Été : «déjà» vu, à Zürich — Maß“", "汉字和标点。", "Привет", "it’s 👍🏽"]
+    broken = [text.encode().decode(encoding, "replace") for text in sound]
+    project.write_rows("a.jsonl", sound + broken)
+    mixture = {"sources": "a", "shuffle": False, "drop": {"measured.mojibake": {"above": 0.2}}}
+    project.write_recipe(sources={"a": {"path": "a.jsonl"}}, mixtures={"all": mixture})
+    project.build()
+    assert texts_of(project) == sound
+
+
 def test_a_source_cannot_judge_by_them(project):
     project.write_recipe(sources={"a": {"path": "a", "drop": {"measured.tokens": {"below": 9}}}})
     with pytest.raises(RecipeError, match="move it to a mixture or a bucket"):
