@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokassets.models.batches import collate, trainer_data
     from tokassets.packings.bins.packer import pack_lengths
     from tokassets.recipe.api import build, open_dataset, path
+    from tokassets.sweeps.fit import fit_weights
 
 __version__ = VERSION
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "build",
     "build_definitions",
     "collate",
+    "fit_weights",
     "open_dataset",
     "pack_lengths",
     "path",
@@ -41,6 +43,7 @@ _HOMES = {
     "collate": "tokassets.models.batches",
     "trainer_data": "tokassets.models.batches",
     "open_dataset": "tokassets.recipe.api",
+    "fit_weights": "tokassets.sweeps.fit",
     "pack_lengths": "tokassets.packings.bins.packer",
 }
 

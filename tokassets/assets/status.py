@@ -25,10 +25,10 @@ from tokassets.assets.records import (
 from tokassets.assets.resource import RecipeResource, graph_of
 from tokassets.base.errors import TokassetsError
 from tokassets.compute.pool import InlinePool
-from tokassets.recipe.freshness import Freshness, freshness, outcome_of, reusable
+from tokassets.recipe.freshness import Freshness, freshness, outcome_of
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.outcome import Made
-from tokassets.recipe.stage import Context
+from tokassets.recipe.stage import Context, reusable
 from tokassets.sources.stage import SourceStage
 from tokassets.store.manifest import fingerprint
 

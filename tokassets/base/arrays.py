@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Records = NDArray[np.void]
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 def starts_of(lengths: NDArray[Any]) -> Integers:

@@ -59,6 +59,10 @@ ACCEPTABLE = {
     "other_data": "Samples of a Megatron run that are of data from outside this store",
     "trained_padding": "Padding in a format that has no mask",
     "replaced_card": "A push over a README that tokassets did not write",
+    "missing_runs": "Candidates of a sweep that have no result, which the fit leaves out",
+    "failed_runs": "Runs of a sweep with no finite result, which the fit leaves out",
+    "diverged_runs": "Runs of a sweep that are far worse than the rest, which the fit leaves out",
+    "weak_evidence": "Weights from a sweep whose results are no better than noise",
     "other_tokenizer": "Training data whose tokenizer cuts text otherwise than the model's",
 }
 

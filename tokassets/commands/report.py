@@ -1,4 +1,4 @@
-"""`tokassets report`: the profile of a source's tokens, or what a run was trained on."""
+"""`tokassets report`: the profile of some tokens, what a run was trained on, or a sweep."""
 
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -22,7 +22,10 @@ from tokassets.reports.page import GENERATOR, PagePart, html_page, markdown_page
 from tokassets.reports.profile import profile_figures, profile_of, profile_page
 from tokassets.reports.run import run_figures
 from tokassets.reports.summary import summary_of_run
+from tokassets.reports.sweep import sweep_figures, sweep_page
 from tokassets.shards.manifest import ShardsManifest
+from tokassets.sweeps import pages
+from tokassets.sweeps.manifest import SweepManifest
 
 _DEFAULT_FILE = "report.html"
 _WRITERS = {".html": html_page, ".htm": html_page, ".md": markdown_page, ".markdown": markdown_page}
@@ -81,13 +84,34 @@ def write_report(
     file = None if as_json and options.out is None else _file_to_write(options.out)
     builds = [find_build(graph, key, is_whole=False) for key in keys]
     of_tokens = [isinstance(build.manifest, ShardsManifest) for build in builds]
+    if any(isinstance(build.manifest, SweepManifest) for build in builds):
+        if len(builds) > 1 or options.by or not options.are_for_a_profile:
+            raise RecipeError("The report of a sweep takes its one key, and --out or --json.")
+        _report_sweep(builds[0], file, as_json)
+        return
     if any(of_tokens) and not (all(of_tokens) and options.are_for_a_profile):
         raise RecipeError("A profile takes only keys such as tokens/gpt2/web, with --by and --out.")
     with closing(graph.open_pool(workers)) as pool:
         report = _report_profiles if all(of_tokens) else _report_run
         report(graph, pool, builds, options, file, as_json)
     if not as_json:
-        print(spelled(f"\nWrote {file}."))
+        print(f"\nWrote {spelled(str(file))}.")
+
+
+def _report_sweep(build: Build, file: Path | None, as_json: bool) -> None:
+    details, name = build.manifest.details, build.key.partition("/")[2]
+    if file:
+        _write_page(file, f"Weights from {build.name}", sweep_page(name, details))
+    if as_json:
+        print_json(sweep_figures(details))
+        return
+    if evidence := details.evidence:
+        for rows in (pages.weight_rows(details, evidence), pages.metric_rows(evidence)):
+            header = [name.capitalize() for name in rows[0]]
+            tabulate(header, ([*row.values()] for row in rows), right=header[1:])
+            print()
+        print(spelled(pages.verdict(name, evidence)))
+    print(f"\nWrote {spelled(str(file))}.")
 
 
 def _report_profiles(

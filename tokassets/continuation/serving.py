@@ -19,7 +19,7 @@ def served_build(project: Project, name: str, run: str | None = None) -> Build:
 
 def _present(project: Project, name: str) -> Build:
     build = find_build(project, name)
-    if "@" not in name and (reasons := _behind(project.stage(name))):
+    if "@" not in name and (reasons := _behind(project.stage(name).asset)):
         raise DataError(
             f"{build.key} is behind: {some(reasons, 3)}. Run `tokassets build {build.key}`. For a "
             f"job that has begun on it, name that build: {build.key}@{build.manifest.fingerprint}."

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from tokassets.documents.turns import Turn, parsed, turns_of
+from tokassets.documents.turns import OF_THE_LOSS, Turn, parsed, turns_of
 from tokassets.sources.fields import cleaned
 from tokassets.sources.notes import UNDESIRABLE
 from tokassets.sources.pieces import BadRow, Dropped, Row
@@ -87,7 +87,11 @@ def note_verdict(row: Row, notes: Counter[str]) -> None:
 def note_turn_masks(chat: Chat, row: Row, notes: Counter[str]) -> None:
     """Note the lists beside a chat that have a flag for each turn, and turn a reply off."""
     for name, flags in row.items():
-        if not (isinstance(flags, list) and all(flag in (0, 1) for flag in flags)):
+        if not (isinstance(flags, list) and all(isinstance(flag, int | float) for flag in flags)):
+            continue
+        if not all(flag in (0, 1) for flag in flags):  # the numbers of turns, perhaps
+            if OF_THE_LOSS.search(name):
+                notes[f"turn_mask:{name}"] += 1
             continue
         are_replies = [message["role"] == "assistant" for message in chat.messages]
         if len(flags) == len(are_replies):

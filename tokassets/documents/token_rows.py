@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tokassets.documents.imported import IdScheme
 
 KNOWN_MASKS = (LABELS, "completion_mask", "assistant_masks")  # as transformers and TRL read them
+_MOST_ROLES = 4  # a list with a word for each id, and more kinds of word, holds its tokens
 _OF_THE_LOSS = re.compile("(?i)mask|label|loss|weight|train|target")
 IdFlags = NDArray[np.bool_]
 
@@ -65,6 +66,11 @@ def _may_be_other_mask(name: str, value: Any, ids: NDArray[Any], mask: IdFlags |
     try:
         other = _mask(name, value, ids)
     except BadRow:
+        if mask is None and len(value) == len(ids) and all(isinstance(v, str) for v in value):
+            return 1 < len(set(value)) <= min(_MOST_ROLES, len(ids) // 3)
+        is_span = len(value) == 2 < len(ids) and all(isinstance(n, int | np.integer) for n in value)
+        if mask is None and is_span and 0 < value[0] < value[1] == len(ids):
+            return True
         is_numbers = len(value) > 1 and all(isinstance(n, int | float | np.number) for n in value)
         is_shifted = is_numbers and len(value) == len(ids) and UNTRAINED in value
         return is_shifted or (is_numbers and mask is None and bool(_OF_THE_LOSS.search(name)))

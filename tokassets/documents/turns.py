@@ -1,13 +1,12 @@
 """A chat in any tool's spelling, as role and content turns with `tool_calls` and reasoning."""
 
-import ast
 import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokassets.sources.fields import Decoded, cleaned
+from tokassets.sources.fields import Decoded, cleaned, structure_in
 from tokassets.sources.pieces import BadRow
 from tokassets.tokenizers.chat.messages import COMMON_KEYS, REASONING_KEYS, Message
 
@@ -34,9 +33,12 @@ _PARTIAL_MASKS = ("train_detail", "training_detail", "reasoning_training_detail"
 _FLAGS = {*_WEIGHTS, *_PARTIAL_MASKS, "masked"}  # torchtune's `masked` is the opposite
 _NO_FLAGS = {*_FLAGS, *COMMON_KEYS, *_CONTENT_KEYS, "type", "thought"}
 _A_COUNT = re.compile(r"(?i)(^|_)(id|idx|index|n|num|number|count|turn|step|round|seq|order|rank)$")
-_OF_THE_LOSS = re.compile("(?i)train|loss|mask|weight|learn|ignore|skip|supervis")
+OF_THE_LOSS = re.compile("(?i)train|loss|mask|weight|learn|ignore|skip|supervis")
+_A_LOSS_LABEL = re.compile(
+    r"(?i)([a-z]{1,12}[ _-]){0,2}(un|no)?(train|loss|mask|ignore|skip|supervis|target|context)"
+    r"(e?d|ing|able)?([ _-][a-z]{1,12}){0,2}"
+)
 _TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1")
-_MOST_REPR_CHARACTERS = 1 << 21  # Python's parser takes hundreds of bytes for each value
 
 
 @dataclass(slots=True)
@@ -57,10 +59,7 @@ def parsed(value: Any, what: str) -> Any:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        try:
-            is_repr = text.startswith(("[", "{")) and len(text) <= _MOST_REPR_CHARACTERS
-            value = json.loads(json.dumps(ast.literal_eval(text if is_repr else "")))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if (value := structure_in(text)) is None:
             raise BadRow(f"{what} is text that is not JSON: {text[:60]!r}") from None
     is_quoted_twice = isinstance(value, str) and value.startswith(("[", "{"))
     return parsed(value, what) if is_quoted_twice else value
@@ -196,15 +195,21 @@ def _weight(flagged: Any, place: int) -> float | None:
     return weight
 
 
+def _speaks_of_the_loss(value: Any) -> bool:
+    """Say whether a value is a label, or a list of them, such as `no_train` or `target`."""
+    labels = value if isinstance(value, list) else [value]
+    return any(isinstance(label, str) and _A_LOSS_LABEL.fullmatch(label) for label in labels)
+
+
 def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
     """Note the keys of a reply, or of a part of one, that might say whether it is trained."""
     for key, value in flagged.items():
         if isinstance(value, dict) and key not in COMMON_KEYS:
-            inner = {f"{key}.{name}": v for name, v in value.items() if _OF_THE_LOSS.search(name)}
+            inner = {f"{key}.{name}": v for name, v in value.items() if OF_THE_LOSS.search(name)}
             _note_unknown_flags(inner, notes)
         elif key in _NO_FLAGS or value is None or value != value or value in ("", []):
             continue
-        elif isinstance(value, bool) or _OF_THE_LOSS.search(key):
+        elif isinstance(value, bool) or OF_THE_LOSS.search(key) or _speaks_of_the_loss(value):
             notes[f"flag:{key}"] += 1
         elif isinstance(value, int | float | str) and not _A_COUNT.search(key):
             is_flag = value in (0, 1) or str(value)[:6].lower() in _TRUTH_WORDS

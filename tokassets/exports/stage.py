@@ -79,17 +79,17 @@ class ExportStage(
 
     @cached_property
     def packing(self) -> PackingStage | None:
-        return self.project.entries(PackingStage).get(self.settings.origin)
+        return self.project.entry(PackingStage, self.settings.origin, "from")
 
     @cached_property
     def mixture(self) -> MixtureStage:
-        origin, mixtures = self.settings.origin, self.project.entries(MixtureStage)
+        origin, project = self.settings.origin, self.project
         if self.packing:
             return self.packing.mixture
-        if origin not in mixtures:
-            known = [*mixtures, *self.project.entries(PackingStage)]
+        if (mixture := project.entry(MixtureStage, origin, "from")) is None:
+            known = [*project.entries(MixtureStage), *project.entries(PackingStage)]
             raise SettingError(no_such("mixture or packing", origin, known), "from")
-        return mixtures[origin]
+        return mixture
 
     @cached_property
     def tokenizer(self) -> TokenizerStage:
@@ -97,7 +97,7 @@ class ExportStage(
 
     @cached_property
     def inputs(self) -> list[AnyStage]:
-        return [self.packing or self.mixture]
+        return [(self.packing or self.mixture).asset]
 
     @property
     def epochs(self) -> int:

@@ -26,7 +26,7 @@ class Borrowed:
     splits: dict[str, tuple[MixtureSplit, Records]] = field(default_factory=dict)
     shards: list[ShardEntry] = field(default_factory=list)
     buckets: list[str] = field(default_factory=list)
-    # Other mixtures that a run read beside the lender. Their validation is only kept out.
+    # Other mixtures of the same run. Their validation is only kept out.
     blended: list[MixtureManifest] = field(default_factory=list)
 
     @property

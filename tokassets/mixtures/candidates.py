@@ -220,6 +220,7 @@ class PoolReader:
     annotations: AnnotationLinks
     chunk: int  # documents in one task
     watched: Sequence[ShardEntry] = ()  # of other sources, whose banned texts it must know too
+    former: Sequence[ShardEntry] = ()  # of earlier stages, from files that have changed since
 
     def map(self, task: Callable[[Iterator[Candidates]], R], sources: Collection[str]) -> list[R]:
         """Run `task` on each chunk of the documents of some sources."""

@@ -41,6 +41,7 @@ class MixtureInputs:
     handed_on: Sequence[HandedOn] = ()  # to later stages
     inherited: Sequence[HandedOn] = ()  # from the builds of earlier ones
     watched: Sequence[ShardEntry] = ()  # of the sources of earlier stages, or of a lender
+    former: Sequence[ShardEntry] = ()  # of earlier stages, from files that have changed since
     # The sources whose documents leave the validation once they are gone, since a list is new.
     doubted_sources: Collection[str] = ()
     holds_out_prompts: bool = False  # though all else compares whole texts
@@ -110,7 +111,7 @@ class MixtureInputs:
             shards=named_shards(self.shards),
             filters=[[one.reason, one.version, one.identity()] for one in self.filters],
             handed_on=[(item.name, item.value) for item in self.handed_on],
-            watched=named_shards([*self.watched]),
+            watched=named_shards([*self.watched, *self.former]),
             doubted=sorted(self.doubted_sources),
             annotations=sorted(annotations.items()),
             uses=[file.sha256 for reading in self.readings for file in reading.uses.values()],

@@ -126,6 +126,7 @@ class MixtureDetails:
     annotations: list[str] = field(default_factory=list)  # the files that it computed itself
     left_out: dict[str, int] = field(default_factory=dict)  # by reason, the records in that file
     edges: dict[str, list[EdgeExample]] = field(default_factory=dict)  # by the rule with the bound
+    fields: str | None = None  # the folder of the values that its lists judged
 
 
 @dataclass(kw_only=True)
@@ -146,7 +147,7 @@ class MixtureManifest(IndexManifest):
 
     def lineage(self) -> list[str]:
         checked = self.settings.decontaminated
-        found = [checked.overlaps if checked else None, self.settings.copies]
+        found = [checked.overlaps if checked else None, self.settings.copies, self.details.fields]
         return [*self.needs, *self.details.after, *filter(None, found)]
 
     def shared_files(self) -> list[str]:
@@ -174,6 +175,11 @@ class MixtureManifest(IndexManifest):
         shards = self.table(store).shards
         ends = np.cumsum([entry.documents for entry in shards])
         return shards[: int(ends.searchsorted(self.ledger.read.rows, "right"))]
+
+    @property
+    def has_thinned_validation(self) -> bool:
+        """Whether a ban took documents out of the validation that it took over."""
+        return any(reason.startswith(f"{VALIDATION}.") for reason in self.ledger.dropped)
 
     def is_weighted(self, split: str) -> bool:
         """Say whether it has the buckets' shares, which for a `by` differ before the holdout."""

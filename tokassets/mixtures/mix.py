@@ -12,7 +12,7 @@ from tokassets.base.arrays import Integers, Records
 from tokassets.base.errors import DataError
 from tokassets.base.findings import Findings
 from tokassets.base.printable import some
-from tokassets.compute.pool import Pool, grouped
+from tokassets.compute.pool import Pool
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Frames, PoolReader
@@ -20,10 +20,10 @@ from tokassets.mixtures.examples import EdgeExample
 from tokassets.mixtures.filters.base import FILTERS, ClusterFilter, DocumentFilter, Filter
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.job import MixJob
-from tokassets.mixtures.left_out import LEFT_OUT, LEFT_OUT_FILE
-from tokassets.mixtures.merge import describe_split, write_split
+from tokassets.mixtures.left_out import LEFT_OUT, LEFT_OUT_FILE, MixingLedger
+from tokassets.mixtures.merge import WrittenFile, describe_split, write_split
 from tokassets.mixtures.routing import Router, survey
-from tokassets.mixtures.selection import Tier, segments_of, select, slices_of
+from tokassets.mixtures.selection import segments_of, select, tiers_of
 from tokassets.mixtures.supply import Supply, screen
 from tokassets.mixtures.targets import Demand, Reserve, Targets
 from tokassets.mixtures.validation_bans import Cleared, without_banned
@@ -65,7 +65,14 @@ def measure(
     tokenizer = inputs.tokenizer if inputs.reads_text_hashes else None
     frames = Frames(store, inputs.framing, inputs.unmarked, tokenizer, inputs.sample_weights)
     reader = PoolReader(
-        pool, frames, scratch, inputs.shards, inputs.annotations, chunk, inputs.watched
+        pool,
+        frames,
+        scratch,
+        inputs.shards,
+        inputs.annotations,
+        chunk,
+        inputs.watched,
+        inputs.former,
     )
 
     by_kind = {kind: [one for one in inputs.filters if type(one) is kind] for kind in FILTERS}
@@ -119,8 +126,7 @@ def _cut_to_scale(job: MixJob, pool: Pool, supply: Supply) -> list[Reserve]:
     job, mixture = replace(job, scratch=f"{job.scratch}/simulated"), job.mixture
     cuts = [-(-size * (mixture.size or 0) // (mixture.simulate or 1)) for size in supply.sizes]
     orders = select(job, pool, supply.tiers, supply.reserves, cuts, supply.ledger, "simulate")
-    slices = [(n, one) for n, order in enumerate(orders) for one in slices_of(job, order)]
-    supply.tiers = [*map(Tier, grouped(slices, [b - a for _, (_, a, b) in slices], job.chunk))]
+    supply.tiers = tiers_of(job, orders)
     return [Reserve(int(order["size"].sum())) for order in orders]
 
 
@@ -168,15 +174,33 @@ def build_mixture(
             edges=measured.edges,
         ),
     )
-    shards, used = list(inputs.shards), set[int]()
-    ledger, cleared = supply.ledger, measured.validation.ledger
-    ledger.read = Amount(sum(job.pooled.values()), sum(entry.tokens for entry in shards))
-    for file in (file for of_split in written.values() for file in of_split):
+    supply.ledger.read = Amount(sum(job.pooled.values()), sum(e.tokens for e in inputs.shards))
+    files = [file for of_split in written.values() for file in of_split]
+    borrowed, cleared = measured.validation.borrowed, measured.validation.ledger
+    add_files(store, manifest, supply.ledger, inputs.shards, files, borrowed, cleared)
+    return manifest
+
+
+def add_files(
+    store: Store,
+    manifest: mixtures.MixtureManifest,
+    ledger: MixingLedger,
+    pooled: Sequence[ShardEntry],
+    written: list[WrittenFile],
+    borrowed: Borrowed,
+    cleared: MixingLedger | None = None,
+) -> None:
+    """List a mixture's own files, write the others, and close its ledger.
+
+    `cleared` has what left the borrowed validation.
+    """
+    shards, used, cleared = list(pooled), set[int](), cleared or MixingLedger()
+    for file in written:
         manifest.files[file.name] = file.record
         ledger.add("markers", Amount(0, file.markers))
         used.update(file.shards.tolist())
-    places = _places_among(shards, measured.validation.borrowed.shards)
-    used.update(_add_borrowed(store, manifest, ledger, measured.validation.borrowed, places))
+    places = _places_among(shards, borrowed.shards)
+    used.update(_add_borrowed(store, manifest, ledger, borrowed, places))
     for records in (records for parts in cleared.left_out.values() for records in parts):
         records["shard"] = places[records["shard"]]
     ledger.absorb(cleared)
@@ -187,7 +211,6 @@ def build_mixture(
         manifest.put(store, LEFT_OUT_FILE, joined([*left_out.values()], LEFT_OUT).tobytes())
     table = adapter_of(ShardList).dump_json(ShardList(shards, sorted(used)), exclude_defaults=True)
     manifest.put(store, SHARD_TABLE, table)
-    return manifest
 
 
 def _held(job: MixJob, file: str, documents: Records) -> Records:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.randomness import random_keys
-from tokassets.compute.pool import Pool, grouped
+from tokassets.compute.pool import InlinePool, Pool, grouped
 from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.closing import WINDOW, choose
@@ -109,6 +109,23 @@ def select(
     rest: str = "not_selected",
 ) -> list[Records]:
     """Return the segments that each bucket takes. The ledger gets the repeats, and the `rest`."""
+    steps, orders = sorted_orders(job, pool, tiers, reserves, targets, ledger, rest)
+    orders = _closed(job, pool, _Closing("closing", steps, rest), orders, targets, ledger)
+    for order in orders:
+        ledger.add("repeated", totals_of(order[order["round"] > 1]))
+    return orders
+
+
+def sorted_orders(
+    job: MixJob,
+    pool: Pool,
+    tiers: list[Tier],
+    reserves: Sequence[Reserve],
+    targets: list[int],
+    ledger: MixingLedger,
+    rest: str = "not_selected",
+) -> tuple[Integers, list[Records]]:
+    """Return the rows of each bucket's segments, and its order until well beyond its target."""
     grid = _Grid.of(job, tiers, reserves, targets)
     passes = [*map(Reserve.passes_for, reserves, targets)]
     offers = _offers(tiers, passes)
@@ -131,12 +148,28 @@ def select(
     for sorted_parts in pool.map(partial(_sort, job, grid), list(enumerate(tasks))):
         for bucket, segments in sorted_parts.items():
             parts[bucket].append(segments)
-    orders = _closed(
-        job, pool, grid, [joined(of_bucket, SEGMENT) for of_bucket in parts], targets, ledger, rest
-    )
-    for order in orders:
-        ledger.add("repeated", totals_of(order[order["round"] > 1]))
-    return orders
+    return grid.steps, [joined(of_bucket, SEGMENT) for of_bucket in parts]
+
+
+def leading(order: Records, amount: int) -> Records:
+    """Return the start of an order: that amount, and all that closing a gap there may touch."""
+    rows = starts_of(order["rows"])
+    past = min(len(order), int(starts_of(order["size"]).searchsorted(amount, side="right")))
+    return order[: rows.searchsorted(rows[past] + _REACH) if amount else 0]
+
+
+def closed_at(job: MixJob, orders: list[Records], amounts: list[int], name: str) -> list[Records]:
+    """Return sorted orders cut at those amounts. `name` begins the names of new files."""
+    closing = _Closing(name, np.full(len(orders), _SEGMENT_ROWS[1]), "")
+    return _closed(job, InlinePool(), closing, [*orders], amounts, MixingLedger())
+
+
+def tiers_of(job: MixJob, orders: list[Records]) -> list[Tier]:
+    """Return the documents of some orders as a supply."""
+    slices = [(n, one) for n, order in enumerate(orders) for one in slices_of(job, order)]
+    return [
+        *map(Tier, grouped(slices, [stop - start for _, (_, start, stop) in slices], job.chunk))
+    ]
 
 
 def _offers(tiers: list[Tier], passes: list[int]) -> list[tuple[int, list[Slice]]]:
@@ -228,14 +261,19 @@ class _Gap(NamedTuple):
     beyond: Records  # the segments of its first pass that follow
 
 
+class _Closing(NamedTuple):
+    name: str  # of its files
+    steps: Integers  # the rows of each bucket's segments
+    rest: str  # the ledger's line for what is not taken
+
+
 def _closed(
     job: MixJob,
     pool: Pool,
-    grid: _Grid,
+    closing: _Closing,
     orders: list[Records],
     targets: list[int],
     ledger: MixingLedger,
-    rest: str,
 ) -> list[Records]:
     """Return each order cut at its target."""
     gaps = []
@@ -248,11 +286,11 @@ def _closed(
             gaps.append(_Gap(bucket, order[first:last], target - int(sizes[first]), beyond))
             orders[bucket] = order[:first]
     counts = [int(gap.near["rows"].sum()) for gap in gaps]
-    closing = pool.for_job_of(sum(counts) * _SECONDS_A_ROW)
+    pool = pool.for_job_of(sum(counts) * _SECONDS_A_ROW)
     close = partial(
-        _close_all, job, grid, rest, max(LEAST_RECORDED_A_TASK, MOST_RECORDED // len(orders))
+        _close_all, job, closing, max(LEAST_RECORDED_A_TASK, MOST_RECORDED // len(orders))
     )
-    for closed, left in closing.map(close, grouped(gaps, counts, job.chunk)):
+    for closed, left in pool.map(close, grouped(gaps, counts, job.chunk)):
         ledger.absorb(left)
         for bucket, segments in closed.items():
             orders[bucket] = joined([orders[bucket], segments], SEGMENT)
@@ -260,10 +298,10 @@ def _closed(
 
 
 def _close_all(
-    job: MixJob, grid: _Grid, rest: str, most: int, gaps: list[_Gap]
+    job: MixJob, closing: _Closing, most: int, gaps: list[_Gap]
 ) -> tuple[dict[int, Records], MixingLedger]:
     """Return what each bucket takes of the segments near its cut, and a ledger of the `rest`."""
-    closed, ledger = {}, MixingLedger(most=most * len(gaps))
+    closed, ledger, rest = {}, MixingLedger(most=most * len(gaps)), closing.rest
     for bucket, segments, wanted, beyond in gaps:
         shown = slices_of(job, beyond[starts_of(beyond["rows"])[:-1] < most])
         ledger.leave_out(rest, read_records(job.store, shown, DOCUMENT), totals_of(beyond))
@@ -275,11 +313,11 @@ def _close_all(
         whole = int(edges.searchsorted(np.append(taken, False).argmin(), side="right")) - 1
         changed = np.flatnonzero(taken[edges[whole] :]) + edges[whole]
         is_first = np.diff(rounds[changed], prepend=-1) != 0
-        starts = np.flatnonzero(is_first | (np.arange(len(changed)) % grid.steps[bucket] == 0))
-        file, documents = f"closing-{bucket}", near.take(changed)
-        closing = segments_of(job, file, documents, starts, rounds[changed][starts])
+        starts = np.flatnonzero(is_first | (np.arange(len(changed)) % closing.steps[bucket] == 0))
+        file, documents = f"{closing.name}-{bucket}", near.take(changed)
+        last = segments_of(job, file, documents, starts, rounds[changed][starts])
         ledger.leave_out(rest, left, Amount(len(left), int(body_slices(left)[2].sum())))
-        closed[bucket] = joined([segments[:whole], closing], SEGMENT)
+        closed[bucket] = joined([segments[:whole], last], SEGMENT)
     return closed, ledger
 
 

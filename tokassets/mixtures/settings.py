@@ -53,10 +53,11 @@ _WITHIN_SIZE = at_most(MAX_SIZE, "check its unit: 1B is 10⁹ and 1T is 10¹²")
 
 
 class WeightsFile(Settings):
-    """Weights for `by` from a file."""
+    """Weights from a file."""
 
     file: Text = Field(
-        description="This CSV file has a column for each field of `by`, and one named `weight`."
+        description="This CSV file has a column `weight`, and one for each field of `by`; or, "
+        "for a mixture's `weights`, one named `bucket`."
     )
 
 
@@ -89,6 +90,19 @@ Weights = Annotated[
     Annotated[WeightsFile, Tag("in_file")] | Annotated[dict[str, Weight], Tag("inline")],
     Discriminator(_weights_form),
     BeforeValidator(_flattened, json_schema_input_type=dict[str, Any]),
+]
+
+
+def _shares_form(value: Any) -> str:
+    return "of_a_sweep" if isinstance(value, str) else _weights_form(value)
+
+
+Shares = Annotated[
+    Annotated[WeightsFile, Tag("in_file")]
+    | Annotated[dict[str, Weight], Tag("inline")]
+    | Annotated[Name, Tag("of_a_sweep")],
+    Discriminator(_shares_form),
+    WithJsonSchema({"type": ["string", "object"]}),
 ]
 
 
@@ -273,6 +287,11 @@ class Mixture(Entry):
         "min_tokens max_tokens exclude shuffle seed"
     )
 
+    extends: Text | None = Field(
+        None,
+        exclude=True,  # what it stands for is filled in as the recipe is read
+        description="The mixture has this one's settings and validation, but for those given here.",
+    )
     tokenizer: Text | None = Field(
         None,
         description="The documents are in this tokenizer's ids: by default those of the only one "
@@ -293,6 +312,11 @@ class Mixture(Entry):
     )
     sources: Texts | None = Field(
         None, description="These sources are pooled as a single bucket, in place of `buckets`."
+    )
+    weights: Shares | None = Field(
+        None,
+        description="These replace the buckets' weights: a weight for each `BUCKET` or "
+        "`BUCKET/VALUE`, `{file: F}`, or the name of a sweep.",
     )
     size: Annotated[Positive, _WITHIN_SIZE] | None = Field(
         None,

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
-from tokassets.base.errors import RecipeError
-from tokassets.base.findings import Findings, Question
+from tokassets.base.errors import DataError, RecipeError
+from tokassets.base.findings import Findings, Question, QuestionError
 from tokassets.base.printable import some
 from tokassets.base.settings import SettingError
 from tokassets.mixtures import pages
@@ -24,6 +25,7 @@ from tokassets.mixtures.filters.base import (
 )
 from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.filters.copies import CopiesOfBorrowed
+from tokassets.mixtures.former import former_shards, listed_fields
 from tokassets.mixtures.inheritance import (
     continuing,
     handed_on_by,
@@ -53,6 +55,8 @@ from tokassets.mixtures.recorded_bans import (
 )
 from tokassets.mixtures.settings import EachBucket, Mixture, WeightsFile
 from tokassets.mixtures.usage import UsageManifest, readings_until
+from tokassets.mixtures.weighing import WEIGHTS, WeighingStage, with_weights
+from tokassets.mixtures.weights import read_weights
 from tokassets.recipe.outcome import Made
 from tokassets.recipe.pages import Chart, Metadata, code
 from tokassets.recipe.stage import AnyStage, Check, Context, Project, SourceUse
@@ -89,7 +93,16 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
                 if stage is self:
                     raise
                 settings = stage.stated  # that stage reports it
+        if isinstance(settings.weights, dict):
+            return with_weights(settings, settings.weights, {})
         return settings
+
+    @cached_property
+    def sweep(self) -> WeighingStage[Any, Any] | None:
+        """The stage that finds its weights, if one does."""
+        if not isinstance(name := self.stated.weights, str):
+            return None
+        return self.named(WeighingStage, name, WEIGHTS)  # type: ignore[type-abstract]
 
     @cached_property
     def filters(self) -> list[Filter]:
@@ -149,6 +162,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
     def _inputs_for(self, filters: list[Filter], watched: list[SourceStage]) -> list[AnyStage]:
         stages: list[AnyStage] = [*map(self.shards_of, (*self.pooled_sources, *watched))]
         stages += [stage for one in filters for stage in one.stages(self)]
+        stages += [self.sweep] if self.sweep else []
         if requests := self.annotation_requests(filters, watched):
             fields = FieldsStage(self, requests)
             stages += [*fields.attachments, fields]
@@ -187,6 +201,9 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             for name, b in sorted(mixture.strata.items(), key=lambda item: -(item[1].weight or 0))
         ]
         listed = some(parts if mixture.buckets else mixture.source_names, pages.NAMED_BUCKETS)
+        if mixture.weights:
+            giver = f"sweep `{mixture.weights}`" if self.sweep else "a file"
+            listed = f"{some([*mixture.strata], pages.NAMED_BUCKETS)}, with the weights of {giver}"
         size = f"{mixture.size:,} {unit}" if mixture.size else f"as many {unit} as there are"
         if isinstance(holdout, EachBucket):
             held = f", and {holdout.each_bucket:,} of each bucket held out"
@@ -201,6 +218,13 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
     def identity(self) -> dict[str, Any]:
         return self.stated.identity() | {"order of buckets": list(self.settings.strata)}
 
+    def max_id(self, context: Context) -> int:
+        """Return a bound on its ids: the largest of its sources' shards and its markers."""
+        settings = context.manifest(self).settings
+        shards = (context.manifest(self.shards_of(source)) for source in self.sources)
+        markers = filter(None, (settings.begin, settings.end))
+        return max([*(source.details.max_id for source in shards), *markers])
+
     def check_tokenizer(self, frozen: Frozen) -> None:
         self.framing(frozen)
 
@@ -211,6 +235,8 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         for name, bucket in mixture.strata.items():
             if isinstance(bucket.weights, WeightsFile):
                 paths[f"{name}.weights"] = bucket.weights.file
+        if isinstance(mixture.weights, WeightsFile):
+            paths[WEIGHTS] = mixture.weights.file
         with self.naming():
             read = {path: NamedFile.read(path, self.project.folder) for path in {*paths.values()}}
             require_sound_copies(self.store, read)
@@ -226,21 +252,28 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             mixture, inherited = self._with_recorded([earlier, *self._blended([last])])
         elif self.lenders:
             earlier = context.manifest(self.lenders[0])
+        mixture = self.weighed(context, mixture)
         filters = filters_of(mixture)
         annotations = context.manifest(self.fields).links() if self.fields else {}
         unforeseen = [one for one in filters if one.annotations and one.reason not in self._reasons]
         requests = self.annotation_requests(unforeseen, self.watched_sources) if unforeseen else []
-        inputs = self.inputs_with(
-            context, mixture, filters, annotations, earlier, self._blended(readings)
-        )
-        watched = (self.shards_of(source) for source in self.watched_sources)
+        builds = [MixtureManifest.load(self.store, one.details.mixture) for one in readings]
+        # What a ban took out of a validation stays out of training, even once it is lifted.
+        thinned = [before for before, later in pairwise(builds) if later.has_thinned_validation]
+        kept_out = self._blended(readings) + thinned
+        inputs = self.inputs_with(context, mixture, filters, annotations, earlier, kept_out)
+        others = (self.shards_of(source) for source in self.watched_sources)
+        watched = [entry for shards in others for entry in shards.entries(context, "training")]
+        former, links = former_shards(self.store, mixture, builds, [*inputs.shards, *watched])
         return replace(
             inputs,
             lacking=FieldsStage(self, requests).resolve(context) if requests else [],
             readings=readings,
             handed_on=to_record(self.project, mixture, inputs.files, inherited),
             inherited=inherited,
-            watched=[entry for shards in watched for entry in shards.entries(context, "training")],
+            annotations={**links, **inputs.annotations},
+            watched=watched,
+            former=former,
             doubted_sources=self._doubted_sources(inputs, earlier),
         )
 
@@ -317,6 +350,26 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             holds_out_prompts=self.holds_out_prompts,
         )
 
+    def weighed(self, context: Context, mixture: Mixture | None = None) -> Mixture:
+        """Return its settings with the weights of its file or its sweep, if it has one."""
+        if not (mixture := mixture or self.settings).weights:
+            return mixture
+        files = self.named_files(mixture)
+        if self.sweep:
+            found = self.sweep.found_weights(context)
+            if (weights := found.weights) is None:
+                raise QuestionError(self.still_open(found.questions))
+        else:
+            with self.naming():
+                weights = read_weights(files[WEIGHTS], ["bucket"])
+                if not weights:
+                    raise files[WEIGHTS].error("it has no rows; give each bucket a `weight`")
+        try:
+            return with_weights(mixture, weights, files)
+        except SettingError as error:
+            origin = self.sweep.key if self.sweep else files[WEIGHTS].location
+            raise DataError(f"In mixture {self.name!r}, with {origin}: {error}.") from None
+
     def fingerprint(self, resolved: MixtureInputs) -> str:
         return resolved.fingerprint
 
@@ -330,6 +383,8 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
             findings = absent_fields(inputs.mixture, self.stated, figures)
             manifest = build_mixture(self.store, context.pool, inputs)
         manifest.findings += findings
+        if self.fields and listed_fields(inputs.mixture):
+            manifest.details = replace(manifest.details, fields=context.ref(self.fields).folder)
         names = {annotation_name(name) for wanted in inputs.lacking for name in wanted.fingerprints}
         manifest.details.annotations.extend(sorted(names))
         for name in sorted(set(self.settings.own_splits) & resolved.borrowed.splits.keys()):
@@ -392,6 +447,7 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
     ) -> Findings:
         questions = [*source_note_questions(self, context), *remainder_questions(manifest)]
         questions += lapsed_bans(resolved.mixture, resolved.inherited)
+        questions += self.sweep.found_weights(context).questions if self.sweep else []
         found = self._absent_fields(context) + manifest.findings + missed_targets(manifest)
         return found + Findings([], questions)
 

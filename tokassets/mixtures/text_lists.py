@@ -76,6 +76,8 @@ class SourceTexts(TextList):
 class _Rejecting(Protocol):
     def rejects(self, documents: Candidates) -> Flags: ...
 
+    def can_judge(self, documents: Candidates) -> bool: ...
+
 
 @dataclass(frozen=True)
 class RejectedTexts(TextList):
@@ -85,6 +87,7 @@ class RejectedTexts(TextList):
     """
 
     filters: Sequence[_Rejecting]
+    judges_former: bool = False  # the shards of earlier stages whose files have changed too
 
     @property
     def documents(self) -> int:
@@ -95,14 +98,22 @@ class RejectedTexts(TextList):
         return None  # the filters are in the fingerprint already
 
     def tasks(self, reader: PoolReader, by_prompt: bool) -> list[KeysTask]:
-        chunks = shard_tasks([*reader.shards, *reader.watched], reader.annotations, reader.chunk)
-        return [partial(self._keys, reader.frames, by_prompt, parts) for parts in chunks]
+        former = reader.former if self.judges_former and not by_prompt else ()
+        groups = {False: [*reader.shards, *reader.watched], True: former}
+        return [
+            partial(self._keys, reader.frames, by_prompt, is_former, parts)
+            for is_former, shards in groups.items()
+            for parts in shard_tasks(shards, reader.annotations, reader.chunk)
+        ]
 
-    def _keys(self, frames: Frames, by_prompt: bool, parts: list[ShardSlice]) -> MatchKeys:
+    def _keys(
+        self, frames: Frames, by_prompt: bool, is_former: bool, parts: list[ShardSlice]
+    ) -> MatchKeys:
         rejected = []
         for opened in map(frames.open, parts):
             candidates = opened.candidates()
-            is_rejected = np.logical_or.reduce([one.rejects(candidates) for one in self.filters])
+            filters = [one for one in self.filters if not is_former or one.can_judge(candidates)]
+            is_rejected = np.logical_or.reduce([one.rejects(candidates) for one in filters])
             if is_rejected.any():
                 rejected.append(opened.documents().compress(is_rejected))
         prompts = prompts_of(parts) if by_prompt else None

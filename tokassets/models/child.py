@@ -56,6 +56,33 @@ def rank_and_count() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+def work_alone(gpus: int) -> tuple[int, int]:
+    """In a child, leave the others' group and take a GPU in turn. Return `rank_and_count`."""
+    rank, count = rank_and_count()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)
+    if gpus and count > 1:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[rank % gpus]
+    return rank, count
+
+
+def gpu_count(what: str) -> int:
+    """Return how many GPUs a child could use."""
+    require_extra("models", what)
+    child = Worker(_ENVIRONMENT)
+    try:
+        return child.call(_count_gpus)
+    finally:
+        child.stop()
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def run_in_child(task: Callable[[], R], what: str, say: Say, processes: int = 1) -> R:
     """Run a picklable task in children, and return the first one's result.
 

@@ -6,9 +6,10 @@ A model's scores are an object of their own, so a model added to a table is the 
 import io
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ import orjson
 from pydantic import Field, TypeAdapter
 
 from tokassets.base.errors import DataError
-from tokassets.base.settings import SettingError
+from tokassets.base.markdown import as_markdown
+from tokassets.base.settings import SettingError, as_list
 from tokassets.compute.pool import InlinePool
+from tokassets.mixtures.pages import shortened
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.models import items as scoring
 from tokassets.models.child import (
@@ -56,16 +59,34 @@ _COLUMNS = {
 }
 _PLOTTED = ("accuracy", "accuracy_per_token", "accuracy_per_character", "bits_per_byte")
 SCORES, MARKDOWN, JSON, PLOT = "scores.json", "results.md", "results.json", "results.png"
+_MOST_PANELS = 12
+_EACH_VALIDATION = re.compile(r"(\w+)(/validation_?\*)?")
 _SCORING_RULES = 2  # raise it when the same model and items could get other scores
+
+
+def _columns(figures: Figures) -> dict[str, tuple[str, str]]:
+    """Return the heading and format of each figure, with those of single texts last."""
+    of_texts = [name for name in figures if name.endswith(":bits_per_byte")]
+    usual = {name: column for name, column in _COLUMNS.items() if name in figures}
+    return usual | {name: (name.rpartition(":")[0], ".4f") for name in of_texts}
 
 
 def markdown(table: dict[str, Figures]) -> str:
     first = next(iter(table.values()))
-    columns = [name for name in _COLUMNS if name in first]
+    columns = _columns(first)
     rows = [
-        ["Model", *(_COLUMNS[name][0] for name in columns)],
+        [
+            "Model",
+            *(
+                as_markdown(heading) if ":" in name else heading
+                for name, (heading, _) in columns.items()
+            ),
+        ],
         ["---", *("--:" for _ in columns)],
-        *([model, *(_cell(row, name) for name in columns)] for model, row in table.items()),
+        *(
+            [model, *(_cell(row, name, form) for name, (_, form) in columns.items())]
+            for model, row in table.items()
+        ),
     ]
     notes = ["± is one standard error."]
     if "questions" in first:
@@ -75,11 +96,12 @@ def markdown(table: dict[str, Figures]) -> str:
             f"Documents: {first['documents']:,}, with {first['bytes']:,} bytes. Across tokenizers "
             "only bits per byte compares; NLL and perplexity do not."
         )
+    if len(columns) > len(_COLUMNS.keys() & columns.keys()):
+        notes.append("The column of each text has its bits per byte.")
     return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{' '.join(notes)}\n"
 
 
-def _cell(figures: Figures, name: str) -> str:
-    form = _COLUMNS[name][1]
+def _cell(figures: Figures, name: str, form: str) -> str:
     parts = (figures[name], figures.get(f"{name}_stderr"))
     return " ± ".join(format(part, form) for part in parts if part is not None)
 
@@ -88,15 +110,18 @@ def plot(table: dict[str, Figures]) -> bytes:
     """Return a PNG with a panel for each figure that compares across tokenizers."""
     from matplotlib.figure import Figure
 
-    names = [name for name in _PLOTTED if name in next(iter(table.values()))]
+    columns = _columns(next(iter(table.values())))
+    names = [name for name in columns if name in _PLOTTED or ":" in name][:_MOST_PANELS]
     figure = Figure(figsize=(1.2 + 2.6 * len(names), 1.2 + 0.35 * len(table)), layout="constrained")
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for panel, name in zip(panels, names, strict=True):
         values = [row[name] for row in table.values()]
         errors = [row[f"{name}_stderr"] or 0 for row in table.values()]
         panel.errorbar(values, list(table), xerr=errors, fmt="o", capsize=3)
-        panel.set_title(_COLUMNS[name][0], fontsize=10)
-        panel.set_xlabel("lower is better" if name == "bits_per_byte" else "higher is better")
+        panel.set_title(shortened(columns[name][0], 30), fontsize=10)
+        panel.set_xlabel(
+            "lower is better" if name.endswith("bits_per_byte") else "higher is better"
+        )
         panel.grid(axis="x", alpha=0.3)
     panels[0].set_ylim(len(table) - 0.5, -0.5)
     figure.savefig(image := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
@@ -108,7 +133,7 @@ class EvaluationOrigin(manifests.Record):
 
     models: list[tuple[str, str]] = Field([])  # names and folders, in the order of the rows
     questions: str | None = None
-    text: str | None = None
+    text: str | list[tuple[str, str]] | None = None  # of several, each one's name too
     rules: int = 1
 
 
@@ -136,9 +161,13 @@ def evaluate(
     *,
     models: dict[str, str],
     items: Items,
+    counts: Mapping[str, int],
     damaged: Collection[str] = (),
 ) -> EvaluationManifest:
-    """Fill and commit `manifest` with the table of `models`, which are folders by name."""
+    """Fill and commit `manifest` with the table of `models`, which are folders by name.
+
+    `counts` has the documents of each text, if there are several.
+    """
     content = manifests.record_of(orjson.dumps(items)).sha256
     table = {}
     for name, model in models.items():
@@ -153,7 +182,7 @@ def evaluate(
             store, key, name, model, items, settings, say, damaged
         )
         scores = _parse(manifests.read_listed(store, scored.folder, SCORES, scored.files[SCORES]))
-        table[name] = scoring.summarize(scores)
+        table[name] = scoring.summarize(scores) | scoring.figures_by_text(scores, counts)
         manifest.needs.append(scored.folder)
         if lossy := sum(not score.lossless for score in scores.texts):
             manifest.warnings.append(
@@ -245,21 +274,37 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         return [self.named(ModelStage, name, "models") for name in self.settings.models]
 
     @cached_property
+    def _texts(self) -> list[str]:
+        """Each file, source or split of `text`."""
+        texts = []
+        for given in as_list(self.settings.text or []):
+            named = _EACH_VALIDATION.fullmatch(given)
+            mixture = self.project.entries(MixtureStage).get(named[1]) if named else None
+            if mixture is None or given in self.project.entries(SourceStage):
+                texts.append(given)
+            elif splits := mixture.split_names[1:]:
+                texts += [f"{mixture.name}/{split}" for split in splits]
+            else:
+                raise SettingError(
+                    f"{mixture.name!r} has no validation; give it a `holdout`", "text"
+                )
+        return [*dict.fromkeys(texts)]
+
+    @cached_property
     def _splits(self) -> dict[str, tuple[MixtureStage, str]]:
-        return {key: split for key in ("questions", "text") if (split := self._split(key))}
+        """The mixture and the split of those of its data that are splits, by their names."""
+        named = [("questions", self.settings.questions or ""), *(("text", t) for t in self._texts)]
+        return {given: split for key, given in named if (split := self._split(key, given))}
 
     @cached_property
     def _sources(self) -> list[SourceStage]:
-        sources, read = (
-            self.project.entries(SourceStage),
-            [self.settings.questions, self.settings.text],
-        )
+        sources, read = self.project.entries(SourceStage), [self.settings.questions, *self._texts]
         return [sources[name] for name in dict.fromkeys(read) if name and name in sources]
 
     @cached_property
     def inputs(self) -> list[AnyStage]:
         models = self._models
-        mixtures = dict.fromkeys(mixture for mixture, _ in self._splits.values())
+        mixtures = dict.fromkeys(mixture.asset for mixture, _ in self._splits.values())
         return [*models, *self._sources, *mixtures]
 
     @property
@@ -276,19 +321,16 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         super().validate()
         settings = self.settings
         asked = [settings.questions] if settings.questions else []
-        if split := self._splits.get("questions"):
+        if split := self._splits.get(settings.questions or ""):
             asked = [source.name for source in split[0].sources]
         if unknown := [name for name in settings.fields if name not in asked]:
             problem = f"`questions` reads {', '.join(asked) or 'nothing'}, and not {unknown[0]!r}"
             raise SettingError(f"{problem}; mend the name, or remove it", "fields", unknown[0])
 
-    def _split(self, setting: str) -> tuple[MixtureStage, str] | None:
-        """Return the mixture and the split that a setting names, if it is not a file or a
-        source.
-        """
-        given = getattr(self.settings, setting) or ""
-        name, _, split = given.partition("/")
-        mixture = self.project.entries(MixtureStage).get(name)
+    def _split(self, setting: str, given: str) -> tuple[MixtureStage, str] | None:
+        """Return the mixture and the split that is given, if it is not a file or a source."""
+        name, _, split = given.rpartition("/")
+        mixture = self.project.entry(MixtureStage, name, setting)
         if mixture is None or not re.fullmatch(r"train|validation(_\w+)?", split):
             return None
         if split not in (known := mixture.split_names):
@@ -304,32 +346,25 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         models = {model.name: context.manifest(model).folder for model in self._models}
         # As pairs, since the order of the table's rows is part of it.
         decides = self.identity() | {"models": [*models.items()], "rules": _SCORING_RULES}
-        readers: dict[str, Callable[[], Any]] = {}
-        asking, streams = QuestionReader(settings.fields), {}
-        for setting, (stage, split) in self._splits.items():
-            mixture = context.manifest(stage)
-            decides[setting] = f"{mixture.folder}/{split}"
-            streams[setting] = mixture.stream(self.store, split)
-        if "questions" in streams:
-            sources = listed_sources(context, self._splits["questions"][0])
-            readers["questions"] = partial(asking.of_split, streams["questions"], sources)
-        elif settings.questions:
-            corpus = self._corpus(context, settings.questions)
-            decides["questions"] = scoring.items_identity(*corpus)
-            readers["questions"] = partial(asking.of_source, settings.questions, *corpus)
-        if "text" in streams:
-            readers["texts"] = partial(scoring.split_texts, streams["text"])
-        elif settings.text:
-            corpus = self._corpus(context, settings.text)
-            decides["text"] = scoring.items_identity(*corpus)
-            readers["texts"] = partial(scoring.read_texts, *corpus)
+        asking = QuestionReader(settings.fields)
+        read_questions: Callable[[], list[scoring.ChoiceQuestion]] = list
+        if settings.questions:
+            decides["questions"], read_questions = self._questions(
+                context, settings.questions, asking
+            )
+        texts = {name: self._text(context, name) for name in self._texts}
+        if texts:
+            named = [(self.project.redact(name), content) for name, (content, _) in texts.items()]
+            decides["text"] = named if len(named) > 1 else named[0][1]
         draft = EvaluationManifest(
             fingerprint=manifests.fingerprint("evaluations", **decides),
             settings=EvaluationOrigin(**decides),
         )
 
         def make() -> EvaluationManifest:
-            items = Items(**{name: read() for name, read in readers.items()})
+            documents = {self.project.redact(name): read() for name, (_, read) in texts.items()}
+            items = Items(read_questions(), [*chain.from_iterable(documents.values())])
+            counts = {name: len(of_text) for name, of_text in documents.items()}
             draft.warnings += asking.warnings
             return evaluate(
                 self.store,
@@ -338,10 +373,33 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
                 context.say,
                 models=models,
                 items=items,
+                counts=counts if len(counts) > 1 else {},
                 damaged=context.damaged,
             )
 
         return draft, make
+
+    def _questions(
+        self, context: Context, name: str, asking: QuestionReader
+    ) -> tuple[str, Callable[[], list[scoring.ChoiceQuestion]]]:
+        """Return what decides the questions, and what reads them."""
+        if name not in self._splits:
+            corpus = self._corpus(context, name)
+            return scoring.items_identity(*corpus), partial(asking.of_source, name, *corpus)
+        stage, split = self._splits[name]
+        mixture, sources = context.manifest(stage), listed_sources(context, stage)
+        read = partial(asking.of_split, mixture.stream(self.store, split), sources)
+        return f"{mixture.folder}/{split}", read
+
+    def _text(self, context: Context, name: str) -> tuple[str, Callable[[], list[str]]]:
+        """Return what decides one text, and what reads its documents."""
+        if name not in self._splits:
+            corpus = self._corpus(context, name)
+            return scoring.items_identity(*corpus), partial(scoring.read_texts, *corpus)
+        stage, split = self._splits[name]
+        mixture = context.manifest(stage)
+        read = partial(scoring.split_texts, mixture.stream(self.store, split))
+        return f"{mixture.folder}/{split}", read
 
     def _corpus(self, context: Context, name: str) -> tuple[Corpus, list[Piece]]:
         """Return a source of the recipe as it was listed, or else a file as it is now."""
@@ -356,7 +414,7 @@ class EvaluationStage(ChildStage[EvaluationManifest]):
         return corpus, inventory.pieces
 
     def describe(self) -> str:
-        data = [f"`{name}`" for name in (self.settings.questions, self.settings.text) if name]
+        data = [f"`{name}`" for name in (self.settings.questions, *self._texts) if name]
         return f"Evaluation of {', '.join(self.settings.models)} on {' and '.join(data)}."
 
     def explain(

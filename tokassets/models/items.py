@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokassets.base.errors import DataError, RecipeError
@@ -84,6 +84,18 @@ def summarize(scores: Scores) -> Figures:
     return (_accuracies(scores.questions) if scores.questions else {}) | (
         _likelihoods(scores.texts) if scores.texts else {}
     )
+
+
+def figures_by_text(scores: Scores, counts: Mapping[str, int]) -> Figures:
+    """Return the bits per byte of each of several texts, whose documents follow each other."""
+    figures, start = Figures(), 0
+    for label, count in counts.items():
+        of_text = _likelihoods(scores.texts[start : start + count])
+        figures |= {
+            f"{label}:{name}": of_text[name] for name in ("bits_per_byte", "bits_per_byte_stderr")
+        }
+        start += count
+    return figures
 
 
 def _accuracies(scores: list[QuestionScore]) -> Figures:

@@ -1,4 +1,4 @@
-"""The asset `model/NAME`: adopted, remapped or trained, each in a child process.
+"""The asset `model/NAME`: adopted, new, remapped or trained, each in a child process.
 
 transformers works in local folders, so models and checkpoints are carried from and to the store.
 """
@@ -21,7 +21,7 @@ import orjson
 from numpy.typing import NDArray
 
 from tokassets.base.errors import RecipeError
-from tokassets.base.settings import locate
+from tokassets.base.settings import SettingError, locate
 from tokassets.compute.pool import InlinePool
 from tokassets.models.child import ChildStage, Draft, Say, run_in_child
 from tokassets.models.settings import Model, Remap, Train
@@ -252,6 +252,15 @@ def adopt_model(
         return _publish(store, manifest, work, run_in_child(task, "Loading a model", say), [])
 
 
+def create_model(store: Store, manifest: ModelManifest, settings: Model, say: Say) -> ModelManifest:
+    """Fill and commit `manifest` with a model of random weights."""
+    with workspace(store) as work:
+        tokenizer = fetch(store, str(manifest.settings.tokenizer), work) / PRETRAINED
+        task = partial(_call, "untrained:create", settings.config, tokenizer, settings.seed)
+        details = run_in_child(partial(task, work / "output"), "Making a model", say)
+        return _publish(store, manifest, work, details, [])
+
+
 def remap_model(
     store: Store, manifest: ModelManifest, settings: Remap, say: Say, stops: StopTokens
 ) -> ModelManifest:
@@ -324,6 +333,12 @@ class ModelStage(ChildStage[ModelManifest]):
         """The model's inputs, by their parts in it, which are also their names in its manifest."""
         model, remap, train = self.settings, self.settings.remap, self.settings.train
         parts: dict[str, AnyStage] = {}
+        if model.config:
+            tokenizers = self.project.entries(TokenizerStage)
+            if model.tokenizer is None and len(tokenizers) != 1:
+                raise SettingError("declare one tokenizer, or choose one with `tokenizer:`")
+            chosen = model.tokenizer or next(iter(tokenizers))
+            parts["tokenizer"] = self.named(TokenizerStage, chosen, "tokenizer")
         if model.parent:
             parts["parent"] = self.named(ModelStage, model.parent, "from")
         if remap:
@@ -336,7 +351,7 @@ class ModelStage(ChildStage[ModelManifest]):
 
     @cached_property
     def inputs(self) -> list[AnyStage]:
-        return list(dict.fromkeys(self._from.values()))
+        return list(dict.fromkeys(stage.asset for stage in self._from.values()))
 
     def identity(self) -> dict[str, Any]:
         return self.settings.identity(by_alias=True)
@@ -346,12 +361,15 @@ class ModelStage(ChildStage[ModelManifest]):
         decides = model.identity("path", "revision", "parent", "remap", "train")
         decides |= {part: context.manifest(stage).folder for part, stage in self._from.items()}
         stops = partial(self._stop_tokens, context)
+        if model.config:
+            draft = self._draft(decides)
+            return draft, partial(create_model, store, draft, model, say)
         if model.remap:
             remap_settings = model.remap.identity("tokenizer", "donor")
             draft = self._draft({"donor": None, "remap": remap_settings} | decides)
             return draft, partial(remap_model, store, draft, model.remap, say, stops)
         if model.train:
-            packing = self.project.entries(PackingStage)[model.train.data]
+            packing = self.named(PackingStage, model.train.data)
             packed = context.manifest(packing)
             data = TrainingData(
                 open_split=partial(Dataset, packed.address(store)),
@@ -372,6 +390,10 @@ class ModelStage(ChildStage[ModelManifest]):
 
     def describe(self) -> str:
         model = self.settings
+        if model.config:
+            return (
+                f"Model of type {code(self.written['config']['model_type'])}, with random weights."
+            )
         if model.remap:
             return (
                 f"Model `{model.parent}` with embeddings for tokenizer `{model.remap.tokenizer}`."
@@ -393,7 +415,7 @@ class ModelStage(ChildStage[ModelManifest]):
         inherited = models[model.parent]._stop_tokens(context) if model.parent else []
         if model.train is None:
             return inherited
-        mixture = self.project.entries(PackingStage)[model.train.data].mixture
+        mixture = self.named(PackingStage, model.train.data).mixture
         return stop_tokens(mixture.tokenizer.frozen(context), mixture.has_masks) + inherited
 
     def explain(self, resolved: Draft[ModelManifest], manifest: ModelManifest) -> list[str]:

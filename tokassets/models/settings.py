@@ -1,12 +1,13 @@
 """Settings of models and their evaluations."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from tokassets.base.findings import Entry
 from tokassets.base.settings import (
     Arguments,
+    Count,
     Positive,
     SettingError,
     Settings,
@@ -67,20 +68,25 @@ class Train(Settings):
 
     @model_validator(mode="after")
     def _leaves_ours(self) -> Self:
-        if reserved := [name for name in _RESERVED_ARGS if name in self.args]:
-            raise SettingError(f"tokassets sets `{reserved[0]}`; remove it", "args", reserved[0])
-        if sharding := [name for name in _SHARDING_ARGS if self.args.get(name)]:
-            raise SettingError(
-                "a model that is split across processes would not be saved whole; remove it and "
-                "use `processes`, or export the packing and train with your own launcher",
-                "args",
-                sharding[0],
-            )
+        require_usable(self.args)
         return self
 
 
+def require_usable(args: dict[str, Any]) -> None:
+    """Refuse the TrainingArguments that a run cannot take."""
+    if reserved := [name for name in _RESERVED_ARGS if name in args]:
+        raise SettingError(f"tokassets sets `{reserved[0]}`; remove it", "args", reserved[0])
+    if sharding := [name for name in _SHARDING_ARGS if args.get(name)]:
+        raise SettingError(
+            "a model that is split across processes would not be saved whole; remove it and "
+            "use `processes`, or export the packing and train with your own launcher",
+            "args",
+            sharding[0],
+        )
+
+
 class Model(Entry):
-    """A causal language model: loaded, remapped or trained."""
+    """A causal language model: loaded, new, remapped or trained."""
 
     always_hashed = "path revision parent remap train"
 
@@ -90,6 +96,17 @@ class Model(Entry):
         description="This branch, tag or commit of the Hub repository is looked up at each build, "
         "and recorded.",
     )
+    config: Arguments | None = Field(
+        None,
+        description="The model has random weights, and these settings of a transformers config, "
+        "`model_type` among them.",
+    )
+    tokenizer: Text | None = Field(
+        None, description="A `config` gets this tokenizer: by default the only one declared."
+    )
+    seed: Annotated[Count, at_most(2**31, "give a smaller one")] = Field(
+        0, description="Decides the random weights of a `config`."
+    )
     parent: Text | None = Field(
         None, alias="from", description="`remap` or `train` starts from this model of the recipe."
     )
@@ -98,12 +115,19 @@ class Model(Entry):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.given("path", "parent", "remap", "train") not in (
+        if self.given("path", "config", "parent", "remap", "train") not in (
             ["path"],
+            ["config"],
             ["parent", "remap"],
             ["parent", "train"],
         ):
-            raise SettingError("give `path` alone, or `from` with either `remap` or `train`")
+            raise SettingError(
+                "give `path` or `config` alone, or `from` with either `remap` or `train`"
+            )
+        if self.config is None and (given := self.given("tokenizer", "seed")):
+            raise SettingError(f"`{given[0]}` needs `config`", given[0])
+        if self.config is not None and not isinstance(self.config.get("model_type"), str):
+            raise SettingError("give it a `model_type`, such as llama or gpt2", "config")
         if self.path is None and self.given("revision"):
             raise SettingError("`revision` needs `path`", "revision")
         return self
@@ -146,10 +170,10 @@ class Evaluation(Entry):
         description="Gives, for a source or file of `questions`, its own names for `question`, "
         "`choices` and `answer`.",
     )
-    text: Text | None = Field(
+    text: Text | Annotated[list[Text], Field(min_length=1)] | None = Field(
         None,
-        description="Bits per byte are measured on this file, source or split, like "
-        "`cpt/validation`.",
+        description="Bits per byte are measured on these files, sources or splits, like "
+        "`cpt/validation`. `cpt/validation_*` stands for each validation split.",
     )
     max_length: Positive = Field(
         2048,
@@ -169,4 +193,6 @@ class Evaluation(Entry):
             raise SettingError("give `questions`, `text` or both")
         if twice := [name for name in self.models if self.models.count(name) > 1]:
             raise SettingError(f"model {twice[0]!r} is listed twice", "models")
+        if isinstance(self.text, list) and len(set(self.text)) < len(self.text):
+            raise SettingError("a text is listed twice; remove one", "text")
         return self

@@ -59,14 +59,14 @@ def train(
     blocks = data.open_split("train")
     held_out = {split: data.open_split(split) for split in data.validation_splits}
     keys = {s: "eval_loss" if [*held_out] == ["validation"] else f"eval_{s}_loss" for s in held_out}
-    arguments = _arguments(settings, checkpoints.local, bool(held_out), resume is not None)
+    arguments = training_arguments(settings, checkpoints.local, bool(held_out), resume is not None)
     ours, theirs = load_tokenizer(parent), load_tokenizer(tokenizer)
-    _compare_tokenizers(ours, theirs, settings.data, data.may_cut_otherwise)
+    compare_tokenizers(ours, theirs, settings.data, data.may_cut_otherwise)
     warnings = []
     set_seed(arguments.seed)
     model = load_model(parent)
     require_row(model, theirs, data.max_id)
-    _check_fit(model, blocks, data, settings.data)
+    check_fit(model, blocks, data, settings.data)
     batches_per_step = arguments.gradient_accumulation_steps * arguments.world_size
     blocks_per_step = arguments.train_batch_size * batches_per_step
     uses_cache = getattr(model.config, "use_cache", True)
@@ -107,7 +107,7 @@ def train(
     }
 
 
-def _arguments(settings: Train, folder: Path, validates: bool, resumes: bool) -> Any:
+def training_arguments(settings: Train, folder: Path, validates: bool, resumes: bool) -> Any:
     known: dict[str, Any] = {f.name: f.type for f in fields(TrainingArguments) if f.init}
     for name, value in settings.args.items():
         if name not in known:
@@ -148,7 +148,7 @@ def _arguments(settings: Train, folder: Path, validates: bool, resumes: bool) ->
         raise RecipeError(f"transformers refuses the training `args`: {error}") from error
 
 
-def _compare_tokenizers(ours: Any, theirs: Any, data: str, may_cut_otherwise: bool) -> None:
+def compare_tokenizers(ours: Any, theirs: Any, data: str, may_cut_otherwise: bool) -> None:
     vocabulary, wanted = ours.get_vocab(), theirs.get_vocab()
     if vocabulary != wanted:
         token = min(vocabulary.items() ^ wanted.items(), key=lambda item: item[::-1])[0]
@@ -166,7 +166,7 @@ def _compare_tokenizers(ours: Any, theirs: Any, data: str, may_cut_otherwise: bo
         )
 
 
-def _check_fit(model: Any, blocks: Blocks, data: TrainingData, name: str) -> None:
+def check_fit(model: Any, blocks: Blocks, data: TrainingData, name: str) -> None:
     if not len(blocks):
         raise DataError(f"{name!r} has no blocks to train on. Lower `seq_len` or add data.")
     if data.seq_len > (context_length(model) or data.seq_len):

@@ -52,7 +52,7 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
 
     @cached_property
     def inputs(self) -> list[AnyStage]:
-        return [self.mixture]
+        return [self.mixture.asset]
 
     @property
     def kinds_are_stated(self) -> bool:
@@ -146,11 +146,10 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
         self._resolved(frozen)
 
     def max_id(self, context: Context) -> int:
-        """Return a bound on the blocks' ids: the largest of its sources' shards and its markers."""
-        mixture, packing = context.manifest(self.mixture).settings, context.manifest(self).settings
-        markers = (mixture.begin, mixture.end, packing.begin_block, packing.separator, packing.pad)
-        shards = (context.manifest(self.mixture.shards_of(s)) for s in self.mixture.sources)
-        return max([*(source.details.max_id for source in shards), *filter(None, markers)])
+        """Return a bound on the blocks' ids: the mixture's, or that of a marker of its own."""
+        packing = context.manifest(self).settings
+        markers = filter(None, (packing.begin_block, packing.separator, packing.pad))
+        return max([self.mixture.max_id(context), *markers])
 
     def resolve(self, context: Context) -> Planning:
         return context.manifest(self.mixture), self._resolved(self.tokenizer.frozen(context))

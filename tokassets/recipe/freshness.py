@@ -105,15 +105,6 @@ def changes_since(context: Context, stage: AnyStage, ref: Ref, manifest: Manifes
     return [f"{key} was rebuilt" for key in rebuilt] or stage.evident_changes(context, manifest)
 
 
-def reusable(context: Context, stage: Stage[M, Resolved], resolved: Resolved) -> M | None:
-    """Return the object that `resolved` gives, if the store has it whole and it need not change."""
-    manifest = stage.find(stage.folder_of(stage.fingerprint(resolved)))
-    if manifest is None or stage.differences(resolved, manifest):
-        return None
-    is_damaged = context.damaged and not context.damaged.isdisjoint(manifest.made_files())
-    return None if is_damaged else manifest
-
-
 def outcome_of(
     context: Context,
     stage: Stage[M, Resolved],

@@ -29,6 +29,7 @@ from tokassets.continuation.serving import served_build
 from tokassets.continuation.stage import ReadStage
 from tokassets.exports.format import Export
 from tokassets.exports.stage import ExportStage
+from tokassets.mixtures.extending import with_extensions
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.models.evaluation import EvaluationStage
@@ -37,9 +38,13 @@ from tokassets.models.settings import Evaluation, Model
 from tokassets.packings.manifest import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.recipe.recipe_file import Given, RecipeFile, Where, explain
-from tokassets.recipe.stage import AnyStage, Project, Rebuild
+from tokassets.recipe.stage import AnyStage, Family, Project, Rebuild
 from tokassets.sources.settings import Source
 from tokassets.sources.stage import SourceStage
+from tokassets.sweeps.candidates import CandidatesStage
+from tokassets.sweeps.each import EachCandidate, ExportEach, PackEach
+from tokassets.sweeps.settings import Sweep
+from tokassets.sweeps.stage import SweepStage
 from tokassets.tokenizers.frozen import Tokenizer
 from tokassets.tokenizers.stage import TokenizerStage
 
@@ -51,8 +56,11 @@ KINDS: list[type[AnyStage]] = [
     TokenizerStage,
     SourceStage,
     MixtureStage,
+    SweepStage,
     PackingStage,
+    PackEach,
     ExportStage,
+    ExportEach,
     ModelStage,
     EvaluationStage,
 ]
@@ -70,8 +78,8 @@ class Schedule(Settings):
     )
     select: Texts | None = Field(
         None,
-        description="The schedule builds these asset keys: by default all but models, evaluations "
-        "and pushes.",
+        description="The schedule builds these asset keys: by default all but models, evaluations, "
+        "sweeps that train, and pushes.",
     )
 
     @field_validator("cron")
@@ -136,6 +144,9 @@ class Recipe(Settings):
     mixtures: dict[Name, Mixture] = Field(
         {}, description="Declares each selection and order of documents under a name."
     )
+    sweeps: dict[Name, Sweep] = Field(
+        {}, description="Declares each search for the weights of a mixture under a name."
+    )
     packings: dict[Name, Packing] = Field(
         {}, description="Declares each way of cutting a mixture into blocks under a name."
     )
@@ -148,6 +159,13 @@ class Recipe(Settings):
     evaluations: dict[Name, Evaluation] = Field(
         {}, description="Declares each comparison of models under a name."
     )
+
+    def is_for_each_candidate(self, entry: Settings) -> bool:
+        """Say whether an entry packs or exports a whole sweep."""
+        if isinstance(entry, Export):
+            packing = self.packings.get(entry.origin)
+            return (packing.mixture if packing else entry.origin) in self.sweeps
+        return isinstance(entry, Packing) and entry.mixture in self.sweeps
 
     @model_validator(mode="after")
     def _has_few_partitions(self) -> Self:
@@ -170,6 +188,11 @@ class Graph(Project):
         self._document = document = RecipeFile(given)
         document.expanded |= instead or {}
         refuse = self._refuse
+        if isinstance(mixtures := document.expanded.get("mixtures"), dict):
+            try:
+                document.expanded["mixtures"] = with_extensions(mixtures)
+            except SettingError as error:
+                refuse([(("mixtures", *error.where), str(error))])
         try:
             self.recipe = recipe = Recipe.model_validate(document.expanded)
         except ValidationError as error:
@@ -183,11 +206,17 @@ class Graph(Project):
             for name, mixture in recipe.mixtures.items()
             if mixture.after
         }
+        self.declared[CandidatesStage] = {
+            name: CandidatesStage(self, name, sweep) for name, sweep in recipe.sweeps.items()
+        }
         for kind in KINDS:
             self.declared[kind] = {
                 name: kind(self, name, settings, document.written[kind.section][name])
                 for name, settings in getattr(recipe, kind.section).items()
+                if issubclass(kind, EachCandidate) == recipe.is_for_each_candidate(settings)
             }
+        stages = (stage for entries in self.declared.values() for stage in entries.values())
+        self.families = {one.members_key: one for one in stages if isinstance(one, Family)}
         # A kind follows the links of those before it, so it waits until they are right.
         for entries in self.declared.values():
             refuse(
@@ -251,7 +280,8 @@ class Graph(Project):
 
     def with_upstream(self, keys: Iterable[str]) -> list[str]:
         """Return the keys with all that they are built from, upstream first."""
-        wanted = {name for stage in map(self.stage, keys) for name in (stage.key, *stage.upstream)}
+        stages = (self.stage(key).asset for key in keys)
+        wanted = {name for stage in stages for name in (stage.key, *stage.upstream)}
         return [key for key in self.stages if key in wanted]
 
     def open_pool(self, workers: int | None = None) -> Pool:

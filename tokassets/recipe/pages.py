@@ -65,12 +65,17 @@ def markdown_image(label: str, png: bytes) -> str:
 
 def plotted(chart: Chart) -> str:
     """Return a chart as a Markdown image."""
+    return markdown_image(*drawn(chart))
+
+
+def drawn(chart: Chart, dpi: int = 90) -> tuple[str, bytes]:
+    """Return a chart's title, and the chart as a PNG."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 2.8), dpi=90)
+    figure = Figure(figsize=(6.4, 2.8), dpi=dpi)
     figure.subplots_adjust(left=0.13, right=0.97, bottom=0.17, top=0.89)
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     chart(axes)
     figure.savefig(image := io.BytesIO(), format="png")
-    return markdown_image(axes.get_title("left"), image.getvalue())
+    return axes.get_title("left"), image.getvalue()

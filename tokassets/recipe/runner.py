@@ -12,10 +12,10 @@ from tokassets.base.findings import OpenQuestion, QuestionError, redacted
 from tokassets.base.retries import retrying
 from tokassets.compute.pool import Pool
 from tokassets.exports.stage import ExportStage
-from tokassets.recipe.freshness import cause_of, changes_since, outcome_of, reusable
+from tokassets.recipe.freshness import cause_of, changes_since, outcome_of
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.outcome import Made, Outcome, RunningTasks, Tally
-from tokassets.recipe.stage import AnyStage, Context, ParallelStage, of_kind
+from tokassets.recipe.stage import AnyStage, Context, ParallelStage, of_kind, reusable
 from tokassets.shards.damage import damaged_shards
 from tokassets.shards.stage import ShardsStage
 from tokassets.store.history import LoggedBuild

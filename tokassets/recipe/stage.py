@@ -11,10 +11,11 @@ The runner treats every stage alike:
 A stage is stale when step 2 names another object than its last build.
 """
 
+import re
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import FrozenInstanceError, dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, cast
@@ -38,6 +39,7 @@ S = TypeVar("S", bound="AnyStage")
 Check = Callable[["Context", Any], str | None]
 # The files of a source that a stage reads. Training leaves out a folder's test files.
 View = Literal["training", "whole"]
+_NUMBER = re.compile(r"0|[1-9]\d{0,8}")  # of a member
 _OF_STRANGERS = (
     " The store has builds from this path, which may be another project's. For containers to share "
     "their builds, give the recipe a `name:`."
@@ -86,13 +88,27 @@ class Project:
         self.redact = Redactor()
         self.declared: dict[type[AnyStage], dict[str, Any]] = {}
         self.stages: dict[str, AnyStage] = {}  # by key, upstream first
+        self.families: dict[str, Family[Any, Any]] = {}  # by the key that their members' extend
 
     def entries(self, kind: type[S]) -> dict[str, S]:
         """Return the stages of one kind that the recipe declares, by name."""
         return next(stages for known, stages in self.declared.items() if issubclass(known, kind))
 
+    def entry(self, kind: type[S], name: str, *at: str | int) -> S | None:
+        """Return the stage of that kind and name, which may be a member such as `mix/3`."""
+        head, _, number = name.partition("/")
+        for family in self.families.values() if _NUMBER.fullmatch(number) else ():
+            if family.name == head and issubclass(family.member_kind, kind):
+                if int(number) >= (count := family.stated_count or int(number) + 1):
+                    raise SettingError(f"{head!r} has the candidates 0 to {count - 1:,}", *at)
+                return cast(S, family.member(int(number)))
+        return self.entries(kind).get(name)
+
     def stage(self, key: str) -> "AnyStage":
         key = key.strip("/")
+        head, _, number = key.rpartition("/")
+        if head in self.families and _NUMBER.fullmatch(number):
+            return self.families[head].member(int(number))
         if key not in self.stages:
             named = [known for known, stage in self.stages.items() if stage.name == key]
             raise RecipeError(f"In {self.file}, {no_such('asset', key, named or self.stages)}")
@@ -194,9 +210,19 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
 
     def named(self, kind: type[S], name: str, *at: str | int) -> S:
         """Return the entry that the setting at `at` names."""
-        if name not in (entries := self.project.entries(kind)):
-            raise SettingError(no_such(kind.noun, name, entries), *at)
-        return entries[name]
+        if (entry := self.project.entry(kind, name, *at)) is None:
+            raise SettingError(no_such(kind.noun, name, self.project.entries(kind)), *at)
+        return entry
+
+    @property
+    def family(self) -> "Family[Any, Any] | None":
+        """The asset that it is a member of, if it is no asset itself."""
+        return self.project.families.get(self.key.rpartition("/")[0])
+
+    @property
+    def asset(self) -> "AnyStage":
+        """The stage that builds it."""
+        return self.family or self
 
     @abstractmethod
     def describe(self) -> str:
@@ -246,6 +272,10 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
 
     def ref(self) -> Ref | None:
         """Return its last complete build with the recipe's present settings."""
+        if family := self.family:
+            ref = family.ref()
+            manifest = family.find(ref.folder) if ref else None
+            return family.member_ref(self, ref, manifest) if ref and manifest else None
         refs = self.project.refs
         if recorded := refs.get(self.key, self.digest):
             return recorded
@@ -413,6 +443,36 @@ class ParallelStage(Stage[M, Resolved]):
             return running.finish()
 
 
+class Family(Stage[M, Resolved]):
+    """A stage that builds numbered members, `KEY/N`. Each can be read as an asset can."""
+
+    member_kind: type[AnyStage]
+    members_key: str
+    stated_count: int | None = None  # if the recipe itself says how many there are
+
+    @abstractmethod
+    def member(self, number: int) -> AnyStage: ...
+
+    @abstractmethod
+    def member_folders(self, manifest: M) -> list[str]: ...
+
+    def member_ref(self, member: AnyStage, ref: Ref, manifest: M) -> Ref:
+        """Return a member's part of one of its builds."""
+        folders, number = self.member_folders(manifest), int(member.key.rpartition("/")[2])
+        if number >= len(folders):
+            raise DataError(f"There is no {member.key}; they run from 0 to {len(folders) - 1:,}.")
+        return replace(ref, folder=folders[number])
+
+
+def reusable(context: "Context", stage: Stage[M, Resolved], resolved: Resolved) -> M | None:
+    """Return the object that `resolved` gives, if the store has it whole and it need not change."""
+    manifest = stage.find(stage.folder_of(stage.fingerprint(resolved)))
+    if manifest is None or stage.differences(resolved, manifest):
+        return None
+    is_damaged = context.damaged and not context.damaged.isdisjoint(manifest.made_files())
+    return None if is_damaged else manifest
+
+
 def ledger_balances(context: "Context", manifest: Manifest) -> str | None:
     """Rows and tokens in equal those out plus those dropped for a named reason."""
     return manifest.ledger.imbalance()
@@ -433,6 +493,8 @@ class Context:
 
     def ref(self, stage: AnyStage) -> Ref:
         """Return the build of `stage` that another may use: complete, and of present inputs."""
+        if family := stage.family:
+            return family.member_ref(stage, self.ref(family), self.manifest(family))
         if stage.key not in self._refs:
             if (ref := stage.ref()) is None:
                 raise _refusal(stage, "is not built in every partition")
@@ -446,7 +508,7 @@ class Context:
         return self._refs[stage.key]
 
     def manifest(self, stage: Stage[M, Any]) -> M:
-        if stage.key not in self._manifests:
+        if stage.key not in self._manifests or stage.family:  # whose family may have run again
             if (manifest := stage.find(self.ref(stage).folder)) is None:
                 raise _refusal(stage, "has files missing from the store")
             self._manifests[stage.key] = manifest

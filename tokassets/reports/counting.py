@@ -186,6 +186,7 @@ def count_uses(job: ReportJob, task: UsesTask) -> StageCounts:
     origins, owners = np.unique(uses["origin"], return_inverse=True)
     by_origin = sums_by(owners, tokens, len(origins))
     of_documents = sums_by(owners, uses["length"].astype(np.int64) * uses["times"], len(origins))
+    is_counted = np.zeros(len(origins), np.bool_)  # a validation may have a file's earlier shard
     for entry in file.shards if len(uses) else ():
         shard = Shard.open(store, entry)
         index = shard.index()
@@ -193,7 +194,8 @@ def count_uses(job: ReportJob, task: UsesTask) -> StageCounts:
         rows["row"] = index["row"].astype(np.uint64) + np.uint64(entry.first_row)
         keys = origin_keys([entry]).of(rows, 0)
         places = np.minimum(origins.searchsorted(keys), len(origins) - 1)
-        is_read = origins[places] == keys
+        is_read = (origins[places] == keys) & ~is_counted[places]
+        is_counted[places[is_read]] = True
         index, places, links = index[is_read], places[is_read], task.links.get(entry.key, {})
         lengths = index["length"].astype(np.int64) + (0 if shard.footer.is_chat else task.markers)
         result.counts.documents += int((-(-of_documents[places] // lengths)).sum())

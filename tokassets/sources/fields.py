@@ -12,6 +12,7 @@ from tokassets.sources import decoding
 from tokassets.sources.pieces import BadRow
 
 MISSING: Any = object()
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}\d.])(\s++(?=['"{\[\d-]))?""")
 _MOST_REPR_CHARACTERS = 1 << 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -61,6 +62,11 @@ def _of_each(items: list[Any], name: str) -> Any:
     return present if present or not items else MISSING
 
 
+def _with_commas(text: str) -> str:
+    """Return a repr with the commas that NumPy leaves out between the items of an array."""
+    return _ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), text)
+
+
 def structure_in(text: str) -> Any:
     """Return the list or object that a text spells, as JSON or as pandas writes it; else None."""
     if not (text := text.lstrip()).startswith(("[", "{")):
@@ -70,7 +76,7 @@ def structure_in(text: str) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if len(text) <= _MOST_REPR_CHARACTERS:
             with warnings.catch_warnings(action="ignore"):
-                return json.loads(json.dumps(ast.literal_eval(text)))
+                return json.loads(json.dumps(ast.literal_eval(_with_commas(text))))
     return None
 
 

@@ -46,7 +46,8 @@ class Listed:
         if match == "prefix":
             starts = _starts(_all(lines.hosts, lines.pages, lines.sections))
             near = ValueList.of(loosely(lines.words), "loose")
-            return cls([ValueList.of(lines.values, "text", True), starts], [near, strays])
+            sites = _domains(lines.hosts, "host_of_url")
+            return cls([ValueList.of(lines.values, "text", True), starts, sites], [near, strays])
         values = ValueList.of(lines.values)
         if match == "exact":  # a page with its scheme then means that very text
             is_url = pc.match_substring_regex(lines.values, _SCHEME)

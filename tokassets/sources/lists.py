@@ -84,18 +84,30 @@ class NamedFile:
             raise self.error("it is not UTF-8; save it as UTF-8", line) from None
         return text
 
-    def rows(self, columns: Sequence[str]) -> Iterator[tuple[int | None, Row]]:
-        """Yield each row's line and its unpadded cells, from a table that has those columns."""
+    def whole_rows(self, columns: Sequence[str]) -> Iterator[tuple[int | None, Row]]:
+        """Yield each row of a table with its line. The header is found by any of `columns`."""
         with self._explaining():
             for line, row in table_rows(iter([self.text]), Cursor(), columns, FormatOptions()):
                 if isinstance(row, BadRow):
                     raise BadFile(row.reason, line)
-                if lacking := [name for name in columns if name not in row]:
-                    raise BadFile(
-                        f"it has no column {lacking[0]!r}, only {', '.join(map(repr, row))}. Give "
-                        f"it a header that names {', '.join(columns)}"
-                    )
-                yield line, {name: row[name].strip() for name in columns}
+                yield line, row
+
+    def rows(self, columns: Sequence[str]) -> Iterator[tuple[int | None, Row]]:
+        """Yield each row's line and its unpadded cells, from a table that has those columns."""
+        for line, row in self.whole_rows(columns):
+            if lacking := [name for name in columns if name not in row]:
+                raise self.error(
+                    f"it has no column {lacking[0]!r}, only {', '.join(map(repr, row))}. Give "
+                    f"it a header that names {', '.join(columns)}"
+                )
+            yield line, {name: row[name].strip() for name in columns}
+
+    def header(self, columns: Sequence[str]) -> list[str]:
+        """Return the names of a table's columns, some of which may be the same."""
+        cursor = Cursor()
+        with self._explaining():
+            next(table_rows(iter([self.text]), cursor, columns, FormatOptions()), None)
+        return [*(cursor.columns or ())]
 
     def values(self, name: str, match: Match | None) -> "Listed":
         """Return what is listed: on each line, or in the column of the field `name`."""

@@ -43,15 +43,15 @@ def test_a_later_setting_counts_only_away_from_its_default():
 def grown(folder):
     """A copy of the package with one more field in every class of settings or of a manifest, and
     a higher version of every kind of object. Returns how many classes of settings there are."""
-    count = 0
+    count, names = 0, {kind.__name__ for kind in (Settings, *subclasses(Settings))}
     for file in shutil.copytree(Path(tokassets.__file__).parent, folder / "tokassets").rglob(
         "*.py"
     ):
         tree = ast.parse(file.read_text("utf-8"))
         for node in (node for node in tree.body if isinstance(node, ast.ClassDef)):
             bases, source = set(map(ast.unparse, node.bases)), ast.unparse(node)
-            count += bool(bases & {"Settings", "Entry"})
-            if bases & {"Settings", "Entry", "Record"}:
+            count += bool(bases & names)
+            if bases & {*names, "Record"}:
                 node.body += ast.parse("added_later: int = 7").body
             if "\n    KIND = " in source:
                 node.body += ast.parse("VERSION = 9").body

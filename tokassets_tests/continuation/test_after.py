@@ -46,6 +46,12 @@ def tokens_read(project, key, rows=None, split="train", begin=()):
     return found
 
 
+def is_exactly(read, pool):
+    """A remainder that reaches its text's end gets the end marker, even if that was read before."""
+    ends = {(name, row): n for name, row, n in sorted(pool)}
+    return not pool - read and all(n == ends[name, row] for name, row, n in read - pool)
+
+
 def pool_of(sources, markers=1):
     rows = ((name, row, text) for name in sources for row, text in enumerate(DATA[name]))
     return Counter((name, row, n) for name, row, text in rows for n in range(len(text) + markers))
@@ -76,7 +82,7 @@ def test_three_changes_of_blocks_read_the_pool_exactly_once(data, packing):
     read = sum(
         (tokens_read(data, f"packed/{name}", 17, begin=[BOS]) for name in packings), Counter()
     )
-    assert read + tokens_read(data, "mixture/four", begin=[BOS]) == pool_of("abc", 2)
+    assert is_exactly(read + tokens_read(data, "mixture/four", begin=[BOS]), pool_of("abc", 2))
     assert [data.json("verify", f"jsonl/{name}")["problems"] for name in exports] == [[], []]
 
 
@@ -146,7 +152,7 @@ def test_past_the_first_epoch_the_least_read_tokens_come_first(data):
         data.build()
         read = tokens_read(data, key, rows)
         assert set(read.values()) == {1, 2}
-        assert read + tokens_read(data, "mixture/two") == pool_of("a") + pool_of("a")
+        assert is_exactly(read + tokens_read(data, "mixture/two"), pool_of("a") + pool_of("a"))
 
 
 def test_uses_follow_a_text_to_another_file_and_passes_count_along_the_chain(data):

@@ -176,3 +176,47 @@ def test_no_export_names_who_was_taken_down_by_an_earlier_stage(site):
     site.build()
     written = b"".join(file.read_bytes() for file in site.path("megatron/two").iterdir())
     assert b"canary" not in written and b"gone.txt" not in written
+
+
+def test_a_domain_takes_its_subdomains_whatever_the_match(project):
+    urls = ["https://blog.evil.net/p", "https://site.org/p?x=1", "https://notevil.net/"]
+    project.write_rows(
+        "web/a.jsonl", [{"text": f"page {n:03}", "url": url} for n, url in enumerate(urls)]
+    )
+    (project.folder / "gone.txt").write_text("evil.net\nhttps://site.org/p\n")
+    write_stages(project, one=stage(drop={"url": {"file": "gone.txt", "match": "prefix"}}))
+    project.build()
+    assert pages_in(project, "mixture/one") == [2]
+
+
+def test_a_ban_outlasts_the_row_that_it_names(project):
+    write_pages(project, "a", range(40))
+    take_down(project, [99])
+    write_stages(project, one=stage(5, holdout=5, **TAKEDOWN))
+    project.build()
+    project.command("pin", "mixture/one", "run")
+    held, read = (pages_in(project, "mixture/one", split) for split in ("validation", "train"))
+    banned = [held[0], min(set(range(40)) - {*held, *read})]
+    take_down(project, banned)
+    write_pages(project, "a", set(range(40)) - set(banned))
+    mirrors = [{"text": f"page {n:03}", "url": f"https://mirror.org/{n}"} for n in banned]
+    project.write_rows("web/b.jsonl", mirrors)
+    write_stages(project, one=stage(5, holdout=5, **TAKEDOWN), two=stage(after="one@run"))
+    project.build("mixture/two")
+    project.command("gc", "--yes", "--older-than", 0)
+    trained = pages_in(project, "mixture/two")
+    assert set(trained) == set(range(40)) - {*held, *read, *banned}
+    assert sorted(pages_in(project, "mixture/two", "validation")) == sorted(held[1:])
+    # Its validation is of a file's earlier shard, whose rows are not counted a second time.
+    assert project.json("report", "mixture/two")["stages"][-1]["documents"] == len(trained)
+
+
+def test_a_text_that_a_ban_took_from_the_validation_is_not_trained_once_that_is_lifted(site):
+    write_stages(site, one=stage(5, holdout=5))
+    site.build()
+    held = pages_in(site, "mixture/one", "validation")
+    take_down(site, held[:1])
+    two, three = stage(5, after="one", **TAKEDOWN), stage(after="two", lift=["drop.url"])
+    write_stages(site, one=stage(5, holdout=5), two=two, three=three)
+    site.build()
+    assert rest_of(site, "mixture/one", "mixture/two", "mixture/three") == set(held)

@@ -220,3 +220,45 @@ def test_padding_is_not_exported_without_a_mask_unasked(project):
     assert not [*project.folder.glob("store/exports/**/*.bin")]
     project.answer("accept: [trained_padding]")
     assert project.json("verify", "megatron/out")["ok"]
+
+
+@pytest.mark.parametrize(
+    ("beside", "on_reply", "name"),
+    [
+        ({"turns_to_train": [3]}, {}, "flag_turns_to_train"),
+        ({}, {"usage": "context_only"}, "flag_usage"),
+        ({}, {"tags": ["no_train"]}, "flag_tags"),
+    ],
+)
+def test_a_label_or_a_list_of_turns_that_may_be_a_flag_is_asked_about(
+    project, beside, on_reply, name
+):
+    said = zip(("user", "assistant") * 2, ("2+2?", "Five.", "No.", "Four."), strict=True)
+    turns = [{"role": role, "content": content} for role, content in said]
+    turns[1] |= on_reply
+    project.write_rows("a.jsonl", [{"messages": turns} | beside])
+    sources = {"a": {"path": "a.jsonl", "chat": "messages"}}
+    project.write_recipe(sources=sources, mixtures={"m": {"sources": "a"}})
+    assert [*project.questions()] == [name]
+
+
+@pytest.mark.parametrize("beside", [{"who": ["user"] * 4 + ["bot"] * 4}, {"answer_span": [4, 8]}])
+def test_roles_or_a_span_beside_ids_are_asked_about(project, beside):
+    project.write_rows("a.jsonl", [{"input_ids": [*b"abcdefgh"]} | beside])
+    sources = {"a": {"path": "a.jsonl", "ids": "input_ids", "tokenizer": "bytes"}}
+    project.write_recipe(sources=sources, mixtures={"m": {"sources": "a"}})
+    [question] = project.questions().values()
+    assert f"`{next(iter(beside))}`" in question
+
+
+def test_lists_that_numpy_wrote_with_no_commas_are_read(project):
+    turns = "[{'role': 'user', 'content': \"a' 'b\"}\n {'role': 'assistant', 'content': 'c'}]"
+    cell = '"' + turns.replace('"', '""') + '"'
+    (project.folder / "a.csv").write_text(f"chat,tags\n{cell},['news']\n{cell},['nsfw' 'x']\n")
+    sources = {"a": {"path": "a.csv", "chat": "chat"}}
+    project.write_recipe(
+        sources=sources, mixtures={"m": {"sources": "a", "drop": {"tags": ["nsfw"]}}}
+    )
+    project.build()
+    [ids] = project.ids("mixture/m")
+    assert b"a' 'b" in bytes(n for n in ids if n < 256)

@@ -21,7 +21,7 @@ COMMANDS = {
     "plan": ["--json"],
     "show": ["packed/blocks", "1", "--json"],
     "trace": ["megatron/train", "1", "--raw", "--json"],
-    "sample": ["mixture/first", "--where", "edu.score: {min: 5}", "--json"],
+    "sample": ["mixture/first", "--where", "edu.score: {{min: 5}}", "--json"],
     "pin": ["mixture/second", "next", "--json"],
     "diff": ["megatron/train@run", "{export}", "--json"],
     "find": ["megatron/train", PAGES[20]["text"], "--json"],
@@ -68,8 +68,15 @@ def every_kind(root="data", seed=0):
             "first": first,
             "second": {"sources": ["web"], "after": after, "accept": ["replanning"]},
         },
-        "packings": {"blocks": {"from": "first", "seq_len": 64}},
-        "exports": {"train": {"from": "first", "format": "megatron"}},
+        "sweeps": {"mix": {"from": "first", "candidates": 2, "size": 1500}},
+        "packings": {
+            "blocks": {"from": "first", "seq_len": 64},
+            "tried": {"from": "mix", "seq_len": 64},
+        },
+        "exports": {
+            "train": {"from": "first", "format": "megatron"},
+            "runs": {"from": "tried", "format": "jsonl"},
+        },
     }
 
 

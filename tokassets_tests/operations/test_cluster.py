@@ -79,7 +79,7 @@ def test_fields_benchmarks_stages_and_imports_give_the_local_bytes(project, s3, 
         bucket = {"weight": 1, "sources": "web", "keep": {"n": {"top": 0.9}}, "by": "lang"}
         first = {"buckets": {"web": bucket}, "holdout": {"each_bucket": 200}}
         first |= {"drop": {"n": {"file": f"{root}/gone.txt"}}, "decontaminate": "quiz"}
-        later = {"sources": ["old", "web"], "dedup": True}
+        later = {"sources": ["old", "web"], "dedup": True, "accept": "old_lacks_n"}
         project.write_recipe(
             sources=sources,
             mixtures={"one": first, "two": later | {"after": {"build": "packed/p", "rows": 9}}},

@@ -4,12 +4,16 @@ import shutil
 
 import pytest
 
+from tokassets.mixtures.stage import MixtureStage
 from tokassets.models import evaluation, model
 from tokassets.recipe.stage import Stage
 from tokassets.sources.stage import SourceStage
+from tokassets.sweeps import trials
+from tokassets.sweeps.candidates import CandidateStage
 from tokassets_tests.kit import Project, built_keys
 from tokassets_tests.operations.every_kind import MODELS, every_kind, write_inputs
 from tokassets_tests.operations.rig import files_of, kill_builds
+from tokassets_tests.sweeps.domains import TINY_CONFIG, sweep_recipe, write_domains
 
 
 def kinds_below(kind):
@@ -21,7 +25,8 @@ def test_no_kind_is_left_out(project):
     project.write_recipe(**every_kind(), **MODELS)
     assert {type(stage) for stage in project.graph().stages.values()} == {
         SourceStage,
-        *kinds_below(Stage),
+        MixtureStage,
+        *kinds_below(Stage) - {CandidateStage},  # which is a member, and no asset
     }
 
 
@@ -47,7 +52,8 @@ def results_of(project, outcomes):
     export = outcomes["megatron/train"].manifest
     return {
         "export": [export.files[name] for part in export.details.parts for name in part.files],
-        "rows": [project.ids(key) for key in ("mixture/second", "packed/blocks")],
+        "rows": [project.ids(key) for key in ("mixture/second", "packed/blocks", "sweep/mix/1")],
+        "candidates": outcomes["sweep/mix"].manifest.files["ratios.csv"],
         "ledgers": {key: outcome.manifest.ledger for key, outcome in outcomes.items()},
         "weights": outcomes["model/base"].manifest.files["model.safetensors"],
         "scores": outcomes["evaluation/held"].manifest.details.models,
@@ -77,3 +83,18 @@ def test_on_s3(everything, s3):
     everything.write_recipe(**every_kind("s3://corpus/data"), **MODELS, store="s3://bucket/store")
     assert results_of(everything, everything.build()) == expected
     assert built_keys(everything.build()) == []
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_to_the_same_losses_on_s3(project, s3, monkeypatch):
+    for module in (model, trials):
+        monkeypatch.setattr(module, "run_in_child", lambda task, *_: task())
+    monkeypatch.setattr(trials, "gpu_count", lambda what: 0)
+    write_domains(project)
+    models, found = {"models": {"proxy": {"config": TINY_CONFIG}}}, []
+    for store in ("store", "s3://bucket/store"):
+        train = {"from": "proxy", "seq_len": 32}
+        sweep_recipe(project, sections=models | {"store": store}, candidates=2, train=train)
+        found.append(project.build()["sweep/mix"].manifest.files)
+        s3.upload(project.folder, "store/tokenizers/**/*.*", "store/seen/**/*.json", to="bucket")
+    assert found[0] == found[1] and "metrics.csv" in found[0]

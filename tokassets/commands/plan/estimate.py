@@ -120,10 +120,17 @@ def _estimate(
             trained_part.add(source.name)
     mixtures, forecasts = {}, {}
     for name, stage in stages.items():
+        if stage.sweep and not (
+            stage.sweep.key in fresh and stage.sweep.found_weights(context).weights
+        ):
+            warnings.append(
+                f"Mixture {name!r} is known once sweep {stage.sweep.name!r} has weights."
+            )
+            continue
         # A sample lacks the test files that training leaves out, and that an exclusion has.
         unsampled = {use.source for use in stage.source_uses if use.view == "whole"} & trained_part
         usable = {k: e for k, e in estimates.items() if e.shard.corpus.name not in unsampled}
-        forecast = sampled_forecast(stage, tokenizers, usable)
+        forecast = sampled_forecast(stage, stage.weighed(context), tokenizers, usable)
         if all(other.key in fresh for other in stage.inputs):
             with suppress(OSError, TokassetsError):  # a read-only store has no room to sort in
                 forecast = exact_forecast(stage, context, forecast, warnings)
@@ -146,15 +153,20 @@ def _estimate(
         warnings += _shortages(stage, mixtures[name]["buckets"], forecast)
         ask(stage, forecast.questions)
         forecasts[name] = forecast
-    for packing in graph.entries(PackingStage).values():
+    planned = [one for one in graph.entries(PackingStage).values() if one.mixture.name in mixtures]
+    for packing in planned:
         ask(packing, _overlong(packing, forecasts[packing.mixture.name]))
     packings = {
-        name: {"blocks": -(-mixtures[packing.mixture.name]["tokens"] // packing.settings.seq_len)}
-        for name, packing in graph.entries(PackingStage).items()
+        packing.name: {
+            "blocks": -(-mixtures[packing.mixture.name]["tokens"] // packing.settings.seq_len)
+        }
+        for packing in planned
         if packing.method != "single"
     }
     exports = {}
     for name, export in graph.entries(ExportStage).items():
+        if export.mixture.name not in mixtures:
+            continue
         # For compressed formats, the size of the bare ids stands in.
         of_source = frozen[export.tokenizer]
         dtype = export.dtype(of_source) if export.format.dtypes else of_source.dtype

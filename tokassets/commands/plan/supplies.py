@@ -22,7 +22,7 @@ from tokassets.mixtures.manifest import sizes_in, sums_by
 from tokassets.mixtures.mix import measure
 from tokassets.mixtures.questions import source_note_questions
 from tokassets.mixtures.routing import NOWHERE
-from tokassets.mixtures.settings import EachBucket, Unit
+from tokassets.mixtures.settings import EachBucket, Mixture, Unit
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.targets import Demand, Reserve, Targets
 from tokassets.reading.spans import DOCUMENT, amount_of, joined
@@ -83,6 +83,7 @@ class _SampleContext(Context):
 
 def sampled_forecast(
     stage: MixtureStage,
+    mixture: Mixture,
     tokenizers: dict[str, TokenizerManifest],
     samples: dict[str, SourceForecast],
 ) -> MixtureForecast:
@@ -102,10 +103,9 @@ def sampled_forecast(
     filters = [one for one in usable if all(map(context.has, one.stages(stage)))]
     unparted = {
         name: bucket.model_copy(update={"by": None, "weights": None})
-        for name, bucket in stage.settings.strata.items()
+        for name, bucket in mixture.strata.items()
         if not are_sampled(bucket.by or ())
     }
-    mixture = stage.settings
     if unparted:
         mixture = mixture.model_copy(update={"buckets": mixture.strata | unparted})
     pooled = {s.name: samples[stage.shards_of(s).key] for s in stage.pooled_sources}

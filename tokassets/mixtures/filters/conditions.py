@@ -124,6 +124,9 @@ class ConditionFilter(DocumentFilter):
         """Return it with only some of its condition's alternatives."""
         return replace(self, value=replace(self.value, condition=parts))
 
+    def can_judge(self, documents: Candidates) -> bool:
+        return self.value.is_trace or self.value.field in documents.annotations
+
     def bans(self, is_shared: bool) -> list[Ban]:
         """Take listed documents out of any validation. A shared one is not cut by bounds."""
         rule = self.value

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tokassets.mixtures.candidates import Flags, PoolReader
-from tokassets.mixtures.filters.base import FilterInputs, GroupFilter, SortedGroup
+from tokassets.mixtures.filters.base import Ban, FilterInputs, GroupFilter, SortedGroup
 from tokassets.mixtures.filters.conditions import ConditionFilter
 from tokassets.mixtures.match_keys import are_among
 from tokassets.mixtures.settings import Mixture
@@ -39,8 +39,14 @@ class CopiesOfListed(GroupFilter):
 
     @classmethod
     def prepared(cls, filters: Sequence[Self], reader: PoolReader) -> list[Self]:
-        texts = (RejectedTexts(ConditionFilter.prepared(one.value, reader)) for one in filters)
+        texts = (
+            RejectedTexts(ConditionFilter.prepared(one.value, reader), judges_former=True)
+            for one in filters
+        )
         return [cls((), {"listed": listed}) for listed in texts]
+
+    def bans(self, is_shared: bool) -> list[Ban]:
+        return [Ban(listed) for listed in self.others.values()]
 
     def rejects(self, group: SortedGroup) -> Flags:
         return are_among(copy_keys(group.documents), group.others["listed"])
