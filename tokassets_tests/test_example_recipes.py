@@ -119,3 +119,16 @@ def test_topics_and_quality_builds(project):
         assert {seen[n] for n in allowed} == {passes}
     trained = {*seen, *numbers("flatter_topics")}
     assert not trained & held and not any(n % 50 == 7 for n in trained)
+
+
+def test_the_sweep_example_plans_its_candidates(project):
+    names = ("english", "code", "chinese", "math")
+    rows = {name: texts(n, 300, 5, 40) for n, name in enumerate(names)}
+    sections = with_stand_ins(project, "choose_weights.yaml", rows)
+    sections["tokenizers"] = {"bytes": str(EXAMPLES / "bytes")}
+    sections["mixtures"]["general"] |= {"size": 8000, "holdout": {"each_bucket": 200}}
+    sections["sweeps"]["mix"]["size"] = 4000
+    project.write_recipe(**sections)
+    outcomes = project.build("candidates/mix", "packed/natural_blocks")
+    assert warnings_of(outcomes) == []
+    assert len({one.data for one in outcomes["candidates/mix"].manifest.details.candidates}) == 20

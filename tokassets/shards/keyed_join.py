@@ -70,9 +70,11 @@ class KeyedJoin(Gatherer):
             zip(ours.groups(ranges), theirs.groups(ranges), strict=True),
         )
         joined = shuffle(pool, store, f"{scratch}/joined", TABLES, partial(_join, blocks), [*pairs])
-        self._require_single([doubled for doubled, _ in joined.results if doubled])
+        self._require_single([doubled for doubled, _, _ in joined.results if doubled])
+        if not files.settings.shared_key:
+            self._require_own([shared for _, _, shared in joined.results if shared])
         if files.settings.missing:
-            self._require_all([missing for _, missing in joined.results if missing], shards)
+            self._require_all([missing for _, missing, _ in joined.results if missing], shards)
         return blocks.by_shard(joined)
 
     def _require_single(self, doubled: list[_Fault]) -> None:
@@ -81,6 +83,15 @@ class KeyedJoin(Gatherer):
                 f"In {self._files.corpus.name}, {sum(fault.rows for fault in doubled):,} rows "
                 f"repeat a key with other values, such as {min(f.key for f in doubled)!r:.200}. "
                 "Leave one row for each key, or give a `key` that tells them apart."
+            )
+
+    def _require_own(self, shared: list[_Fault]) -> None:
+        if shared:
+            raise DataError(
+                f"{sum(fault.rows for fault in shared):,} documents have the `{self._key}` of "
+                f"another text, such as {min(f.key for f in shared)!r:.200}, and would get its row "
+                f"of {self._files.corpus.name}. Give a `key` that tells them apart, or if they are "
+                f"meant to share, give `{self._files.name}` in `fields` `shared_key: true`."
             )
 
     def _require_all(self, missing: list[_Fault], shards: Sequence[AnnotatedShard]) -> None:
@@ -142,23 +153,29 @@ def _deal_documents(
             opened, done = shard.open(), 0
             for number, block in enumerate(own_blocks(shard, key, damaged)):
                 first, keys = number * BLOCK_ROWS, _keys_in(block, key, shard.corpus.name)
-                rows = opened.index(done, min(done + BLOCK_ROWS, shard.summary.documents))["row"]
-                rows = rows[rows < first + BLOCK_ROWS].astype(np.int64)
+                index = opened.index(done, min(done + BLOCK_ROWS, shard.summary.documents))
+                index = index[index["row"] < first + BLOCK_ROWS]
+                rows, texts = index["row"].astype(np.int64), index["hash_low"] ^ index["length"]
                 done += len(rows)
                 places = np.full(len(rows), place, np.uint32)
-                yield table_from(key=keys.take(to_arrow(rows - first)), shard=places, row=rows)
+                keys = keys.take(to_arrow(rows - first))
+                yield table_from(key=keys, shard=places, row=rows, text=texts)
 
     _deal_by_key(dealer, tables(), ranges)
 
 
 def _join(
     blocks: RowBlocks, dealer: Dealer, sides: tuple[Group, Group]
-) -> tuple[_Fault | None, _Fault | None]:
-    """Deal each document's values to its block. Return the doubled keys, and the missing ones."""
+) -> tuple[_Fault | None, _Fault | None, _Fault | None]:
+    """Deal each document's values to its block.
+
+    Return the keys that they have twice, those that they lack, and those that our texts share.
+    """
     ours, theirs = (group.table() for group in sides)
     doubled = _doubled(theirs) if theirs else None
     if not ours:
-        return doubled, None
+        return doubled, None, None
+    shared = None
     shards, rows, is_found = (
         to_numpy(ours["shard"]),
         to_numpy(ours["row"]),
@@ -167,14 +184,18 @@ def _join(
     if theirs:
         places = pc.index_in(ours["key"], value_set=theirs["key"].chunk(0))
         is_found = as_flags(pc.is_valid(places))
+        if is_found.any():
+            shared = _doubled(
+                ours.select(["key", "text"]).filter(pc.is_valid(places)).combine_chunks()
+            )
         values = theirs.drop_columns("key").take(pc.drop_null(places))
         values = values.append_column("row", to_arrow(rows[is_found]))
         dealer.deal_table(values, blocks.of(shards[is_found], rows[is_found]))
     if not len(lost := np.flatnonzero(~is_found)):
-        return doubled, None
+        return doubled, None, shared
     first = int(lost[np.lexsort((rows[lost], shards[lost]))[0]])
     key = ours["key"][first].as_py().decode()
-    return doubled, _Fault(len(lost), key, int(shards[first]), int(rows[first]))
+    return doubled, _Fault(len(lost), key, int(shards[first]), int(rows[first])), shared
 
 
 def _doubled(theirs: ArrowTable) -> _Fault | None:

@@ -108,6 +108,9 @@ class AttachedFields(FileSettings):
         description="Rows are joined by this field. With none, each file of the source has a file "
         "of the same name here, with a row for each of its rows.",
     )
+    shared_key: bool = Field(
+        False, description="Documents with different texts may have one key, as a site's pages do."
+    )
     their_key: Text | None = Field(
         None, description="The key has this name in these files, if not the same as in the source."
     )

@@ -158,9 +158,10 @@ class SweepStage(WeighingStage[SweepManifest, _Sweeping]):
         )
         parent = context.manifest(self._parent).folder
         tokenizer = context.manifest(packing.tokenizer).folder
+        tokens = mixture.details.splits["train"].tokens
         is_untrained = self._parent.settings.config is not None
         return Training(
-            self.store, self.name, train, parent, is_untrained, tokenizer, settings, data
+            self.store, self.name, train, parent, is_untrained, tokenizer, settings, data, tokens
         )
 
     def foreseen_questions(self, context: Context) -> list[Question]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokassets.base.errors import TokassetsError
 from tokassets.compute.pool import InlinePool
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.models.child import Say, announce, gpu_count, run_in_child, work_alone
+from tokassets.models.child import Say, advance, announce, gpu_count, run_in_child, work_alone
 from tokassets.models.model import TrainingData, fetch, workspace
 from tokassets.packings.manifest import PackingManifest, ResolvedPacking
 from tokassets.packings.planner import build_packing, packing_fingerprint
@@ -60,6 +60,7 @@ class Training:
     tokenizer: str
     packing: ResolvedPacking
     data: TrainingData  # but for the split's opener
+    tokens: int  # of a candidate, for the progress bar
 
     def trial(self, candidate: int, seed: int, mixture: str, data: str) -> Trial:
         """Name a run by the candidate's `data`, so that a new index of the same data keeps it."""
@@ -85,7 +86,8 @@ def _train_share(
     rank, processes = work_alone(gpus)
     from tokassets.models.proxy import validation_losses
 
-    store = training.store
+    store, total = training.store, len(trials) * training.tokens
+    advance(0, total, "tokens")
     for trial in trials[rank::processes]:
         if TrialManifest.find(store, trial.folder):  # another build has made it meanwhile
             continue
@@ -113,6 +115,7 @@ def _train_share(
         TrialManifest(fingerprint=trial.fingerprint, details=details, versions=versions).commit(
             store
         )
+        advance(training.tokens, total, "tokens")
         losses = [loss for loss in details.losses.values() if loss is not None]
         is_sound = len(losses) == len(details.losses)
         announce(

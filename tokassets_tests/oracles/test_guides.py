@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ from tokassets_tests.oracles.test_megatron_core import (
     build,
     group,  # noqa: F401
 )
+from tokassets_tests.sweeps.domains import write_domains
 from tokassets_tests.test_docs import ROOT, blocks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -175,3 +177,23 @@ def test_from_a_new_corpus_to_a_cleaned_mixture(project, monkeypatch):
         bytes(ids[:-1]).decode() for ids in read_megatron(project.path("megatron/train"))
     )
     assert trained == Counter([*pages[4:39], pages[38], pages[40], pages[40]])
+
+
+@pytest.mark.slow
+def test_choose_the_weights(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    write_domains(project, (600, 100))
+    sizes = {"10B": "8000", "100M": "4000", "1M": "400", "1024": "32", "256": "16", "768": "32"}
+    reader = Reader(project, "sweeps.md", sizes | {"layers: 4": "layers: 1", "3e-3": "1e-2"})
+    assert "Rank correlation" in reader.follow(2)
+    for name in ("ratios.csv", "metrics.csv"):
+        shutil.copy(project.path("sweep/mix") / name, name)
+    trained_here = (project.path("sweep/mix") / "weights.csv").read_text()
+    assert reader.follow(2).split()[-1] == str(project.path("megatron/runs/3"))
+    project.build()
+    assert (project.path("sweep/mix") / "weights.csv").read_text() == trained_here
+    assert reader.follow(1)["weights"]["code"] <= 0.4
+    reader.follow(1)
+    project.build()
+    assert {chr(ids[0]).isdigit() for ids in project.ids("mixture/no_code")} == {False}

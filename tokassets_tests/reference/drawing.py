@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from hypothesis import strategies as st
 
-from tokassets_tests.reference.model import World, settings_of
+from tokassets_tests.reference.model import World, attached_score, settings_of
 
 SOURCES = ("web", "wiki", "exam")
 SITES = [f"site{number}.org" for number in range(5)]
@@ -36,6 +36,8 @@ def rows_of(seed, source, count=14):
             text = question
         elif rng.random() < 0.15:
             text = f"{text} {question}"
+        elif rng.random() < 0.3:
+            text = _sentence(f"page {rng.randrange(4)}") + rng.choice(["", "!"])
         score = random.Random(text).random()  # so only copies tie
         rows.append(
             {
@@ -66,6 +68,8 @@ def _conditions(draw, is_source):
     if not is_source:  # a source refuses a row if a field that it reads is not UTF-8
         drop["title"] = st.just(["about"])
     keep = {"score": st.sampled_from(bounds), "lang": st.just(["en", "de", None])}
+    if not is_source:
+        keep |= {"edu.score": st.just({"min": 15}), "measured.tokens": st.just({"below": 200})}
     verb = draw(st.sampled_from([None, "drop", "drop", "keep"]))
     if verb is None:
         return {}
@@ -96,7 +100,7 @@ def mixtures(draw, earlier):
     is_sized = draw(st.integers(0, 3)) == 0
     mixture = {"unit": "documents", "buckets": _buckets(draw, is_sized)}
     mixture |= _conditions(draw, is_source=False)
-    mixture |= _some_of(draw, {"dedup": st.just(True), "min_tokens": st.just(80)})
+    mixture |= _some_of(draw, {"dedup": st.sampled_from([True, "near"]), "min_tokens": st.just(80)})
     mixture |= _some_of(draw, {"seed": st.integers(0, 3), "shuffle": st.booleans()})
     if is_sized:
         mixture["size"] = 4
@@ -136,7 +140,7 @@ def worlds(draw):
         suffix = draw(st.sampled_from(["parquet", "jsonl", "csv"]))
         stems = ["train", "test"] if source == "exam" else ["a", "b"]
         corpus[source] = {f"{stem}.{suffix}": rows_of(f"{seed} {stem}", source) for stem in stems}
-        sources[source] = {"path": source}
+        sources[source] = {"path": source, "fields": {"edu": {"path": "edu.jsonl", "key": "text"}}}
         if draw(st.integers(0, 2)) == 0:
             sources[source] |= _conditions(draw, is_source=True)
     drawn = {}
@@ -173,6 +177,12 @@ def write(world, project):
         (project.folder / source).mkdir()
         for name, rows in files.items():
             _write_file(project, f"{source}/{name}", rows)
+    texts = {
+        row["text"] for files in world.corpus.values() for rows in files.values() for row in rows
+    }
+    project.write_rows(
+        "edu.jsonl", [{"text": t, "score": attached_score(t)} for t in sorted(texts)]
+    )
     for name, values in world.lists.items():
         (project.folder / name).write_text("".join(f"{value}\n" for value in values))
     exports = {name: {"from": name, "format": "megatron"} for name in world.recipe["mixtures"]}

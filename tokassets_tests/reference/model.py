@@ -29,6 +29,21 @@ class Document:
     def tokens(self):
         return len(self.text.encode()) + 1  # with its end marker
 
+    def value(self, name):
+        """`edu` is a table of scores by text, which every source attaches."""
+        if name == "edu.score":
+            return attached_score(self.text)
+        return self.tokens if name == "measured.tokens" else self.row.get(name)
+
+
+def attached_score(text):
+    return sum(text.encode()) % 100
+
+
+def original_of(text):
+    """The only near copies are those that have a `!` more."""
+    return text.removesuffix("!")
+
 
 @dataclass
 class World:
@@ -85,13 +100,13 @@ def passing(world, documents, settings, pool=()):
     low, high = settings.get("min_tokens", 0), settings.get("max_tokens", math.inf)
     kept = [document for document in documents if low <= document.tokens <= high]
     for name, condition in settings.get("drop", {}).items():
-        kept = [d for d in kept if not meets(world, d.row.get(name), condition)]
+        kept = [d for d in kept if not meets(world, d.value(name), condition)]
     for name, condition in settings.get("keep", {}).items():
         if isinstance(condition, dict) and "top" in condition:
             best = best_share(pool, name, condition["top"])
             kept = [document for document in kept if document in best]
         else:
-            kept = [d for d in kept if meets(world, d.row.get(name), condition)]
+            kept = [d for d in kept if meets(world, d.value(name), condition)]
     return kept
 
 
@@ -162,7 +177,7 @@ def settings_of(world, name):
         "keep": earlier.get("keep", {}) | own.get("keep", {}),
         "exclude": earlier.get("exclude", []) + own.get("exclude", []),
         "decontaminate": earlier.get("decontaminate", []) + own.get("decontaminate", []),
-        "dedup": earlier.get("dedup") or own.get("dedup"),
+        "dedup": max(earlier.get("dedup"), own.get("dedup"), key=[None, True, "near"].index),
     }
 
 
@@ -182,7 +197,7 @@ def dropped_texts(world, name, lists_only):
         for part in alternatives(rule)
         if not lists_only or (isinstance(part, dict) and "file" in part)
         for document in known_documents(world, name)
-        if meets(world, document.row.get(field_name), part)
+        if meets(world, document.value(field_name), part)
     }
 
 
@@ -219,7 +234,26 @@ def pools_of(world, name):
             if document.text not in banned and not (mixture.get("dedup") and document.text in seen):
                 pools[label].append(document)
                 seen.add(document.text)
-    return pools
+    return without_near_copies(world, name, pools) if mixture.get("dedup") == "near" else pools
+
+
+def without_near_copies(world, name, pools):
+    """Keep what was read or held out before. Of any other near copies, keep the first."""
+    settled = {*read_before(world, name), *held_out_before(world, name)}
+    seen, kept = {*map(original_of, settled)}, {}
+    for label, pool in pools.items():
+        kept[label] = []
+        for document in pool:
+            if document.text in settled or original_of(document.text) not in seen:
+                kept[label].append(document)
+                seen.add(original_of(document.text))
+    return kept
+
+
+def held_out_before(world, name):
+    """Return the texts of the validation that it takes over, and of those of earlier stages."""
+    lenders = {lender_of(world.recipe["mixtures"][name]), *earlier_stages(world, name)} - {None}
+    return {text for lender in lenders for text in world.built[lender].get("validation", [])}
 
 
 def read_before(world, name):
@@ -232,7 +266,7 @@ def may_be_refused(world, name):
     """Say whether a bucket may be too small for what the mixture asks of it."""
     mixture = world.recipe["mixtures"][name]
     lender = lender_of(mixture)
-    gone = set(world.built[lender].get("validation", [])) if lender else set()
+    gone = held_out_before(world, name)
     holdout = 0 if lender else mixture.get("holdout", 0)
     read = read_before(world, name)
     for label, pool in pools_of(world, name).items():
@@ -260,7 +294,7 @@ def faults_of(world, name):
         if len(validation) != mixture.get("holdout", 0):
             faults.append(f"validation has {len(validation)} documents")
 
-    held = world.built[lender].get("validation", []) if lender else validation
+    held = held_out_before(world, name) if lender else validation
     offered, copies = Counter(), Counter()
     for label, pool in pools.items():
         bucket = mixture["buckets"][label]

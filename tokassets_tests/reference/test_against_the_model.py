@@ -184,3 +184,28 @@ def test_adding_removing_or_reordering_an_entry_changes_no_other_export(
             world.recipe = recipe
             build_and_check(world, project)
             assert {name: files_of(project, name) for name in alone} == alone
+
+
+@pytest.mark.slow
+@examples(15)
+@given(worlds(), st.data())
+def test_a_candidate_of_a_sweep_obeys_the_filters_of_its_mixture(template, world, data):
+    name, mixture = [*world.recipe["mixtures"].items()][-1]
+    buckets = {"a": {"sources": ["wiki"]}, "b": {"sources": ["web"]}}
+    mixture["buckets"] = {n: one | {"weight": 1, "max_passes": 3} for n, one in buckets.items()}
+    mixture |= {"size": 4}
+    for setting in ("after", "lift"):
+        mixture.pop(setting, None)
+    world.recipe["sweeps"] = {"mix": {"from": name, "candidates": 4, "size": 4}}
+    with empty_project(template) as project:
+        build_and_check(world, project)
+        if name in world.built and not model.may_be_refused(world, name):
+            project.build("sweep/mix")
+            key = f"sweep/mix/{data.draw(st.integers(0, 3))}"
+            validation = world.built[name].get("validation")
+            world.built[name] = {
+                split: [bytes(ids[:-1]).decode() for ids in project.ids(key, split)]
+                for split in world.built[name]
+            }
+            assert world.built[name].get("validation") == validation
+            assert model.faults_of(world, name) == []

@@ -198,3 +198,21 @@ def test_the_users_scoring_asset_is_upstream_of_the_fields_and_not_of_the_tokens
     states = project.json("status")["assets"]
     assert states["tokens/bytes/web"]["state"] == "fresh"
     assert states["mixture/all"]["reasons"] == ["web/edu/scores.jsonl changed"]
+
+
+def test_two_texts_get_one_row_only_where_the_key_is_said_to_be_shared(project):
+    project.write_rows("web/a.jsonl", [{"id": 1, "text": "one"}, {"id": 1, "text": "one"}])
+    project.write_rows("scores.jsonl", [{"id": 1, "score": 5}])
+
+    def build(**more):
+        fields = {"edu": {"path": "scores.jsonl", "key": "id"} | more}
+        mixtures = {"m": {"sources": "web", "keep": {"edu.score": {"min": 1}}}}
+        project.write_recipe(sources={"web": {"path": "web", "fields": fields}}, mixtures=mixtures)
+        project.build()
+        return len(project.ids("mixture/m"))
+
+    assert build() == 2
+    project.write_rows("web/b.jsonl", [{"id": 1, "text": "two"}])
+    with pytest.raises(DataError, match="`shared_key: true`"):
+        build()
+    assert build(shared_key=True) == 3
