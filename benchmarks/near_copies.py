@@ -214,33 +214,16 @@ def hard(options):
     costs(options, "Hard shapes", folders)
 
 
-def datatrove(folder):
-    """Run its four steps with their defaults, in its own environment."""
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.dedup import minhash
-    from datatrove.pipeline.readers import JsonlReader
-    from datatrove.pipeline.writers import JsonlWriter
-
-    out, config = folder / "datatrove", minhash.MinhashConfig()
-    signatures, buckets, ids = (str(out / name) for name in ("signatures", "buckets", "ids"))
-    reader = JsonlReader(str(folder), glob_pattern="[ab]/*.jsonl")
-    removed = JsonlWriter(str(out / "removed"), compression=None)
-    steps = [
-        ([reader, minhash.MinhashDedupSignature(signatures, config)], 1),
-        ([minhash.MinhashDedupBuckets(signatures, buckets, config=config)], config.num_buckets),
-        ([minhash.MinhashDedupCluster(buckets, ids, config)], 1),
-        ([reader, minhash.MinhashDedupFilter(ids, removed)], 1),
-    ]
-    for number, (pipeline, tasks) in enumerate(steps):
-        LocalPipelineExecutor(pipeline, tasks, 1, logging_dir=str(out / f"log{number}")).run()
-
-
 def peer(options):
     shutil.rmtree(folder := options.work / "beside", ignore_errors=True)
     planted = with_planted(options.corpus, folder, 8, 60)
     project = project_of(options.work, "peer", folder / "a", folder / "b")
     timings = {"tokassets": build(project)}
-    timings["datatrove"] = measure(__file__, "--datatrove", folder, python=options.peer_python)
+    timings["datatrove"] = measure(
+        Path(__file__).resolve().with_name("datatrove_minhash.py"),
+        folder,
+        python=options.peer_python,
+    )
     rows = map(orjson.loads, corpora.lines_of(*folder.glob("datatrove/removed/*.jsonl")))
     removed = {"tokassets": {text for text, _ in removals_in(project, folder)}}
     removed["datatrove"] = {row["text"] for row in rows}
@@ -277,9 +260,6 @@ def peer(options):
 
 
 def main():
-    if sys.argv[1] == "--datatrove":
-        datatrove(Path(sys.argv[2]))
-        return
     sections = {section.__name__: section for section in (recall, speed, scale, hard, peer)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -45,6 +45,8 @@ class RowBlocks:
 class Gatherer(ABC):
     """Has the values of some fields for any of a set of shards. It stays in the driver."""
 
+    compares_shards = False  # so if one shard lacks its values, it must see the others too
+
     @abstractmethod
     def identity(self, shard: AnnotatedShard) -> Any:
         """Return all that decides a shard's values, but for its own tokens."""
@@ -96,6 +98,8 @@ class GatheredValues(FieldAnnotation):
                 lacking[annotation.gatherer].append(place)
         for gatherer, places in lacking.items():
             shards = {asked[place][0].key: asked[place][0] for place in places}
+            if gatherer.compares_shards:
+                shards |= {shard.key: shard for shard, one in asked if one.gatherer is gatherer}
             fields = [*dict.fromkeys(ready[place].field for place in places)]
             blocks = gatherer.gather(driver, [*shards.values()], fields)
             by_key = dict(zip(shards, blocks, strict=True))

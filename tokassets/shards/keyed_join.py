@@ -42,6 +42,7 @@ class _Fault(NamedTuple):
 class KeyedJoin(Gatherer):
     def __init__(self, files: AttachedFiles, key: str) -> None:
         self._files, self._key = files, key
+        self.compares_shards = not files.settings.shared_key
         reading = files.settings.identity("deps", "path", "revision")
         self._content = digest(reading, [(piece.path, piece.identity) for piece in files.pieces])
 

@@ -38,7 +38,7 @@ _LEAST_ROOM = 1.001  # the sum of caps below which every candidate is the same
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PlannedCandidate:
     folder: str  # of its mixture
     data: str  # a hash of its texts and their order, wherever their files are
     shares: list[float]  # as they were achieved
@@ -54,7 +54,7 @@ class CandidatesDetails:
     buckets: list[str]
     prior: list[float]  # the shares of their supplies
     caps: list[float]  # the largest share that each can fill
-    candidates: list[Candidate] = field(default_factory=list)
+    candidates: list[PlannedCandidate] = field(default_factory=list)
     file: str | None = None  # the digest of the table that gave them
 
 
@@ -298,7 +298,9 @@ class CandidatesStage(Family[CandidatesManifest, _Planned]):
         return {"buckets": len(details.buckets), "size_of_each": self.settings.size}
 
 
-def _candidate(store: Store, buckets: list[str], infilling: list[Any], name: str) -> Candidate:
+def _candidate(
+    store: Store, buckets: list[str], infilling: list[Any], name: str
+) -> PlannedCandidate:
     built = MixtureManifest.load(store, f"{MixtureManifest.KIND}/{name}")
     table, texts = built.table(store), {}
     for split in built.details.splits:
@@ -314,7 +316,7 @@ def _candidate(store: Store, buckets: list[str], infilling: list[Any], name: str
     data = fingerprint("data", texts=texts, framing=framing, tokenizer=tokenizer, fim=infilling)
     results = built.details.splits["train"].buckets
     sizes = [results[bucket].counted_in(built.settings.unit) for bucket in buckets]
-    return Candidate(built.folder, data, [size / sum(sizes) for size in sizes], sum(sizes))
+    return PlannedCandidate(built.folder, data, [size / sum(sizes) for size in sizes], sum(sizes))
 
 
 def _given_shares(table: RunTable, known: list[str], usual: list[str]) -> tuple[list[str], Floats]:
@@ -346,6 +348,6 @@ def _require_within(
         )
 
 
-def run_names(sweep: str, number: int, candidate: Candidate) -> tuple[str, str, int]:
+def run_names(sweep: str, number: int, candidate: PlannedCandidate) -> tuple[str, str, int]:
     """Return a candidate's `KEYS`. Its `run` changes whenever its data does."""
     return f"{sweep}-{number}-{candidate.digest}", f"{sweep}/{number}", number

@@ -54,14 +54,14 @@ class MembersManifest(Manifest):
 
 
 @dataclass(frozen=True)
-class _Resolved:
+class _ResolvedMember:
     stage: AnyStage
     keys: tuple[str, str, int]
     inputs: Any
     built: Manifest | None
 
 
-class EachCandidate(Family[MembersManifest, list[_Resolved]]):
+class EachCandidate(Family[MembersManifest, list[_ResolvedMember]]):
     manifest_type = MembersManifest
     rows_are = "candidates"
     has_ledger = False
@@ -115,7 +115,7 @@ class EachCandidate(Family[MembersManifest, list[_Resolved]]):
     def foreseen_questions(self, context: Context) -> list[Question]:
         return self.member(0).foreseen_questions(context)
 
-    def resolve(self, context: Context) -> list[_Resolved]:
+    def resolve(self, context: Context) -> list[_ResolvedMember]:
         resolved = []
         for number, candidate in enumerate(context.manifest(self._candidates).details.candidates):
             stage = self.member(number)
@@ -123,19 +123,19 @@ class EachCandidate(Family[MembersManifest, list[_Resolved]]):
                 stage.resolve(context),
                 run_names(self._candidates.name, number, candidate),
             )
-            resolved.append(_Resolved(stage, keys, inputs, reusable(context, stage, inputs)))
+            resolved.append(_ResolvedMember(stage, keys, inputs, reusable(context, stage, inputs)))
         return resolved
 
-    def fingerprint(self, resolved: list[_Resolved]) -> str:
+    def fingerprint(self, resolved: list[_ResolvedMember]) -> str:
         members = [(one.keys, one.stage.fingerprint(one.inputs)) for one in resolved]
         return fingerprint("members", members=members, to=getattr(self.settings, "to", None))
 
-    def differences(self, resolved: list[_Resolved], manifest: MembersManifest) -> list[str]:
+    def differences(self, resolved: list[_ResolvedMember], manifest: MembersManifest) -> list[str]:
         lacking = [f"{one.stage.key} is not whole" for one in resolved if one.built is None]
         return super().differences(resolved, manifest) or lacking[:1]
 
     def make(
-        self, context: Context, resolved: list[_Resolved], partitions: Sequence[int]
+        self, context: Context, resolved: list[_ResolvedMember], partitions: Sequence[int]
     ) -> Made[MembersManifest]:
         members, findings, new_units, count = [], Findings(), set(), self.project.partitions
         for number, one in enumerate(resolved):
@@ -154,7 +154,7 @@ class EachCandidate(Family[MembersManifest, list[_Resolved]]):
         )
         return Made(manifest, new_units, is_complete=len(members) == len(resolved))
 
-    def _made(self, context: Context, one: _Resolved) -> Manifest:
+    def _made(self, context: Context, one: _ResolvedMember) -> Manifest:
         stage = one.stage
         manifest: Manifest = stage.make(
             context, one.inputs, range(self.project.partitions)
@@ -165,7 +165,7 @@ class EachCandidate(Family[MembersManifest, list[_Resolved]]):
         return manifest.commit(*stage.root_and_folder(manifest.folder))
 
     def deliver(
-        self, resolved: list[_Resolved], ref: Ref, manifest: MembersManifest
+        self, resolved: list[_ResolvedMember], ref: Ref, manifest: MembersManifest
     ) -> dict[str, str | None]:
         rows = []
         for one, member in zip(resolved, manifest.details.members, strict=True):

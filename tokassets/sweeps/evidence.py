@@ -8,7 +8,7 @@ from tokassets.base.arrays import Floats
 from tokassets.sweeps.candidates import CandidatesDetails
 from tokassets.sweeps.draws import distances, within_caps
 from tokassets.sweeps.law import Law, left_out_predictions
-from tokassets.sweeps.runs import Results
+from tokassets.sweeps.runs import SoundResults
 
 MEAN = "the mean"
 SHIFT = 0.1  # the part of the natural mixture that a bucket replaces, to show its effect
@@ -32,7 +32,7 @@ class MetricFit:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SweepEvidence:
     weights: list[float]  # by bucket
     natural: list[float]
     fitted: list[int]  # the candidates
@@ -43,7 +43,9 @@ class Evidence:
     weakness: str | None  # why it is no better than noise, if so
 
 
-def weigh(planned: CandidatesDetails, results: Results, signs: Floats, kl: float) -> Evidence:
+def weigh(
+    planned: CandidatesDetails, results: SoundResults, signs: Floats, kl: float
+) -> SweepEvidence:
     prior, caps = np.array(planned.prior), np.array(planned.caps)
     shares = np.array([planned.candidates[number].shares for number in results.candidates])
     losses = results.means * signs
@@ -74,7 +76,7 @@ def weigh(planned: CandidatesDetails, results: Results, signs: Floats, kl: float
         fits.append(fit)
         chances.append(chance)
     apart, moved = distances(best, shares), float(distances(best, natural[None])[0])
-    return Evidence(
+    return SweepEvidence(
         best.tolist(),
         natural.tolist(),
         results.candidates,

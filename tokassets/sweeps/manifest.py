@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tokassets.store.files import Store
 from tokassets.store.manifest import Manifest
-from tokassets.sweeps.evidence import Evidence
+from tokassets.sweeps.evidence import SweepEvidence
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class SweepDetails:
     trials: list[str] = field(default_factory=list)  # the folders of the runs trained here
     file: str | None = None  # the digest of the table of metrics
     left_out: list[str] = field(default_factory=list)  # sentences, of the runs that were not fitted
-    evidence: Evidence | None = None
+    evidence: SweepEvidence | None = None
 
 
 @dataclass(kw_only=True)

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from tokassets.mixtures.pages import shortened
-from tokassets.sweeps.evidence import SHIFT, Evidence
+from tokassets.sweeps.evidence import SHIFT, SweepEvidence
 from tokassets.sweeps.manifest import SweepDetails
 
 _MOST_PLOTTED = 12  # buckets, and metrics
 _MOST_IN_LEGEND = 8
 
 
-def verdict(name: str, evidence: Evidence) -> str:
+def verdict(name: str, evidence: SweepEvidence) -> str:
     mean = evidence.mean
     if evidence.weakness:
         return f"The evidence is no better than noise: {evidence.weakness}."
@@ -29,7 +29,7 @@ def _figure(value: float | None, form: str = ".4g") -> str:
     return "unknown" if value is None else format(value, form)
 
 
-def weight_rows(details: SweepDetails, evidence: Evidence) -> list[dict[str, str]]:
+def weight_rows(details: SweepDetails, evidence: SweepEvidence) -> list[dict[str, str]]:
     rows = zip(evidence.weights, details.buckets, evidence.natural, details.caps, strict=True)
     return [
         {"bucket": name, "found": f"{found:.2%}", "natural": f"{natural:.2%}", "most": f"{cap:.2%}"}
@@ -37,7 +37,7 @@ def weight_rows(details: SweepDetails, evidence: Evidence) -> list[dict[str, str
     ]
 
 
-def metric_rows(evidence: Evidence) -> list[dict[str, str]]:
+def metric_rows(evidence: SweepEvidence) -> list[dict[str, str]]:
     return [
         {
             "metric": fit.name,
@@ -55,7 +55,7 @@ def _label(metric: str) -> str:
     return shortened(metric.removeprefix("validation_"))
 
 
-def draw_predictions(evidence: Evidence, axes: Any) -> None:
+def draw_predictions(evidence: SweepEvidence, axes: Any) -> None:
     """Plot each metric less its mean, so that all of them fit one pair of axes."""
     axes.set_title("Predicted against measured, for runs left out", loc="left")
     fits = evidence.metrics if 1 < len(evidence.metrics) <= _MOST_IN_LEGEND else []
@@ -70,7 +70,7 @@ def draw_predictions(evidence: Evidence, axes: Any) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
 
 
-def draw_effects(details: SweepDetails, evidence: Evidence, axes: Any) -> None:
+def draw_effects(details: SweepDetails, evidence: SweepEvidence, axes: Any) -> None:
     fits = [*evidence.metrics[: _MOST_PLOTTED - 1], evidence.mean]
     effects = np.array([fit.effects for fit in fits])
     shown = np.sort(np.argsort(-np.abs(effects).max(axis=0), kind="stable")[:_MOST_PLOTTED])

@@ -32,7 +32,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Results:
+class SoundResults:
     """A row for each candidate that has a sound run, with the mean of its seeds."""
 
     metrics: list[str]
@@ -137,7 +137,7 @@ def signs_of(metrics: Sequence[str], sweep: Sweep) -> Floats:
     return np.array([-1.0 if name in (sweep.maximize or ()) else 1.0 for name in metrics])
 
 
-def sound_results(name: str, sweep: Sweep, planned: CandidatesDetails, runs: Runs) -> Results:
+def sound_results(name: str, sweep: Sweep, planned: CandidatesDetails, runs: Runs) -> SoundResults:
     """Leave out the runs that cannot be fitted, each kind with a question that names them."""
     numbers, signs = np.array(runs.candidates, np.int64), signs_of(runs.metrics, sweep)
     shares = np.array([one.shares for one in planned.candidates])[numbers]
@@ -171,4 +171,4 @@ def sound_results(name: str, sweep: Sweep, planned: CandidatesDetails, runs: Run
     noise = None
     if freedom := sum(len(rows) - 1 for rows in seeds.values()):
         noise = np.sqrt(sum(len(rows) * np.var(rows, axis=0) for rows in seeds.values()) / freedom)
-    return Results(runs.metrics, sorted(seeds), means, noise, questions)
+    return SoundResults(runs.metrics, sorted(seeds), means, noise, questions)

@@ -46,7 +46,7 @@ def _candidates_form(value: Any) -> str:
     return "in_file" if isinstance(value, dict | CandidatesFile) else "counted"
 
 
-Candidates = Annotated[
+CountOrFile = Annotated[
     Annotated[
         Positive, at_most(MAX_CANDIDATES, "about five for each bucket will do"), Tag("counted")
     ]
@@ -86,7 +86,7 @@ class Sweep(Entry):
     """A search for the weights of a mixture."""
 
     mixture: Text = Field(alias="from", description="The weights of this mixture are searched for.")
-    candidates: Candidates = Field(
+    candidates: CountOrFile = Field(
         description="This many mixtures are tried: the natural one, the uniform one, and random "
         "ones. `{file: F}` gives them in a table."
     )

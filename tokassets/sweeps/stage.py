@@ -34,13 +34,13 @@ from tokassets.sweeps.candidates import (
 from tokassets.sweeps.each import PackEach
 from tokassets.sweeps.evidence import LEAST_RUNS, weigh
 from tokassets.sweeps.manifest import SweepDetails, SweepManifest
-from tokassets.sweeps.runs import Results, Runs, runs_in_table, signs_of, sound_results
+from tokassets.sweeps.runs import Runs, SoundResults, runs_in_table, signs_of, sound_results
 from tokassets.sweeps.settings import Proxies, Sweep
 from tokassets.sweeps.tables import KEYS, METRICS, RATIOS, WEIGHTS, RunTable, csv_bytes
 from tokassets.sweeps.trials import (
     LEAST_SEEDS_OF_FIRST,
+    ProxyRun,
     Training,
-    Trial,
     TrialManifest,
     train_trials,
 )
@@ -50,7 +50,7 @@ from tokassets.sweeps.trials import (
 class _Sweeping:
     planned: CandidatesManifest
     training: Training | None
-    trials: list[Trial]
+    trials: list[ProxyRun]
     file: NamedFile | None
     runs: Runs | None  # of that file
 
@@ -195,7 +195,7 @@ class SweepStage(WeighingStage[SweepManifest, _Sweeping]):
             return []
         return [f"the metrics of sweep {self.name} changed"]
 
-    def _lacking(self, trials: list[Trial]) -> list[Trial]:
+    def _lacking(self, trials: list[ProxyRun]) -> list[ProxyRun]:
         distinct = {trial.fingerprint: trial for trial in reversed(trials)}.values()
         return [t for t in reversed(distinct) if not TrialManifest.find(self.store, t.folder)]
 
@@ -242,14 +242,14 @@ class SweepStage(WeighingStage[SweepManifest, _Sweeping]):
         manifest.put(self.store, RATIOS, csv_bytes([*KEYS, *planned.buckets], ratios))
         return Made(manifest, new_units)
 
-    def _runs_of(self, trials: list[Trial]) -> Runs:
+    def _runs_of(self, trials: list[ProxyRun]) -> Runs:
         losses = [TrialManifest.load(self.store, trial.folder).details.losses for trial in trials]
         metrics = self.settings.minimize or [*losses[0]]
         values = np.array([[row.get(name) for name in metrics] for row in losses], np.float64)
         return Runs(metrics, [trial.candidate for trial in trials], values)
 
     def _add_fit(
-        self, manifest: SweepManifest, planned: CandidatesManifest, results: Results
+        self, manifest: SweepManifest, planned: CandidatesManifest, results: SoundResults
     ) -> None:
         left_out, evidence = [f"{question.problem}." for question in results.questions], None
         if len(results.candidates) >= LEAST_RUNS:

@@ -37,7 +37,7 @@ class TrialManifest(Manifest):
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProxyRun:
     candidate: int
     seed: int
     mixture: str  # its folder
@@ -62,14 +62,14 @@ class Training:
     data: TrainingData  # but for the split's opener
     tokens: int  # of a candidate, for the progress bar
 
-    def trial(self, candidate: int, seed: int, mixture: str, data: str) -> Trial:
+    def trial(self, candidate: int, seed: int, mixture: str, data: str) -> ProxyRun:
         """Name a run by the candidate's `data`, so that a new index of the same data keeps it."""
         decides = {"parent": self.parent, "tokenizer": self.tokenizer, "args": self.settings.args}
         name = fingerprint("trial", data=data, seed=seed, packing=self.packing.plain(), **decides)
-        return Trial(candidate, seed, mixture, name)
+        return ProxyRun(candidate, seed, mixture, name)
 
 
-def train_trials(training: Training, trials: Sequence[Trial], say: Say) -> None:
+def train_trials(training: Training, trials: Sequence[ProxyRun], say: Say) -> None:
     """Train and commit each. A child takes one after another, since torch is slow to load."""
     store, what = training.store, f"Training the runs of {training.sweep}"
     gpus = 0 if training.settings.args.get("use_cpu") else gpu_count(what)
@@ -81,7 +81,7 @@ def train_trials(training: Training, trials: Sequence[Trial], say: Say) -> None:
 
 
 def _train_share(
-    training: Training, trials: Sequence[Trial], parent: Path, tokenizer: Path, gpus: int
+    training: Training, trials: Sequence[ProxyRun], parent: Path, tokenizer: Path, gpus: int
 ) -> None:
     rank, processes = work_alone(gpus)
     from tokassets.models.proxy import validation_losses
@@ -123,7 +123,7 @@ def _train_share(
         )
 
 
-def _packed(training: Training, trial: Trial) -> PackingManifest:
+def _packed(training: Training, trial: ProxyRun) -> PackingManifest:
     """Return a candidate's blocks, in the order of the run's seed. `gc` clears them later."""
     store, mixture = training.store, MixtureManifest.load(training.store, trial.mixture)
     seed = training.packing.seed + trial.seed

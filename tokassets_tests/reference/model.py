@@ -33,7 +33,7 @@ class Document:
         """`edu` is a table of scores by text, which every source attaches."""
         if name == "edu.score":
             return attached_score(self.text)
-        return self.tokens if name == "measured.tokens" else self.row.get(name)
+        return self.tokens - 1 if name == "measured.tokens" else self.row.get(name)
 
 
 def attached_score(text):
