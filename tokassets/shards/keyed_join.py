@@ -110,10 +110,11 @@ class KeyedJoin(Gatherer):
 
 
 def _keys_in(block: FieldBlock, name: str, owner: str) -> Any:
-    """Return each row's key as text, so that 7 meets "7". A null is empty."""
+    """Return each row's key as text, so that 7 meets "7" and " 7". A null is empty."""
     if block.bounds is not None or block.are_unreadable().any():
         raise DataError(f"In {owner}, `{name}` is not one value in each row, so it is no key.")
-    return block.texts.take(to_arrow(block.codes))
+    unpadded = pc.ascii_trim_whitespace(block.texts.view(pa.large_string()))
+    return unpadded.view(block.texts.type).take(to_arrow(block.codes))
 
 
 def _deal_by_key(dealer: Dealer, tables: Iterable[ArrowTable], ranges: int) -> None:

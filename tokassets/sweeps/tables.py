@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,6 +31,11 @@ def number_in(cell: str) -> float:
     if number is None or not math.isfinite(number):
         return math.nan
     return number / 100 if cell.endswith("%") else number
+
+
+def _are_whole(sums: Any) -> Any:
+    """Say whether shares with these sums make up 1 or 100."""
+    return (np.abs(sums - 1) < _SUM_TOLERANCE) | (np.abs(sums / 100 - 1) < _SUM_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -78,19 +83,27 @@ class RunTable:
         return np.array(rows, dtype=np.float64).reshape(len(names), len(self.lines)).T
 
     def shares(self, buckets: Sequence[str]) -> Floats:
-        """Return those columns as rows that sum to 1. An empty cell is 0."""
+        """Return those columns as rows that sum to 1."""
         if len(buckets) > MAX_BUCKETS:
             raise self.file.error(
                 f"it has {len(buckets):,} buckets, and the most is {MAX_BUCKETS:,}"
             )
         weights = self.numbers(buckets)
-        weights[np.array([self.columns[name] for name in buckets]).T == ""] = 0
+        is_empty = np.array([self.columns[name] for name in buckets]).T == ""
+        # An empty cell is 0 where the row is whole without it, as in a pivot table.
+        weights[is_empty & _are_whole(np.nansum(weights, axis=1))[:, None]] = 0
         for row, column in np.argwhere(~(weights >= 0))[:1].tolist():
             cell = self.columns[buckets[column]][row]
             problem = f"the weight {cell!r:.60} of {buckets[column]!r} is not a number from 0 up"
             raise self.file.error(problem, self.lines[row])
         for row in np.flatnonzero(weights.sum(axis=1) == 0)[:1].tolist():
             raise self.file.error("every weight is 0; raise one", self.lines[row])
+        if len(weights) > 2 and np.allclose(weights[-1], weights[:-1].sum(axis=0), rtol=1e-3):
+            raise self.file.error(
+                "this row is the sum of those above. Delete it, or if it is a candidate, write it "
+                "as shares that sum to 1",
+                self.lines[-1],
+            )
         normalised: Floats = weights / weights.sum(axis=1, keepdims=True)
         return normalised
 
@@ -98,8 +111,7 @@ class RunTable:
         """Refuse columns that were taken for buckets, if the rows are no shares of one whole."""
         sums = np.nansum(self.numbers(buckets), axis=1)
         is_off = np.abs(sums / np.median(sums) - 1) > _SUM_TOLERANCE
-        is_whole = any(abs(np.median(sums) / whole - 1) < _SUM_TOLERANCE for whole in (1, 100))
-        if is_off.any() or not is_whole:
+        if is_off.any() or not _are_whole(np.median(sums)):
             row = int(is_off.argmax())
             raise self.file.error(
                 f"{some([*map(repr, buckets)])} sum to {sums[row]:g}, and not to 1 or 100; remove "

@@ -95,6 +95,17 @@ def test_keys_meet_as_text_and_only_documents_need_one(project):
     assert project.ids("mixture/all") == inline(project, scores())
 
 
+def test_a_padded_key_is_the_same_key(project):
+    rows = scores()
+    write_table(project, "edu.jsonl.gz", [row | {"id": f" {row['id']} "} for row in rows])
+    write(project, {"path": "edu.jsonl.gz", "key": "id", "missing": None})
+    project.build()
+    padded = project.ids("mixture/all")
+    write_table(project, "edu.jsonl.gz", rows)
+    project.build()
+    assert project.ids("mixture/all") == padded
+
+
 def test_a_missing_key_is_named_or_null(project):
     keyed(project, scores()[:53] + scores()[55:])
     with pytest.raises(

@@ -143,6 +143,11 @@ def test_one_entry_packs_or_exports_them_all(domains):
         ("web,code,math,cod\n1,1,1,1\n", "'cod' is no bucket"),
         ("web,code,math\n1,1,1\n0,1,0\n", "line 3: 'code' has a share of 1, and can fill only 0.8"),
         ("web,code,math\n1,-1,1\n", "line 2: the weight '-1' of 'code'"),
+        ("web,code,math\n.5,.5,\n.5,,.2\n", "line 3: the weight '' of 'code'"),
+        (
+            "name,web,code,math\na,.5,.3,.2\nb,.6,.2,.2\nAll,1.1,.5,.4\n",
+            "line 4: this row is the sum",
+        ),
     ],
 )
 def test_a_table_of_candidates_that_cannot_be_built_is_refused(domains, table, message):
