@@ -1,29 +1,40 @@
 """The one shuffle: tasks deal records into numbered groups, and other tasks then read a group each.
 
-Each dealing task writes one scratch file, in the order of its groups. A group is a slice of every
-such file. Callers hold a `Group` and never see those files, so a shuffle can gain a second level
-without any of them changing.
+Each dealing task writes a scratch file, in the order of its groups. A group is a slice of every
+such file, or where the tasks are many, of the few that a second level has merged them into.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, Generic, Self
+from typing import IO, Any, Generic, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.base.arrays import starts_of
+from tokassets.base.arrays import Integers, starts_of
 from tokassets.base.arrow import to_arrow
 from tokassets.compute.disk_arrays import Spill, sorted_by
+from tokassets.compute.merging import StoredCells, merged, stored_cells
 from tokassets.compute.pool import A, Pool, R, grouped
 from tokassets.store.files import Store
 from tokassets.store.scratch import GroupedFile, Slice, read_records, write_grouped
 
-TABLES = np.dtype(np.uint8)  # the type of a shuffle of Arrow tables, whose rows vary in size
-_READ_RECORDS = 1 << 18  # at a time, of a group that goes to disk
+BYTES = np.dtype(np.uint8)
+TABLES = BYTES  # the type of a shuffle of Arrow tables, whose rows vary in size
+_READ_BYTES = 16 << 20  # at a time, of a group that may not fit in memory
+_MOST_UNMERGED_TASKS = 256
+TASK_RECORDS = (250_000, 2_000_000)  # the least and the most
+_PLENTY_OF_TASKS = 12_500
+
+
+def records_a_task(total: int) -> int:
+    """Return how many records a task holds in memory. It grows only past 3 billion of them."""
+    least, most = TASK_RECORDS
+    return min(most, max(least, total // _PLENTY_OF_TASKS))
 
 
 def range_of(keys: NDArray[np.uint64], count: int | NDArray[Any]) -> NDArray[np.uint64]:
@@ -66,15 +77,20 @@ class Group:
             tables.append(pa.ipc.open_stream(content).read_all())
         return pa.concat_tables(tables).combine_chunks() if tables else None
 
-    def spill(self) -> Spill:
-        """Copy the records to a temporary file, for a group that may not fit in memory."""
+    def chunks(self) -> Iterator[NDArray[Any]]:
+        """Yield the records a few megabytes at a time."""
+        step = _READ_BYTES // self._dtype.itemsize
         parts = [
-            (name, at, min(at + _READ_RECORDS, stop))
+            (name, at, min(at + step, stop))
             for name, start, stop in self._slices
-            for at in range(start, stop, _READ_RECORDS)
+            for at in range(start, stop, step)
         ]
-        batches = grouped(parts, [stop - start for _, start, stop in parts], _READ_RECORDS)
-        return Spill(self._dtype, (read_records(self._store, b, self._dtype) for b in batches))
+        for batch in grouped(parts, [stop - start for _, start, stop in parts], step):
+            yield read_records(self._store, batch, self._dtype)
+
+    def spill(self) -> Spill:
+        """Copy the records to a temporary file."""
+        return Spill(self._dtype, self.chunks())
 
 
 class Dealer:
@@ -90,9 +106,18 @@ class Dealer:
     def _name(self) -> str:
         return f"{self._stem}-{len(self.files)}"
 
-    def deal(self, records: NDArray[Any], groups: NDArray[Any]) -> None:
-        """Send each record to its group."""
-        self.files.append(write_grouped(self._store, self._name, records, groups))
+    def deal(self, records: NDArray[Any], groups: NDArray[Any], *amounts: NDArray[Any]) -> None:
+        """Send each record to its group. Each of `amounts` is summed by group."""
+        self.files.append(write_grouped(self._store, self._name, records, groups, amounts))
+
+    @contextmanager
+    def writing(self) -> Iterator[tuple[IO[bytes], dict[int, int]]]:
+        """Yield a file for the bytes of groups in ascending order, and where each ends, to fill."""
+        ends: dict[int, int] = {}
+        with self._store.writing(self._name) as path, path.open("wb") as file:
+            yield file, ends
+        groups, bounds = np.array([*ends], np.int64), np.array([0, *ends.values()], np.int64)
+        self.files.append(GroupedFile(self._name, groups, bounds))
 
     def deal_table(self, table: Any, groups: NDArray[Any]) -> None:
         """Send each row of an Arrow table to its group."""
@@ -100,13 +125,13 @@ class Dealer:
 
         table = table.take(to_arrow(np.argsort(groups, kind="stable")))
         present, counts = np.unique(groups, return_counts=True)
-        sink, bounds = pa.BufferOutputStream(), [0]
-        for start, stop in pairwise(starts_of(counts).tolist()):
-            with pa.ipc.new_stream(sink, table.schema) as stream:
-                stream.write_table(table.slice(start, stop - start))
-            bounds.append(sink.tell())
-        self._store.write(self._name, memoryview(sink.getvalue()))
-        self.files.append(GroupedFile(self._name, present.astype(np.int64), np.array(bounds)))
+        edges = pairwise(starts_of(counts).tolist())
+        with self.writing() as (file, ends):
+            for group, (start, stop) in zip(present.tolist(), edges, strict=True):
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
+                    stream.write_table(table.slice(start, stop - start))
+                file.write(sink.getvalue())
+                ends[group] = file.tell()
 
     def deal_chunks(self, chunks: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> None:
         """Do as `deal` does with each pair, and hold only a few of them in memory."""
@@ -134,15 +159,29 @@ class Shuffled(Generic[R]):
         return self.merged([(number, number + 1) for number in range(count)])
 
     def merged(self, spans: Sequence[Sequence[int]]) -> list[Group]:
-        """Return, for each start and stop of group numbers, one group with all their records."""
+        """Return a group with all the records of each start and stop of numbers, which ascend."""
         wanted = np.array(spans, np.int64).reshape(-1, 2)
+        starts, stops = wanted.T.copy()
         slices: list[list[Slice]] = [[] for _ in spans]
         for file in self._files:
-            edges = file.bounds[file.groups.searchsorted(wanted)]
+            first = int(stops.searchsorted(file.groups[0], "right"))
+            near = wanted[first : starts.searchsorted(file.groups[-1], "right")]
+            edges = file.bounds[file.groups.searchsorted(near)]
             filled = np.flatnonzero(edges[:, 0] < edges[:, 1])
             for place, (start, stop) in zip(filled.tolist(), edges[filled].tolist(), strict=True):
-                slices[place].append((file.name, start, stop))
+                slices[first + place].append((file.name, start, stop))
         return [Group(self._store, self._dtype, parts) for parts in slices]
+
+    def totals(self, amounts: int) -> tuple[Integers, Integers]:
+        """Return the groups that have records, and for each, how many and its sums of `amounts`."""
+        groups = np.concatenate([np.empty(0, np.int64), *(file.groups for file in self._files)])
+        present = np.unique(groups)
+        totals = np.zeros((len(present), 1 + amounts), np.int64)
+        for file in self._files:
+            rows = present.searchsorted(file.groups)
+            totals[rows, 0] += np.diff(file.bounds)
+            totals[rows, 1:] += file.sums
+        return present, totals
 
 
 def shuffle(
@@ -157,9 +196,14 @@ def shuffle(
 
     `folder` is in a scratch folder, and no other shuffle has it.
     """
-    finished = pool.map(partial(_deal, store, folder, dtype, task), [*enumerate(items)])
-    files = [file for _, of_task in finished for file in of_task if len(file)]
-    return Shuffled([result for result, _ in finished], store, dtype, files)
+    deal, numbered = partial(_deal, store, folder, dtype, task), [*enumerate(items)]
+    if len(items) <= _MOST_UNMERGED_TASKS:
+        finished = pool.map(deal, numbered)
+        files = [file for _, of_task in finished for file in of_task]
+        return Shuffled([result for result, _ in finished], store, dtype, files)
+    listed = pool.map(partial(_deal_and_list, store, folder, deal), numbered)
+    files = merged(pool, store, folder, dtype.itemsize, [cells for _, cells in listed if cells])
+    return Shuffled([result for result, _ in listed], store, dtype, files)
 
 
 def _deal(
@@ -171,4 +215,14 @@ def _deal(
 ) -> tuple[R, list[GroupedFile]]:
     number, item = numbered
     dealer = Dealer(store, f"{folder}-{number}", dtype)
-    return task(dealer, item), dealer.files
+    return task(dealer, item), [file for file in dealer.files if len(file)]
+
+
+def _deal_and_list(
+    store: Store,
+    folder: str,
+    deal: Callable[[tuple[int, A]], tuple[R, list[GroupedFile]]],
+    numbered: tuple[int, A],
+) -> tuple[R, StoredCells | None]:
+    result, files = deal(numbered)
+    return result, stored_cells(store, f"{folder}-cells-{numbered[0]}", files) if files else None

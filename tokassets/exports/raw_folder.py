@@ -110,7 +110,7 @@ def _slices(file: IO[bytes], places: Integers) -> Iterator[bytes]:
 
 def _receive(delivery: Delivery, spool: IO[bytes]) -> Integers:
     """Copy the rows to `spool`, and return the place and size of each there."""
-    spool.seek(delivery.copy_to(spool)[1, 0])
+    spool.seek(sum(delivery.copy_to(spool).values()))
     sizes = np.frombuffer(spool.read(), np.int64)
     return np.stack([starts_of(sizes)[:-1], sizes], axis=1)
 

@@ -118,11 +118,10 @@ def received(
 ) -> Iterator[tuple[Iterator[Rows], gather.FileBodies]]:
     """Yield `rows` as they point into a local copy of their bodies, and that copy."""
     with tempfile.NamedTemporaryFile(prefix="tokassets-") as file:
-        id_edges = relayed.delivery.copy_to(file)[0]
+        sizes = relayed.delivery.copy_to(file)
         tokens = np.zeros(len(relayed.firsts), dtype=np.int64)
-        groups = [parcel.group for parcel in relayed.delivery.parcels]
-        tokens[groups] = np.diff(id_edges) // np.dtype(relayed.dtype).itemsize
-        copy = gather.LocalFile(file.name, masks_at=int(id_edges[-1]))
+        tokens[[*sizes]] = np.array([*sizes.values()]) // np.dtype(relayed.dtype).itemsize
+        copy = gather.LocalFile(file.name, masks_at=sum(sizes.values()))
         yield _redirected(relayed, rows, starts_of(tokens)), gather.FileBodies(lambda _: copy)
 
 

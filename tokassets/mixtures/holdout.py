@@ -1,5 +1,6 @@
 """The validation splits that a mixture chooses from its own pool, by hash."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -15,7 +16,7 @@ from tokassets.mixtures.job import MixJob, Screened
 from tokassets.mixtures.match_keys import are_among, match_keys, without_match_keys
 from tokassets.mixtures.settings import VALIDATION, EachBucket
 from tokassets.reading.spans import joined
-from tokassets.store.scratch import GroupedFile, read_records
+from tokassets.store.scratch import GroupedFile, Slice, read_records
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,11 @@ def _lowest(
     job: MixJob, files: list[GroupedFile], name: str, leaves: list[int], target: int
 ) -> Records:
     """Return the lowest texts of consecutive `leaves`. `files` are ascending ranges of keys."""
-    slices = [file.between(leaves[0], leaves[-1] + 1) for file in files]
+    slices = (file.between(leaves[0], leaves[-1] + 1) for file in files)
     lowest = np.empty(0, dtype=job.compared)
     sizes, enough = job.sizes(lowest), 16 * WINDOW
-    while slices and len(lowest) < enough:
-        counts = np.cumsum([stop - start for _, start, stop in slices])
-        count = int(counts.searchsorted(min(job.chunk, enough))) + 1
-        documents, slices = read_records(job.store, slices[:count], job.compared), slices[count:]
+    while len(lowest) < enough and (batch := _next_slices(slices, min(job.chunk, enough))):
+        documents = read_records(job.store, batch, job.compared)
         if len(leaves) > 1:
             documents = documents.take(np.lexsort(match_keys(documents)[::-1]))
         lowest = joined(
@@ -74,6 +73,16 @@ def _lowest(
         )
     held = lowest[:enough].compress(choose(sizes[:enough], target))
     return held if job.mixture.shuffle else held.take(np.argsort(held["key"]))
+
+
+def _next_slices(slices: Iterator[Slice], documents: int) -> list[Slice]:
+    """Take slices until they have so many documents."""
+    batch = []
+    for name, start, stop in slices:
+        batch.append((name, start, stop))
+        if (documents := documents - (stop - start)) <= 0:
+            break
+    return batch
 
 
 def withhold(

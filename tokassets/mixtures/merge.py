@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.selection import SEGMENT, slices_of
 from tokassets.reading.gather import body_slices
-from tokassets.reading.spans import DOCUMENT, joined
+from tokassets.reading.spans import DOCUMENT, joined, ranges
 from tokassets.reading.stream import ShardEntry
 from tokassets.store.manifest import FileRecord, record_of
 from tokassets.store.scratch import read_records
@@ -31,9 +32,9 @@ class _Stretches:
     """The part of each bucket's order that may fall in one file."""
 
     segments: Records
-    rows: Sequence[int] = ()  # by bucket, as are the others; none if the order stays as it is
-    before: Sequence[int] = ()
-    totals: Sequence[int] = ()
+    # A row for each bucket: its documents here, its size before them, and its whole size. There is
+    # none if the order stays as it is.
+    buckets: Integers | None = None
 
 
 @dataclass
@@ -42,15 +43,25 @@ class WrittenFile:
     record: FileRecord
     by_bucket: dict[str, Integers]  # documents, tokens and trained_tokens
     markers: int
-    shards: NDArray[Any]  # those that it uses
-    shard_tokens: Integers
     lengths: Integers  # how many documents start at each of LENGTH_EDGES
     curve: Integers  # by point and bucket, the size so far in this file
 
 
+@dataclass(frozen=True)
+class WrittenSplit:
+    files: list[WrittenFile]
+    uses_shard: NDArray[np.bool_]  # by its place
+    source_tokens: dict[str, int]
+
+
 def write_split(
-    job: MixJob, pool: Pool, folder: str, split: str, orders: list[Records]
-) -> list[WrittenFile]:
+    job: MixJob,
+    pool: Pool,
+    shards: Sequence[ShardEntry],
+    folder: str,
+    split: str,
+    orders: list[Records],
+) -> WrittenSplit:
     rows = sum(int(order["rows"].sum()) for order in orders)
     if job.mixture.shuffle:
         tasks = _stretches([order for order in orders if len(order)], job.chunks_for(rows))
@@ -58,41 +69,70 @@ def write_split(
         segments = joined(orders, SEGMENT)
         groups = grouped(range(len(segments)), segments["rows"].tolist(), job.chunk)
         tasks = [_Stretches(segments[group[0] : group[-1] + 1]) for group in groups]
-    write = partial(_write, job, folder, split, len(tasks))
-    return pool.for_job_of(rows * _SECONDS_A_ROW).map(write, list(enumerate(tasks)))
+    runs = [(source, len([*run])) for source, run in groupby(entry.source for entry in shards)]
+    run_starts = starts_of(np.array([count for _, count in runs]))
+    write = partial(_write, job, folder, split, len(tasks), run_starts)
+    files, run_tokens = {}, np.zeros(len(runs), np.int64)
+    used_bits = np.packbits(np.zeros(len(shards), np.bool_))
+    pool = pool.for_job_of(rows * _SECONDS_A_ROW)
+    with closing(pool.start(write, [*enumerate(tasks)])) as finished:
+        for number, (file, bits, tokens) in finished:
+            files[number] = file
+            used_bits |= bits
+            run_tokens += tokens
+    sources = Counter[str]()
+    for (source, _), tokens in zip(runs, run_tokens.tolist(), strict=True):
+        sources[source] += tokens
+    return WrittenSplit(
+        [files[number] for number in range(len(tasks))],
+        np.unpackbits(used_bits, count=len(shards)).view(np.bool_),
+        dict(sorted((+sources).items())),
+    )
 
 
 def _stretches(orders: list[Records], count: int) -> list[_Stretches]:
-    parts: list[list[tuple[Records, int, int, int]]] = [[] for _ in range(count)]
-    for order in orders:
+    places, figures = (
+        np.empty((count, len(orders), 2), np.int64),
+        np.empty((count, len(orders), 3), np.int64),
+    )
+    earlier = 0  # segments, of the buckets before this one
+    for bucket, order in enumerate(orders):
         starts, rows = starts_of(order["size"]), starts_of(order["rows"])
-        total = int(starts[-1])
-        edges = np.array([total * place // count for place in range(count + 1)])
+        total, steps = int(starts[-1]), np.arange(count + 1)
+        edges = total // count * steps + total % count * steps // count
         firsts = np.maximum(starts.searchsorted(edges[:-1] - 1) - 1, 0)
         lasts = np.minimum(starts.searchsorted(edges[1:] + 2), len(order))
-        columns = (firsts, lasts, rows[lasts] - rows[firsts], starts[firsts])
-        for part_files, first, last, n, before in zip(
-            parts, *(c.tolist() for c in columns), strict=True
-        ):
-            part_files.append((order[first:last], n, before, total))
-    by_column = (zip(*part_files, strict=True) for part_files in parts)
-    return [_Stretches(joined([*segments], SEGMENT), *rest) for segments, *rest in by_column]
+        places[:, bucket] = np.column_stack([earlier + firsts, lasts - firsts])
+        here = [rows[lasts] - rows[firsts], starts[firsts], np.full(count, total)]
+        figures[:, bucket] = np.column_stack(here)
+        earlier += len(order)
+    segments = joined(orders, SEGMENT)
+    return [
+        _Stretches(segments.take(ranges(*of_file.T)), buckets)
+        for of_file, buckets in zip(places, figures, strict=True)
+    ]
 
 
 def _merged(job: MixJob, number: int, count: int, stretches: _Stretches) -> Records:
     documents = read_records(job.store, slices_of(job, stretches.segments), DOCUMENT)
-    if not stretches.rows:
+    if stretches.buckets is None:
         return documents
-    sizes, rows = job.sizes(documents), np.array(stretches.rows)
-    before = np.array(stretches.before) - starts_of(sizes)[starts_of(rows)[:-1]]
-    at = mixtures.positions(sizes, np.repeat(before, rows), np.repeat(stretches.totals, rows))
+    sizes, (rows, before, totals) = job.sizes(documents), stretches.buckets.T
+    before = before - starts_of(sizes)[starts_of(rows)[:-1]]
+    at = mixtures.positions(sizes, np.repeat(before, rows), np.repeat(totals, rows))
     here = np.flatnonzero(np.minimum(at * count, count - 1).astype(np.int64) == number)
     return documents.take(here[np.argsort(at[here], kind="stable")])
 
 
 def _write(
-    job: MixJob, folder: str, split: str, count: int, task: tuple[int, _Stretches]
-) -> WrittenFile:
+    job: MixJob,
+    folder: str,
+    split: str,
+    count: int,
+    run_starts: Integers,
+    task: tuple[int, _Stretches],
+) -> tuple[WrittenFile, NDArray[np.uint8], Integers]:
+    """Write a file. Return it, a bit for each shard, and its tokens from each run of shards."""
     number, stretches = task
     documents = _merged(job, number, count, stretches)
     name, content = f"{split}_{number:05}.documents", documents.tobytes()
@@ -101,9 +141,9 @@ def _write(
     points = max(1, _CURVE_POINTS // count)
     cells = np.arange(len(documents)) * points // max(1, len(documents)) * k + buckets
     curve = mixtures.sums_by(cells, job.sizes(documents), points * k).reshape(-1, k)
-    shards, used = np.unique(documents["shard"], return_inverse=True)
+    by_shard = mixtures.sums_by(documents["shard"], lengths, run_starts[-1])
     bins = np.searchsorted(LENGTH_EDGES, lengths, side="right") - 1
-    return WrittenFile(
+    file = WrittenFile(
         name,
         record_of(content),
         {
@@ -111,17 +151,15 @@ def _write(
             for unit in ("documents", "tokens", "trained_tokens")
         },
         markers=int(lengths.sum()) - int(body_slices(documents)[2].sum()),
-        shards=shards,
-        shard_tokens=mixtures.sums_by(used, lengths, len(shards)),
         lengths=np.bincount(bins, minlength=len(LENGTH_EDGES)),
         curve=np.cumsum(curve, axis=0),
     )
+    return file, np.packbits(by_shard > 0), np.add.reduceat(by_shard, run_starts[:-1])
 
 
 def describe_split(
     job: MixJob,
-    shards: list[ShardEntry],
-    files: list[WrittenFile],
+    written: WrittenSplit,
     orders: list[Records],
     targets: dict[str, int],
 ) -> mixtures.MixtureSplit:
@@ -129,7 +167,7 @@ def describe_split(
 
     `orders` and `targets` are of every bucket, or of one that stands for all in the split.
     """
-    unit, is_one = job.mixture.unit, len(targets) < job.buckets
+    files, unit, is_one = written.files, job.mixture.unit, len(targets) < job.buckets
     totals = {key: np.sum([f.by_bucket[key] for f in files], axis=0) for key in files[0].by_bucket}
     split_totals = {
         key: sizes.sum(keepdims=True) if is_one else sizes for key, sizes in totals.items()
@@ -143,20 +181,17 @@ def describe_split(
         )
         for place, ((name, target), order) in enumerate(zip(targets.items(), orders, strict=True))
     }
-    sources: Counter[str] = Counter()
-    curve, before = [], np.zeros(job.buckets, dtype=np.int64)
-    for file in files:
-        for shard, tokens in zip(file.shards.tolist(), file.shard_tokens.tolist(), strict=True):
-            sources[shards[shard].source] += tokens
-        curve += (before + file.curve).tolist()
-        before += file.by_bucket[unit]
+    befores = np.cumsum(
+        [np.zeros(job.buckets, np.int64), *(f.by_bucket[unit] for f in files)], axis=0
+    )
+    curve = np.concatenate([file.curve + befores[place] for place, file in enumerate(files)])
     lengths = np.sum([file.lengths for file in files], axis=0)
     return mixtures.MixtureSplit(
         **_sums(totals),
         files=[mixtures.DocumentsFile(**_sums(file.by_bucket), name=file.name) for file in files],
         buckets=buckets,
-        source_tokens=dict(sorted(sources.items())),
-        curve=[] if is_one else curve[:: -(-len(curve) // _MAX_CURVE_POINTS)],
+        source_tokens=written.source_tokens,
+        curve=[] if is_one else curve[:: -(-len(curve) // _MAX_CURVE_POINTS)].tolist(),
         lengths=np.stack([LENGTH_EDGES, lengths], axis=1)[lengths > 0].tolist(),
     )
 

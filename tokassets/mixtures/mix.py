@@ -1,6 +1,5 @@
 """From the indexes and annotations of shards to a mixture's splits and manifest."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from tokassets.base.errors import DataError
 from tokassets.base.findings import Findings
 from tokassets.base.printable import some
 from tokassets.compute.pool import Pool
+from tokassets.compute.shuffle import records_a_task
 from tokassets.mixtures import manifest as mixtures
 from tokassets.mixtures.borrowing import Borrowed
 from tokassets.mixtures.candidates import Frames, PoolReader
@@ -21,7 +21,7 @@ from tokassets.mixtures.filters.base import FILTERS, ClusterFilter, DocumentFilt
 from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.left_out import LEFT_OUT, LEFT_OUT_FILE, MixingLedger
-from tokassets.mixtures.merge import WrittenFile, describe_split, write_split
+from tokassets.mixtures.merge import WrittenSplit, describe_split, write_split
 from tokassets.mixtures.routing import Router, survey
 from tokassets.mixtures.selection import segments_of, select, tiers_of
 from tokassets.mixtures.supply import Supply, screen
@@ -34,8 +34,6 @@ from tokassets.store.files import Store, adapter_of
 from tokassets.store.manifest import Amount, Ledger
 from tokassets.store.scratch import scratch_folder
 
-CHUNK = 125_000
-LARGEST_CHUNK = 2_000_000
 _HELD_SEGMENT = 1024
 
 
@@ -60,8 +58,7 @@ def measure(
     mixture, pooled = inputs.mixture, Counter[str]()
     for entry in inputs.shards:
         pooled[entry.source] += entry.documents
-    # Every chunk has a slice for every other, so a large pool takes larger ones.
-    chunk = chunk or min(LARGEST_CHUNK, max(CHUNK, 100 * math.isqrt(pooled.total())))
+    chunk = chunk or records_a_task(pooled.total())
     tokenizer = inputs.tokenizer if inputs.reads_text_hashes else None
     frames = Frames(store, inputs.framing, inputs.unmarked, tokenizer, inputs.sample_weights)
     reader = PoolReader(
@@ -151,10 +148,8 @@ def build_mixture(
         for number, (split, held) in enumerate(supply.holdout.items()):
             targets[split] = held.targets
             orders[split] = [_held(job, f"held-{number}-{n}", d) for n, d in enumerate(held.orders)]
-        written = {split: write_split(job, pool, folder, split, orders[split]) for split in orders}
-    splits = {
-        s: describe_split(job, inputs.shards, written[s], orders[s], targets[s]) for s in orders
-    }
+        written = {s: write_split(job, pool, inputs.shards, folder, s, orders[s]) for s in orders}
+    splits = {s: describe_split(job, written[s], orders[s], targets[s]) for s in orders}
     manifest = mixtures.MixtureManifest(
         fingerprint=name,
         settings=_resolved(inputs, job.demand, asked, orders["train"]),
@@ -175,9 +170,8 @@ def build_mixture(
         ),
     )
     supply.ledger.read = Amount(sum(job.pooled.values()), sum(e.tokens for e in inputs.shards))
-    files = [file for of_split in written.values() for file in of_split]
     borrowed, cleared = measured.validation.borrowed, measured.validation.ledger
-    add_files(store, manifest, supply.ledger, inputs.shards, files, borrowed, cleared)
+    add_files(store, manifest, supply.ledger, inputs.shards, [*written.values()], borrowed, cleared)
     return manifest
 
 
@@ -186,7 +180,7 @@ def add_files(
     manifest: mixtures.MixtureManifest,
     ledger: MixingLedger,
     pooled: Sequence[ShardEntry],
-    written: list[WrittenFile],
+    written: list[WrittenSplit],
     borrowed: Borrowed,
     cleared: MixingLedger | None = None,
 ) -> None:
@@ -195,10 +189,11 @@ def add_files(
     `cleared` has what left the borrowed validation.
     """
     shards, used, cleared = list(pooled), set[int](), cleared or MixingLedger()
-    for file in written:
-        manifest.files[file.name] = file.record
-        ledger.add("markers", Amount(0, file.markers))
-        used.update(file.shards.tolist())
+    for split in written:
+        used.update(np.flatnonzero(split.uses_shard).tolist())
+        for file in split.files:
+            manifest.files[file.name] = file.record
+            ledger.add("markers", Amount(0, file.markers))
     places = _places_among(shards, borrowed.shards)
     used.update(_add_borrowed(store, manifest, ledger, borrowed, places))
     for records in (records for parts in cleared.left_out.values() for records in parts):

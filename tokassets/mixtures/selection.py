@@ -5,7 +5,6 @@ documents. A cell is one range of keys of one bucket in one round. The driver kn
 cells and segments, and never the documents.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,20 +15,20 @@ import numpy as np
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.randomness import random_keys
 from tokassets.compute.pool import InlinePool, Pool, grouped
-from tokassets.compute.shuffle import Dealer, Group, range_of, shuffle
+from tokassets.compute.shuffle import Dealer, Group, Shuffled, range_of, shuffle
 from tokassets.mixtures.candidates import Flags
 from tokassets.mixtures.closing import WINDOW, choose
 from tokassets.mixtures.job import MixJob
 from tokassets.mixtures.left_out import LEAST_RECORDED_A_TASK, MOST_RECORDED, MixingLedger
-from tokassets.mixtures.manifest import sums_by
 from tokassets.mixtures.targets import Reserve
 from tokassets.reading.gather import body_slices
 from tokassets.reading.spans import DOCUMENT, joined
 from tokassets.store.manifest import Amount, Ledger
-from tokassets.store.scratch import Slice, read_records, write_records
+from tokassets.store.scratch import GroupedFile, Slice, read_records, write_records
 
 _SEGMENT_ROWS = (16, 8192)  # the least and the most
 _SEGMENTS_A_FILE = 4  # of each bucket, so that a file's writer reads little that is not its own
+_MOST_SEGMENTS = 8_000_000  # of all buckets, which the driver holds
 _REACH = 64 * WINDOW  # documents on each side of the cut that closing may touch
 _SECONDS_A_ROW = 6e-7  # of those, to close a gap
 _CELLS_SHOWN = 16  # of those that no bucket needs, from which the ledger records documents
@@ -42,7 +41,7 @@ SEGMENT = np.dtype([("file", "S24"), *((name, "<i8") for name in ("start", *_TOT
 class Tier:
     """Documents that are first on offer in one round. Whole ones are again in each later pass."""
 
-    slices: list[tuple[int, Slice]]  # each with its bucket
+    files: list[GroupedFile]  # by bucket
     round: int = 1
 
 
@@ -87,14 +86,15 @@ class _Grid:
         cls, job: MixJob, tiers: list[Tier], reserves: Sequence[Reserve], targets: list[int]
     ) -> Self:
         rows = np.zeros(len(targets), dtype=np.int64)
-        for bucket, (_, start, stop) in (item for tier in tiers for item in tier.slices):
-            rows[bucket] += stop - start
+        for file in (file for tier in tiers for file in tier.files):
+            rows[file.groups] += np.diff(file.bounds)
         # Unshuffled keys are spread over all the documents of the sources, and not of the bucket.
         spread = rows if job.mixture.shuffle else np.full(len(rows), sum(job.pooled.values()))
         taken = rows * np.array(
             [n / max(1, s.size) for n, s in zip(targets, reserves, strict=True)]
         )
-        steps = taken / (_SEGMENTS_A_FILE * job.chunks_for(int(taken.sum())))
+        files = job.chunks_for(int(taken.sum()))
+        steps = taken / min(_SEGMENTS_A_FILE * files, max(files, _MOST_SEGMENTS // len(rows)))
         firsts = starts_of(np.array([*map(job.chunks_for, spread.tolist())]))
         return cls(firsts, np.clip(steps, *_SEGMENT_ROWS).astype(np.int64))
 
@@ -131,12 +131,7 @@ def sorted_orders(
     offers = _offers(tiers, passes)
     deal = partial(_deal_by_key, job, grid)
     by_cell = shuffle(pool, job.store, f"{job.scratch}/keys", DOCUMENT, deal, offers)
-    totals: dict[int, Integers] = defaultdict(
-        lambda: np.zeros((len(_TOTALS), grid.cells), np.int64)
-    )
-    for (round, _), (cells, amounts) in zip(offers, by_cell.results, strict=True):
-        totals[round][:, cells] += amounts
-    spans, unsorted = _spans_to_sort(job, grid, totals, targets, ledger, rest)
+    spans, unsorted = _spans_to_sort(job, grid, by_cell, targets, ledger, rest)
     for group in by_cell.merged([(cell, cell + 1) for cell in unsorted]):
         documents = group.read(MOST_RECORDED // len(unsorted))
         ledger.leave_out(rest, documents, Amount())
@@ -166,27 +161,28 @@ def closed_at(job: MixJob, orders: list[Records], amounts: list[int], name: str)
 
 def tiers_of(job: MixJob, orders: list[Records]) -> list[Tier]:
     """Return the documents of some orders as a supply."""
-    slices = [(n, one) for n, order in enumerate(orders) for one in slices_of(job, order)]
-    return [
-        *map(Tier, grouped(slices, [stop - start for _, (_, start, stop) in slices], job.chunk))
+    files = [
+        GroupedFile(name, np.array([bucket]), np.array([start, stop]))
+        for bucket, order in enumerate(orders)
+        for name, start, stop in slices_of(job, order)
     ]
+    return [*map(Tier, grouped(files, [*map(len, files)], job.chunk))]
 
 
 def _offers(tiers: list[Tier], passes: list[int]) -> list[tuple[int, list[Slice]]]:
     """Return what each tier offers in each round, of the buckets that make so many passes."""
-    offers = []
+    offers, most = [], np.array(passes)
     for tier in tiers:
-        wanted = tier.slices
         for round in range(tier.round, 2 * max(passes), 2) if tier.round % 2 else [tier.round]:
-            if wanted := [item for item in wanted if round // 2 < passes[item[0]]]:
-                offers.append((round, [one for _, one in wanted]))
+            is_wanted = round // 2 < most
+            if not (slices := [one for file in tier.files for one in file.slices_with(is_wanted)]):
+                break
+            offers.append((round, slices))
     return offers
 
 
-def _deal_by_key(
-    job: MixJob, grid: _Grid, dealer: Dealer, offer: tuple[int, list[Slice]]
-) -> tuple[Integers, Integers]:
-    """Deal documents to their cells of one round. Return those cells, and each of `_TOTALS`."""
+def _deal_by_key(job: MixJob, grid: _Grid, dealer: Dealer, offer: tuple[int, list[Slice]]) -> None:
+    """Deal documents to their cells of one round, with their sizes and tokens."""
     round, slices = offer
     documents = read_records(job.store, slices, DOCUMENT)
     if round > 1 and job.mixture.shuffle:
@@ -194,18 +190,14 @@ def _deal_by_key(
     buckets = documents["bucket"]
     ranges = range_of(documents["key"], np.diff(grid.firsts)[buckets]).astype(np.int64)
     cells = grid.firsts[buckets] + ranges
-    dealer.deal(documents, cells + round * grid.cells)
-    rows = np.bincount(cells, minlength=grid.cells)
     amounts = (job.sizes(documents), body_slices(documents)[2])
-    totals = np.stack([rows, *(sums_by(cells, one, grid.cells) for one in amounts)])
-    used = np.flatnonzero(rows)
-    return used, totals[:, used]
+    dealer.deal(documents, cells + round * grid.cells, *amounts)
 
 
 def _spans_to_sort(
     job: MixJob,
     grid: _Grid,
-    totals: dict[int, Integers],
+    by_cell: Shuffled[None],
     targets: list[int],
     ledger: Ledger,
     rest: str,
@@ -218,23 +210,24 @@ def _spans_to_sort(
     taken, spare = [0] * len(targets), [0] * len(targets)
     spans: list[list[int]] = []
     unsorted = []
-    for round in sorted(totals):
-        room = 0
-        for cell in np.flatnonzero(totals[round][0]).tolist():
-            bucket, (rows, size, tokens) = bucket_of[cell], totals[round][:, cell].tolist()
-            if spare[bucket] >= _REACH:
-                if round < 2:
-                    ledger.drop(rest, Amount(rows, tokens))
-                    unsorted.append(round * grid.cells + cell)
-                room = 0
-                continue
-            if taken[bucket] > targets[bucket]:
-                spare[bucket] += rows
-            taken[bucket] += size
-            if rows > room:
-                spans.append([round, cell, cell])
-                room = job.chunk
-            spans[-1][2], room = cell + 1, room - rows
+    groups, totals = by_cell.totals(amounts=2)
+    room = 0
+    for group, (rows, size, tokens) in zip(groups.tolist(), totals.tolist(), strict=True):
+        round, cell = divmod(group, grid.cells)
+        bucket = bucket_of[cell]
+        if spare[bucket] >= _REACH:
+            if round < 2:
+                ledger.drop(rest, Amount(rows, tokens))
+                unsorted.append(group)
+            room = 0
+            continue
+        if taken[bucket] > targets[bucket]:
+            spare[bucket] += rows
+        taken[bucket] += size
+        if rows > room or round != spans[-1][0]:
+            spans.append([round, cell, cell])
+            room = job.chunk
+        spans[-1][2], room = cell + 1, room - rows
     return spans, unsorted[:: 1 + len(unsorted) // _CELLS_SHOWN]
 
 

@@ -108,7 +108,7 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
     else:
         results = counted(pool.map(partial(_admit_by_bucket, job), [*enumerate(chunks)]))
 
-    begun = [Tier(file.slices(), round) for one in results for round, file in one.begun.items()]
+    begun = [Tier([file], round) for one in results for round, file in one.begun.items()]
     used = [result.begun_sizes for result in results if result.begun_sizes is not None]
     longest = max((result.longest for result in results), default=0)
     if inputs.holds_out_prompts:
@@ -123,7 +123,7 @@ def screen(job: MixJob, reader: PoolReader, inputs: MixtureInputs) -> Supply:
     for rows in (*used, *(result.sizes[None] for result in results)):
         sizes[: len(rows)] += rows
     reserves = [Reserve(size, spent) for size, *spent in sizes.T.tolist()]
-    tiers = [Tier(result.file.slices()) for result in results] + begun
+    tiers = [Tier([result.file]) for result in results] + begun
     return Supply(tiers, reserves, longest, ledger, notes, holdout)
 
 
@@ -225,7 +225,7 @@ def _sift_by_prompt(
 def _deal_by_prompt(
     job: MixJob, prompts: PromptLinks, ranges: int, dealer: Dealer, file: GroupedFile
 ) -> None:
-    documents = read_records(job.store, [(file.name, 0, len(file))], DOCUMENT)
+    documents = read_records(job.store, [file.whole], DOCUMENT)
     documents = with_match_keys(job.store, documents, prompts)
     dealer.deal(documents, range_of(documents["match_high"], ranges))
 

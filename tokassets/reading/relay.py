@@ -1,28 +1,29 @@
 """The one relay: each output file gets what it needs of many inputs, which are each read once.
 
 1. Each output's requests are shuffled to the groups of inputs that can answer them.
-2. A task for each group reads its inputs, and stores a parcel of bytes for each output.
+2. A task for each group reads its inputs, and shuffles a parcel of bytes to each output.
 3. The writer of an output copies its parcels to disk.
 
-So requests to storage grow with bytes and not with documents. A parcel has numbered sections, such
+So requests to storage grow with bytes and not with documents. A parcel has two sections, such
 as ids and masks. In the writer's copy, the same section of all parcels lies end to end.
 """
 
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import IO, Any, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokassets.base.arrays import Integers, starts_of
+from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.errors import DataError
 from tokassets.compute.disk_arrays import Spill
-from tokassets.compute.pool import A, Pool, R, grouped
-from tokassets.compute.shuffle import Dealer, Group, shuffle
+from tokassets.compute.pool import A, Pool, R
+from tokassets.compute.shuffle import BYTES, Dealer, Group, shuffle
 from tokassets.reading.spans import SPAN
 from tokassets.store.files import Store
 
@@ -30,41 +31,58 @@ G = TypeVar("G")
 Requests = Iterable[tuple[NDArray[Any], NDArray[Any]]]  # chunks of records, each with their groups
 Hasher = Callable[[], Any]
 
-_READ_BYTES = 16 << 20
-_HELD_BYTES = 64 << 20  # of parcels, as they are copied
+_REQUEST = np.dtype([("span", f"V{SPAN.itemsize}"), ("output", "<u4")])
+_SECTIONS = 2
+# What comes before a parcel's sections. The checksum is of them, and then of the other fields.
+_HEADER = np.dtype([("group", "<i8"), ("sizes", "<i8", _SECTIONS), ("checksum", "V32")])
+_Section = Iterable[bytes | memoryview]
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """What one group stored for one output."""
-
-    group: int
-    name: str
-    start: int
-    sections: list[int]  # the size of each
-    checksum: bytes
+def _checksum(digest: Any) -> bytes:
+    return bytes(digest.digest()).ljust(_HEADER["checksum"].itemsize)
 
 
 class Answers:
     """Takes the parcels of one group."""
 
-    def __init__(self, group: int, name: str, file: IO[bytes], hasher: Hasher) -> None:
+    def __init__(self, group: int, file: IO[bytes], ends: dict[int, int], hasher: Hasher) -> None:
         self._group = group
-        self._name = name
         self._file = file
+        self._ends = ends
         self._hasher = hasher
-        self.parcels: dict[int, Parcel] = {}  # by output
 
-    def send(self, output: int, *sections: Iterable[bytes | memoryview]) -> None:
-        """Store the parcel for the output with that number. Each section comes in parts."""
-        digest, edges = self._hasher(), [self._file.tell()]
-        for section in sections:
+    def send(self, output: int, first: _Section, second: _Section) -> None:
+        """Store the parcel for a later output than the last. Each section comes in parts."""
+        file, digest = self._file, self._hasher()
+        header_at = file.tell()
+        edges = [file.seek(header_at + _HEADER.itemsize)]
+        for section in (first, second):
             for data in section:
                 digest.update(data)
-                self._file.write(data)
-            edges.append(self._file.tell())
-        sizes = np.diff(edges).tolist()
-        self.parcels[output] = Parcel(self._group, self._name, edges[0], sizes, digest.digest())
+                file.write(data)
+            edges.append(file.tell())
+        described = np.array([self._group, *np.diff(edges)], "<i8").tobytes()
+        digest.update(described)
+        file.seek(header_at)
+        file.write(described + _checksum(digest))
+        self._ends[output] = file.seek(edges[-1])
+
+
+class _Download:
+    """The bytes of a shuffle's group, of which a caller takes so many at a time."""
+
+    def __init__(self, group: Group) -> None:
+        self.left = len(group)
+        self._chunks = group.chunks()
+        self._held = memoryview(b"")
+
+    def take(self, count: int) -> Iterator[memoryview]:
+        self.left -= count
+        while count:
+            self._held = self._held or next(self._chunks).data
+            taken, self._held = self._held[:count], self._held[count:]
+            count -= len(taken)
+            yield taken
 
 
 @dataclass(frozen=True)
@@ -73,47 +91,37 @@ class Delivery:
 
     store: Store
     hasher: Hasher
-    parcels: list[Parcel]
+    parcels: Group
 
-    def copy_to(self, file: IO[bytes]) -> Integers:
-        """Write the parcels to an empty file, and check them.
+    def copy_to(self, file: IO[bytes]) -> dict[int, int]:
+        """Check the parcels, and write all their first sections and then the second ones.
 
-        Return where each section of each parcel starts there, by section and then parcel. A last
-        column has where each section ends.
+        Return the size of the first section that each group sent.
         """
-        if not self.parcels:
-            return np.zeros((1, 1), np.int64)
-        sizes = np.array([parcel.sections for parcel in self.parcels], np.int64).T
-        starts = starts_of(sizes.ravel())[:-1].reshape(sizes.shape)
-        digests = [self.hasher() for _ in self.parcels]
-        for place, offset, data in self._downloads():
-            digests[place].update(data)
-            inner = starts_of(sizes[:, place]).tolist()
-            for section, (first, stop) in enumerate(pairwise(inner)):
-                low, high = max(first, offset), min(stop, offset + len(data))
-                if low < high:
-                    file.seek(starts[section, place] + low - first)
-                    file.write(memoryview(data)[low - offset : high - offset])
-        for parcel, digest in zip(self.parcels, digests, strict=True):
-            if digest.digest() != parcel.checksum:
-                raise DataError(f"{self.store.location(parcel.name)} is damaged. Build again.")
+        download, first_sizes = _Download(self.parcels), {}
+        with tempfile.TemporaryFile(prefix="tokassets-") as seconds:
+            while download.left:
+                if download.left < _HEADER.itemsize:
+                    raise self._damaged()
+                [header] = np.frombuffer(b"".join(download.take(_HEADER.itemsize)), _HEADER)
+                sizes, digest = header["sizes"].tolist(), self.hasher()
+                if min(sizes) < 0 or sum(sizes) > download.left:
+                    raise self._damaged()
+                for size, target in zip(sizes, (file, seconds), strict=True):
+                    for data in download.take(size):
+                        digest.update(data)
+                        target.write(data)
+                digest.update(header.tobytes()[: -_HEADER["checksum"].itemsize])
+                if _checksum(digest) != header["checksum"].tobytes():
+                    raise self._damaged()
+                first_sizes[int(header["group"])] = sizes[0]
+            seconds.seek(0)
+            shutil.copyfileobj(seconds, file)
         file.flush()
-        return np.column_stack([starts, starts[:, -1] + sizes[:, -1]])
+        return first_sizes
 
-    def _downloads(self) -> Iterator[tuple[int, int, bytes]]:
-        """Yield the bytes of all parcels in order, each with its parcel's place and its offset."""
-        reads = [
-            (place, offset, min(_READ_BYTES, sum(parcel.sections) - offset))
-            for place, parcel in enumerate(self.parcels)
-            for offset in range(0, sum(parcel.sections), _READ_BYTES)
-        ]
-        for batch in grouped(reads, [size for *_, size in reads], _HELD_BYTES):
-            wanted = []
-            for place, offset, size in batch:
-                start = self.parcels[place].start + offset
-                wanted.append((self.parcels[place].name, start, start + size))
-            for (place, offset, _), data in zip(batch, self.store.read_ranges(wanted), strict=True):
-                yield place, offset, data
+    def _damaged(self) -> DataError:
+        return DataError(f"A scratch file in {self.store.url} is damaged. Build again.")
 
 
 def relay(
@@ -132,44 +140,37 @@ def relay(
     `request` gives spans. `answer` gets those of its group, in the order of the outputs, and where
     each output's requests start among them.
     """
-    ask = partial(_request, request, len(groups))
-    requests = shuffle(pool, store, f"{scratch}/requests", SPAN, ask, outputs)
-    counts = np.array(requests.results)
-    tasks = [
-        (number, groups[number], asked, starts_of(counts[:, number]))
-        for number, asked in enumerate(requests.groups(len(groups)))
-    ]
-    answered = pool.map(partial(_answer, store, scratch, answer, hasher), tasks)
-    deliveries = [
-        Delivery(store, hasher, [parcels[output] for _, parcels in answered if output in parcels])
-        for output in range(len(outputs))
-    ]
-    return deliveries, [result for result, _ in answered]
+    ask = partial(_request, request)
+    requests = shuffle(pool, store, f"{scratch}/requests", _REQUEST, ask, [*enumerate(outputs)])
+    tasks = [*zip(range(len(groups)), groups, requests.groups(len(groups)), strict=True)]
+    reply = partial(_answer, answer, hasher, len(outputs))
+    parcels = shuffle(pool, store, f"{scratch}/parcels", BYTES, reply, tasks)
+    deliveries = [Delivery(store, hasher, group) for group in parcels.groups(len(outputs))]
+    return deliveries, parcels.results
 
 
-def _request(request: Callable[[A], Requests], count: int, dealer: Dealer, output: A) -> Integers:
-    """Deal an output's requests, and return how many went to each group."""
-    counts = np.zeros(count, np.int64)
+def _request(request: Callable[[A], Requests], dealer: Dealer, task: tuple[int, A]) -> None:
+    number, output = task
 
-    def counted() -> Requests:
-        for records, groups in request(output):
-            counts[:] += np.bincount(groups, minlength=count)
-            yield records, groups
+    def signed(spans: Records) -> Records:
+        requests = np.empty(len(spans), _REQUEST)
+        requests["span"], requests["output"] = spans.view(_REQUEST["span"]), number
+        return requests
 
-    dealer.deal_chunks(counted())
-    return counts
+    dealer.deal_chunks((signed(spans), groups) for spans, groups in request(output))
 
 
 def _answer(
-    store: Store,
-    scratch: str,
     answer: Callable[[G, Spill, Integers, Answers], R],
     hasher: Hasher,
-    task: tuple[int, G, Group, Integers],
-) -> tuple[R, dict[int, Parcel]]:
-    number, group, asked, edges = task
-    name = f"{scratch}/parcels-{number}"
-    with store.writing(name) as path, path.open("wb") as file:
-        answers = Answers(number, name, file, hasher)
-        result = answer(group, asked.spill(), edges, answers)
-    return result, answers.parcels
+    outputs: int,
+    dealer: Dealer,
+    task: tuple[int, G, Group],
+) -> R:
+    number, group, asked = task
+    spans, counts = Spill(SPAN), np.zeros(outputs, np.int64)
+    for requests in asked.chunks():
+        spans.append(requests["span"].copy().view(SPAN))
+        counts += np.bincount(requests["output"], minlength=outputs)
+    with dealer.writing() as (file, ends):
+        return answer(group, spans, starts_of(counts), Answers(number, file, ends, hasher))

@@ -124,9 +124,9 @@ def _plan(shared: _Shared, design: Design) -> MixtureManifest:
     if not any(map(len, orders)):
         raise DataError(f"No whole document fits candidate {design.number}. Raise `size`.")
     folder = f"{MixtureManifest.KIND}/{design.fingerprint}"
-    written = write_split(job, InlinePool(), folder, "train", orders)
     shards = base.pooled_shards(store)
-    train = describe_split(job, shards, written, orders, dict(zip(names, asked, strict=True)))
+    written = write_split(job, InlinePool(), shards, folder, "train", orders)
+    train = describe_split(job, written, orders, dict(zip(names, asked, strict=True)))
     store.remove_folder(job.scratch)
 
     buckets = [
@@ -147,5 +147,5 @@ def _plan(shared: _Shared, design: Design) -> MixtureManifest:
         needs=base.needs,
         details=replace(details, left_out={}, edges={}),
     )
-    add_files(store, manifest, MixingLedger(**vars(ledger.plain())), shards, written, borrowed)
+    add_files(store, manifest, MixingLedger(**vars(ledger.plain())), shards, [written], borrowed)
     return manifest

@@ -4,7 +4,8 @@ import pytest
 
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.compute.pool import InlinePool
-from tokassets.mixtures import mix, selection
+from tokassets.compute.shuffle import shuffle
+from tokassets.mixtures import selection
 from tokassets.recipe.stage import Context
 from tokassets_tests.commands.test_report import HOSTILE, Page
 from tokassets_tests.kit import texts
@@ -78,7 +79,7 @@ def test_every_document_is_in_a_split_or_behind_one_line_of_the_ledger(
     project, request, monkeypatch, is_split
 ):
     if is_split:
-        monkeypatch.setattr(mix, "LARGEST_CHUNK", 40)
+        monkeypatch.setattr(shuffle, "TASK_RECORDS", (40, 40))
         monkeypatch.setattr(selection, "_REACH", 8)
     built = request.getfixturevalue("built")
     for key, splits in (("mixture/all", ["train", "validation"]), ("mixture/later", ["train"])):

@@ -9,7 +9,7 @@ import pytest
 
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.commands.trace import stream_of
-from tokassets.mixtures import mix
+from tokassets.compute import shuffle
 from tokassets.reading.stream import trace_spans
 from tokassets_tests.kit import BOS, EOS, built_keys, chat, texts
 
@@ -88,7 +88,7 @@ def test_three_changes_of_blocks_read_the_pool_exactly_once(data, packing):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_chain_keeps_its_passes_its_targets_and_its_validation(data, monkeypatch, seed):
-    monkeypatch.setattr(mix, "LARGEST_CHUNK", 60)
+    monkeypatch.setattr(shuffle, "TASK_RECORDS", (60, 60))
     rng, uses, most = random.Random(seed), Counter(), 3
     recipe = {"sources": SOURCES, "mixtures": {}, "packings": {}}
     after, held = {}, set()

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.compute import shuffle
 from tokassets.copies import search
 from tokassets.copies.components import least_linked
-from tokassets.mixtures import mix
 from tokassets.store.shard_file import Shard
 from tokassets_tests.copies.pages import edited, jaccard, page, texts_of
 from tokassets_tests.kit import built_keys, chat
@@ -136,7 +136,7 @@ def test_neither_tasks_nor_workers_change_a_byte(project, monkeypatch):
     assert all(jaccard(*pair) < 0.85 for pair in combinations(chain(*expected), 2))
     for name, value in (("CHUNK", 30), ("_LINKED_PAIRS", 20), ("_STORED_PAIRS", 50)):
         monkeypatch.setattr(search, name, value)
-    monkeypatch.setattr(mix, "LARGEST_CHUNK", 70)
+    monkeypatch.setattr(shuffle, "TASK_RECORDS", (70, 70))
     for kind in ("copies", "mixtures"):
         shutil.rmtree(project.folder / "store" / kind)
     assert len(project.build()["copies/all"].manifest.details.stems) > 3

@@ -8,7 +8,7 @@ import numpy as np
 from tokassets.compute.pool import InlinePool
 from tokassets.mixtures.filters.base import filters_of
 from tokassets.mixtures.inputs import MixtureInputs
-from tokassets.mixtures.mix import CHUNK, build_mixture
+from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand, declared_leaves
 from tokassets.packings.manifest import ResolvedPacking
@@ -78,7 +78,7 @@ def _write_shard(store, rows):
     return name, writer.footer.tokens, writer.size
 
 
-def mix(folder, pools, *, chunk=CHUNK, piece=10**9, begin=None, end=None, **settings):
+def mix(folder, pools, *, chunk=None, piece=10**9, begin=None, end=None, **settings):
     """`pools` has each source's documents, which are cut into shards of `piece` of them."""
     store, shards = Store(str(folder)), []
     mixture = Mixture(**({} if "buckets" in settings else {"sources": list(pools)}) | settings)

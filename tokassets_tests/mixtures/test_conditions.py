@@ -15,7 +15,7 @@ import pytest
 
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.base.findings import QuestionError
-from tokassets.mixtures import mix
+from tokassets.compute import shuffle
 from tokassets.shards import row_values
 from tokassets.sources.conditions import Bounds
 from tokassets.sources.matching import matcher_for
@@ -136,7 +136,7 @@ def sorted_values(buckets):
 @pytest.mark.slow
 def test_random_conditions_choose_what_a_plain_filter_does(project, monkeypatch, seed):
     monkeypatch.setattr(row_values, "BLOCK_ROWS", 64)
-    monkeypatch.setattr(mix, "LARGEST_CHUNK", 70)
+    monkeypatch.setattr(shuffle, "TASK_RECORDS", (70, 70))
     rng, data = random.Random(seed), {name: rows_of(3 * seed + n) for n, name in enumerate("abc")}
     formats = rng.sample(["jsonl", "parquet", "csv"], 3)
     sources = {n: write(project, n, data[n], f) for n, f in zip(data, formats, strict=True)}

@@ -3,7 +3,7 @@
 import pytest
 
 from tokassets.base.findings import QuestionError
-from tokassets.mixtures import mix
+from tokassets.compute import shuffle
 
 
 def notes(project, **mixture):
@@ -23,7 +23,7 @@ def notes(project, **mixture):
     ],
 )
 def test_an_entry_of_exclude_that_matches_nothing_is_named(project, monkeypatch, exclude, idle):
-    monkeypatch.setattr(mix, "LARGEST_CHUNK", 3)
+    monkeypatch.setattr(shuffle, "TASK_RECORDS", (3, 3))
     project.write_rows("web.jsonl", ["one", "two", "three", "four"])
     for name, text in {"same": "two", "twin": "two", "near": "two ", "far": "five"}.items():
         project.write_rows(f"{name}.jsonl", [text])

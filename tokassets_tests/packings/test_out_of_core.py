@@ -18,14 +18,17 @@ from tokassets_tests.mixtures.pools import buckets, documents, mix
 
 # With a digest of the files and epochs that planning whole splits in memory gave.
 PACKINGS = {
-    "b38e7e6b811c": {},
-    "ad072dbbeb23": {"begin_block": 3, "separator": 4, "shuffle": False},
-    "814ddc04d910": {"method": "stratified"},
-    "3a7c4905e839": {"method": "stratified", "begin_block": 2},
-    "0c6d92da4066": {"method": "single", "begin_block": 3},
-    "a1d5f3e53787": {"method": "whole"},
-    "bbf63868b9bd": {"method": "whole", "pad_multiple": 4, "pad": 9, "max_documents": 2},
-    "cc817e9b7571": {"method": "whole", "overlong": "truncate", "shuffle": False},
+    "f44570c1ec19": {},
+    "2c93c247d7a1": {"begin_block": 3, "separator": 4, "shuffle": False},
+    "aca44fffebc8": {"method": "stratified"},
+    "c9d3922a3a8b": {"method": "stratified", "begin_block": 2},
+    "0416b44f87d5": {"method": "stratified", "shuffle": False},
+    "1f8f23f65f54": {"shuffle": False},
+    "0a64d3b61f75": {"method": "single", "shuffle": False},
+    "8bcdb916906b": {"method": "single", "begin_block": 3},
+    "17aa024a6e16": {"method": "whole"},
+    "a45311e17f5e": {"method": "whole", "pad_multiple": 4, "pad": 9, "max_documents": 2},
+    "c8a585ba81ee": {"method": "whole", "overlong": "truncate", "shuffle": False},
 }
 
 
@@ -79,9 +82,13 @@ def mixture(tmp_path_factory):
 def digest_of(built):
     streams = (built.manifest.stream(built.store, epoch=epoch) for epoch in (0, 1))
     epochs = [(s.rows(0, len(s)).spans.tobytes(), s.slices(5)) for s in streams]
-    manifest, ledger = built.manifest, built.manifest.ledger
+    ledger = built.manifest.ledger
+    facts = [built.facts(split) for split in built.manifest.split_sizes()]
+    facts = [vars(one) | {"files": None} for one in facts]
+    held = built.manifest.stream(built.store, "validation")
+    epochs.append(held.rows(0, len(held)).spans.tobytes())
     counted = sorted([*ledger.added.items(), *ledger.dropped.items()])
-    return hashlib.md5(repr((epochs, manifest.files, counted)).encode()).hexdigest()[:12]
+    return hashlib.md5(repr((epochs, facts, counted)).encode()).hexdigest()[:12]
 
 
 @pytest.mark.parametrize("digest", PACKINGS)
@@ -94,7 +101,7 @@ def test_blocks_and_epochs_do_not_depend_on_the_chunks(mixture, monkeypatch, dig
 def test_nor_do_the_epochs_of_a_mixture(mixture, monkeypatch):
     for chunk in (disk_arrays.CHUNK, 13):
         use_chunks(monkeypatch, chunk)
-        assert digest_of(mixture) == "78aa4a2b5bf3"
+        assert digest_of(mixture) == "60f0f35fb503"
 
 
 @pytest.mark.slow

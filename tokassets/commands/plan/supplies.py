@@ -159,8 +159,8 @@ def _scaled(
     with scratch_folder(store) as scratch:
         screening = replace(inputs, mixture=unsplit, sample_weights=weights)
         measured = measure(store, InlinePool(), scratch, screening)
-        slices = [one for tier in measured.supply.tiers for _, one in tier.slices]
-        passed = read_records(store, slices, DOCUMENT)
+        files = [file for tier in measured.supply.tiers for file in tier.files]
+        passed = read_records(store, [file.whole for file in files], DOCUMENT)
     demand = Demand(mixture, measured.job.router.leaves)
     leaf_of = {}
     for place, entry in enumerate(inputs.shards):
