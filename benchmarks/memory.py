@@ -25,8 +25,8 @@ from tokassets.exports.formats.megatron import Megatron
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.mix import build_mixture
-from tokassets.packings.manifest import Packing, ResolvedPacking
 from tokassets.packings.planner import build_packing
+from tokassets.packings.settings import Packing, ResolvedPacking
 from tokassets.reading.dataset import Dataset
 from tokassets.reading.stream import IndexManifest
 from tokassets.store.files import Store

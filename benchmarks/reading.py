@@ -22,7 +22,6 @@ from memory import mix, pack
 from tokassets.compute.pool import InlinePool
 from tokassets.reading.ahead import DatasetRow
 from tokassets.reading.dataset import Dataset
-from tokassets.reading.spans import SPAN
 from tokassets.reading.stream import IndexManifest
 from tokassets.store.files import Store
 from tokassets_tests.servers.s3 import serve_s3
@@ -92,7 +91,7 @@ def remote(root: str, tokens: int) -> None:
         store = Store(f"{root}/remote-{stretch}")
         mixture = mix(store, tokens // (MEAN_TOKENS * stretch), stretch)
         packing, shards = pack(store, InlinePool(), mixture, "concat"), mixture.shards(store)
-        spans = packing.files["train.spans"].bytes // SPAN.itemsize
+        spans = packing.stored("train").spans
         with serve_s3() as s3, patch.dict(os.environ, s3.env):
             s3.upload(Path(store.url), "*/*/*.*", to="bucket")
             s3.requests.clear()

@@ -17,6 +17,7 @@ from tokassets.commands.like import rebuild_of, require_inputs
 from tokassets.commands.progress import showing_progress
 from tokassets.commands.terminal import in_bytes, in_time, print_json, tabulate, warn
 from tokassets.continuation.builds import Build, find_build, find_build_or_copy
+from tokassets.continuation.same_data import have_same_data
 from tokassets.reading.stage import IndexStage
 from tokassets.recipe.api import figures_of
 from tokassets.recipe.graph import Graph
@@ -167,7 +168,7 @@ def _require_same(graph: Graph, model: Build) -> None:
     """Refuse unless `build --like` gave the very data of the build that it was to repeat."""
 
     built = find_build(graph, model.key)
-    if built.manifest.data_digest(graph.store) != model.manifest.data_digest(graph.store):
+    if not have_same_data(graph.store, built.manifest, model.manifest):
         names = some([row["setting"] for row in differing_settings(graph.store, model, built)])
         cause = f"These settings differ: {names}" if names else _SAME_SETTINGS
         raise DataError(

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from tokassets.base.errors import RecipeError
 from tokassets.commands.terminal import print_json, tabulate
 from tokassets.recipe.graph import Graph
 from tokassets.store.manifest import MANIFEST
@@ -11,8 +12,8 @@ from tokassets.store.manifest import MANIFEST
 def log_of(graph: Graph, key: str) -> list[dict[str, Any]]:
     key = key.strip("/")
     stage, builds = graph.stages.get(key), graph.history.builds(key)
-    if not builds:
-        graph.stage(key)
+    if not builds and (family := graph.stage(key).family):
+        raise RecipeError(f"{key} is built with {family.key}. Run `tokassets log {family.key}`.")
     pins = [pin for pin in graph.refs.pins().values() if key in pin.folders]
     entries = []
     for build in builds:

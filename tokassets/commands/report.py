@@ -15,6 +15,7 @@ from tokassets.compute.pool import Pool
 from tokassets.continuation.builds import Build, find_build
 from tokassets.continuation.megatron_cache import MegatronCache
 from tokassets.continuation.recording import Reach
+from tokassets.continuation.serving import current_build
 from tokassets.mixtures.after import After
 from tokassets.recipe.graph import Graph
 from tokassets.reports.browser import Browser
@@ -87,7 +88,7 @@ def write_report(
     if any(isinstance(build.manifest, SweepManifest) for build in builds):
         if len(builds) > 1 or options.by or not options.are_for_a_profile:
             raise RecipeError("The report of a sweep takes its one key, and --out or --json.")
-        _report_sweep(builds[0], file, as_json)
+        _report_sweep(current_build(graph, keys[0]), file, as_json)
         return
     if any(of_tokens) and not (all(of_tokens) and options.are_for_a_profile):
         raise RecipeError("A profile takes only keys such as tokens/gpt2/web, with --by and --out.")

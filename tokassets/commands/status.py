@@ -21,4 +21,5 @@ def print_status(graph: Graph, as_json: bool) -> None:
         for key, state in states.items()
     ]
     tabulate(["Asset", "State", "Why"], rows)
-    print(f"\nBuild with `tokassets build`, or with:\n  {graph.materialize_command()}")
+    if any(state.state != "fresh" for state in states.values()):
+        print(f"\nBuild with `tokassets build`, or with:\n  {graph.materialize_command()}")

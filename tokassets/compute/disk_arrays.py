@@ -9,7 +9,7 @@ import os
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tokassets.base.arrays import Integers, starts_of
-from tokassets.base.randomness import random_keys
 from tokassets.compute.copies import Filler, copy_runs, fill_from
 from tokassets.store.files import Store
-from tokassets.store.manifest import FileRecord, Manifest, damaged_file, record_of
+from tokassets.store.manifest import FileRecord, damaged_file, record_of
 
 CHUNK = 1 << 16
 _PAGE = 256  # the sort holds one key in so many
@@ -68,13 +67,13 @@ class DiskArray(ABC):
 
     def __init__(self, dtype: DTypeLike, counts: list[int]) -> None:
         self.dtype = np.dtype(dtype)
-        self._firsts = starts_of(np.array(counts))
+        self.firsts = starts_of(np.array(counts))  # of each file, and then the end
 
     @abstractmethod
     def _opened(self, file: int) -> AbstractContextManager[Filler]: ...
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self.firsts[-1])
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Yield its chunks."""
@@ -85,8 +84,8 @@ class DiskArray(ABC):
         items = np.empty(stop - start, self.dtype)
         rest = items.view(np.uint8).data
         while rest:
-            file = int(self._firsts.searchsorted(start, "right")) - 1
-            first, last = self._firsts[file : file + 2].tolist()
+            file = int(self.firsts.searchsorted(start, "right")) - 1
+            first, last = self.firsts[file : file + 2].tolist()
             size = (last - start) * self.dtype.itemsize
             with self._opened(file) as fill:
                 fill((start - first) * self.dtype.itemsize, rest[:size])
@@ -100,9 +99,9 @@ class DiskArray(ABC):
         """Return `counts[i]` items from each `starts[i]`, end to end. A run lies in one file."""
         if len(starts) == 1:
             return self.read(slice(starts[0], starts[0] + counts[0]))
-        files, targets = self._firsts[:-1].searchsorted(starts, "right") - 1, starts_of(counts)
+        files, targets = self.firsts[:-1].searchsorted(starts, "right") - 1, starts_of(counts)
         items = np.empty(targets[-1], self.dtype)
-        copy_runs(self._opened, files, starts - self._firsts[files], targets, counts, items)
+        copy_runs(self._opened, files, starts - self.firsts[files], targets, counts, items)
         return items
 
     def take(self, places: Integers) -> NDArray[Any]:
@@ -121,7 +120,7 @@ class Spill(DiskArray):
     def append(self, items: NDArray[Any]) -> None:
         data = np.ascontiguousarray(items, self.dtype).view(np.uint8).data
         self._file.write(len(self) * self.dtype.itemsize, data)
-        self._firsts[-1] += len(items)
+        self.firsts[-1] += len(items)
 
     def save(self, store: Store, name: str, *, durable: bool = False) -> FileRecord:
         digest = hashlib.sha256()
@@ -135,6 +134,23 @@ class Spill(DiskArray):
         return nullcontext(self._file.filler())
 
 
+class ScratchArray(DiskArray):
+    """The scratch files `STEM-0`, `STEM-1` and so on, of which any worker may read any part."""
+
+    def __init__(self, store: Store, stem: str, dtype: DTypeLike, counts: list[int]) -> None:
+        super().__init__(dtype, counts)
+        self._store = store
+        self._stem = stem
+
+    def _opened(self, file: int) -> AbstractContextManager[Filler]:
+        def fill(start: int, into: memoryview) -> None:
+            [into[:]] = self._store.read_ranges(
+                [(f"{self._stem}-{file}", start, start + len(into))]
+            )
+
+        return nullcontext(fill)
+
+
 class ListedArray(DiskArray):
     """Files of an object. Each is checked against its record before any of it is read.
 
@@ -142,10 +158,10 @@ class ListedArray(DiskArray):
     """
 
     def __init__(
-        self, store: Store, manifest: Manifest, names: list[str], dtype: DTypeLike
+        self, store: Store, folder: str, records: Mapping[str, FileRecord], dtype: DTypeLike
     ) -> None:
         self._store = store
-        self._files = [(f"{manifest.folder}/{name}", manifest.files[name]) for name in names]
+        self._files = [(f"{folder}/{name}", record) for name, record in records.items()]
         size = np.dtype(dtype).itemsize
         super().__init__(dtype, [record.bytes // size for _, record in self._files])
         self._checked: dict[int, tuple[int, ...]] = {}  # each file as it was then
@@ -174,7 +190,7 @@ class ListedArray(DiskArray):
 
     def _copied(self, file: int, copies: _NamelessFile) -> Filler:
         # Each file has its own place, so forked readers that copy one write the same bytes there.
-        base = int(self._firsts[file]) * self.dtype.itemsize
+        base = int(self.firsts[file]) * self.dtype.itemsize
         if file not in self._checked:
             with self._store.reading(self._files[file][0]) as path, path.open("rb") as copy:
                 self._check(file, path)
@@ -197,11 +213,6 @@ def starts_on_disk(lengths: Iterable[NDArray[Any]]) -> Spill:
     return starts
 
 
-def permutation_on_disk(seed: int, count: int) -> Spill:
-    """Return the numbers below `count`, in the order of their keys."""
-    return sorted_by((random_keys(seed, n), n) for n in map(numbers_in, chunks(count)))[1]
-
-
 def sorted_by(
     runs: Iterable[tuple[NDArray[Any], NDArray[Any]]], dtype: DTypeLike = np.int64
 ) -> tuple[Spill, Spill]:
@@ -212,7 +223,7 @@ def sorted_by(
     keys, values = Spill(np.uint64), Spill(dtype)
     heads, edges = [], [0]
     for given, given_values in runs:
-        order = _stable_order(given)
+        order = stable_order(given)
         keys.append(ascending := given[order])
         values.append(given_values.take(order))
         heads.append(ascending[::_PAGE].astype(np.uint64))
@@ -220,7 +231,7 @@ def sorted_by(
     if (count := len(heads)) < 2:
         return keys, values
     numbers = np.arange(count)
-    page_runs = numbers.repeat([*map(len, heads)])[_stable_order(np.concatenate(heads))]
+    page_runs = numbers.repeat([*map(len, heads)])[stable_order(np.concatenate(heads))]
     done, reached, ends = np.array(edges[:-1]), np.array(edges[:-1]), np.array(edges[1:])
     merged_keys, merged_values, pages = Spill(np.uint64), Spill(dtype), 0
     for chunk in chunks(len(keys)):
@@ -230,14 +241,14 @@ def sorted_by(
         reached += _PAGE * np.bincount(page_runs[pages:needed], minlength=count)
         pages, counts = needed, np.minimum(reached, ends) - done
         at_hand = keys.runs(done, counts)
-        order = _stable_order(at_hand)[: chunk.stop - chunk.start]
+        order = stable_order(at_hand)[: chunk.stop - chunk.start]
         merged_keys.append(at_hand[order])
         merged_values.append(values.runs(done, counts).take(order))
         done += np.bincount(numbers.repeat(counts)[order], minlength=count)
     return merged_keys, merged_values
 
 
-def _stable_order(keys: NDArray[Any]) -> Integers:
+def stable_order(keys: NDArray[Any]) -> Integers:
     """Return the stable order of the keys.
 
     Two of NumPy's unstable sorts take less time than its stable one.

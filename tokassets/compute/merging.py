@@ -109,7 +109,7 @@ def _merge(store: Store, record_bytes: int, run: StoredCells) -> GroupedFile:
     stops = starts + np.bincount(which, counts).astype(np.int64) * record_bytes
     names = [run.files[file] for file in files.tolist()]
     wanted = [*zip(names, starts.tolist(), stops.tolist(), strict=True)]
-    parts = [*map(memoryview, store.read_ranges(wanted))]
+    parts = [memoryview(content) for content in store.read_ranges(wanted)]
     within = cells[:, _START:_SUMS] * record_bytes - starts[which, None]
     places = zip(which.tolist(), within.tolist(), strict=True)
     name = f"{run.name}-{run.first}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import IO, Any, Generic, Self
 
 import numpy as np
@@ -26,7 +26,7 @@ from tokassets.store.scratch import GroupedFile, Slice, read_records, write_grou
 BYTES = np.dtype(np.uint8)
 TABLES = BYTES  # the type of a shuffle of Arrow tables, whose rows vary in size
 _READ_BYTES = 16 << 20  # at a time, of a group that may not fit in memory
-_MOST_UNMERGED_TASKS = 256
+MOST_UNMERGED_TASKS = 256
 TASK_RECORDS = (250_000, 2_000_000)  # the least and the most
 _PLENTY_OF_TASKS = 12_500
 
@@ -135,7 +135,12 @@ class Dealer:
 
     def deal_chunks(self, chunks: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> None:
         """Do as `deal` does with each pair, and hold only a few of them in memory."""
-        groups, records = sorted_by(((groups, records) for records, groups in chunks), self._dtype)
+        rest = iter(chunks)
+        if len(first_two := [*islice(rest, 2)]) == 1:
+            self.deal(*first_two[0])
+            return
+        runs = ((groups, records) for records, groups in chain(first_two, rest))
+        groups, records = sorted_by(runs, self._dtype)
         records.save(self._store, self._name)
         counts = Counter[int]()
         for chunk in groups:
@@ -180,7 +185,8 @@ class Shuffled(Generic[R]):
         for file in self._files:
             rows = present.searchsorted(file.groups)
             totals[rows, 0] += np.diff(file.bounds)
-            totals[rows, 1:] += file.sums
+            if file.sums is not None:
+                totals[rows, 1:] += file.sums
         return present, totals
 
 
@@ -197,7 +203,7 @@ def shuffle(
     `folder` is in a scratch folder, and no other shuffle has it.
     """
     deal, numbered = partial(_deal, store, folder, dtype, task), [*enumerate(items)]
-    if len(items) <= _MOST_UNMERGED_TASKS:
+    if len(items) <= MOST_UNMERGED_TASKS:
         finished = pool.map(deal, numbered)
         files = [file for _, of_task in finished for file in of_task]
         return Shuffled([result for result, _ in finished], store, dtype, files)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tokassets.base.errors import DataError
 from tokassets.base.findings import Question
 from tokassets.continuation.builds import Build
+from tokassets.continuation.same_data import have_same_data
 from tokassets.mixtures.after import After
 from tokassets.recipe.stage import AnyStage, Project
 from tokassets.store.history import LoggedBuild
@@ -31,11 +32,13 @@ def choice_of_builds(project: Project, present: Build, after: After) -> list[Que
     logged = {build.folder: build for build in reversed(project.history.builds(key))}
 
     def data_of(folder: str) -> str:
-        known = logged[folder].data if folder in logged else None
+        if folder in logged and (known := logged[folder].data):
+            return known
         with suppress(DataError):
-            manifest = None if known else stage.manifest_type.read(*stage.root_and_folder(folder))
-            known = manifest.data_digest(store) if manifest else known
-        return known or folder
+            if manifest := stage.manifest_type.read(*stage.root_and_folder(folder)):
+                is_same = have_same_data(store, manifest, present.manifest)
+                return str((present.manifest if is_same else manifest).data_digest(store))
+        return folder
 
     folders = [*pins, *reversed(logged)]
     if not (folders := [f for f in dict.fromkeys(folders) if f != present.manifest.folder]):

@@ -12,12 +12,12 @@ from tokassets.store.refs import Pin
 
 def served_build(project: Project, name: str, run: str | None = None) -> Build:
     """Return the build that `name` stands for, and tell `gc` that it is being read."""
-    build = _present(project, name) if run is None else _of_run(project, name, run)
+    build = current_build(project, name) if run is None else _of_run(project, name, run)
     mark_read(project.store, build.manifest.folder)
     return build
 
 
-def _present(project: Project, name: str) -> Build:
+def current_build(project: Project, name: str) -> Build:
     build = find_build(project, name)
     if "@" not in name and (reasons := _behind(project.stage(name).asset)):
         raise DataError(
@@ -54,7 +54,7 @@ def _of_run(project: Project, name: str, run: str) -> Build:
                 "each recipe a `name:`."
             )
         with holding(project.store, "build"):  # so that no collection takes it meanwhile
-            wanted = pin_of(project, _present(project, name), run)
+            wanted = pin_of(project, current_build(project, name), run)
             _require_one_run([*refs.pins().values()], wanted)
             pin = refs.put_pin(wanted)  # if another rank came first, that one's stands
     stage = project.stages.get(key)

@@ -1,6 +1,6 @@
 """Where the rows of a split are cut into an export's data files."""
 
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 from tokassets.compute.pool import Pool
@@ -22,7 +22,7 @@ def cut(
     fewest, most = bounds
     stream = index.stream(split, epoch)
     each = -(-stream.tokens // (partitions * most))
-    edges = _edges(index, stream, partitions * each, pool)
+    edges = _edges(index, stream, epoch, partitions * each, pool)
     kept = [(0, *edges[0])]
     for place, (row, token) in enumerate(edges[1:-1], 1):
         if token - kept[-1][2] >= fewest and stream.tokens - token >= fewest:
@@ -34,16 +34,25 @@ def cut(
     ]
 
 
-def _edges(index: IndexAddress, stream: Stream, count: int, pool: Pool) -> list[tuple[int, int]]:
+def _edges(
+    index: IndexAddress, stream: Stream, epoch: int, count: int, pool: Pool
+) -> list[tuple[int, int]]:
     """Return the row and the token at each cut.
 
-    Each cut of a large mixture reads another file of its index, so the workers find them.
+    Each cut of a large index reads another of its files, so the workers find them.
     """
-    if stream.is_packed or count <= _FEW_CUTS:
+    has_equal_rows = stream.is_packed and not stream.has_sequence_lengths
+    if has_equal_rows or count <= _FEW_CUTS:
         return stream.slices(count)
-    find = partial(_boundary, index, stream.split)
+    find = partial(_boundary, index, stream.split, epoch)
     return pool.map(find, [stream.tokens * place // count for place in range(count + 1)])
 
 
-def _boundary(index: IndexAddress, split: str, token: int) -> tuple[int, int]:
-    return index.stream(split).boundary(token)
+def _boundary(index: IndexAddress, split: str, epoch: int, token: int) -> tuple[int, int]:
+    return kept_stream(index, split, epoch).boundary(token)
+
+
+@lru_cache(1)
+def kept_stream(index: IndexAddress, split: str, epoch: int) -> Stream:
+    """Return a stream that a worker keeps for its next task, with the files that it has checked."""
+    return index.stream(split, epoch)

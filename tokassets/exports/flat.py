@@ -13,7 +13,7 @@ from tokassets.base.arrays import Integers
 from tokassets.exports.format import ExportFormat, ExportManifest
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import Column, Stream
 from tokassets.store.files import write_behind
 from tokassets.store.manifest import FileRecord, record_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import orjson
@@ -13,7 +13,7 @@ from tokassets.compute.pool import Pool, Progress
 from tokassets.exports import croissant
 from tokassets.exports import format as formats
 from tokassets.exports.card import CARD, card_of
-from tokassets.exports.cuts import cut
+from tokassets.exports.cuts import cut, kept_stream
 from tokassets.exports.format import Part, PartWindows
 from tokassets.exports.inputs import INPUTS, InputList
 from tokassets.exports.remote_tokens import RelayedTokens, received, relay_tokens
@@ -26,7 +26,6 @@ from tokassets.reading.stream import (
     IndexAddress,
     IndexManifest,
     ShardTable,
-    Stream,
     ids_in,
 )
 from tokassets.recipe.outcome import Made, Tasks
@@ -51,17 +50,12 @@ class ExportJob:
     fingerprint: str
 
 
-@lru_cache(1)
-def _stream(origin: IndexAddress, split: str, epoch: int) -> Stream:
-    return origin.stream(split, epoch)
-
-
 def rows_of(origin: IndexAddress, part: Part) -> Rows:
-    return _stream(origin, part.split, part.epoch).rows(part.start, part.stop)
+    return kept_stream(origin, part.split, part.epoch).rows(part.start, part.stop)
 
 
 def _chunks_of(origin: IndexAddress, part: Part) -> Iterator[Rows]:
-    return _stream(origin, part.split, part.epoch).in_chunks(part.start, part.stop)
+    return kept_stream(origin, part.split, part.epoch).in_chunks(part.start, part.stop)
 
 
 def _in_place(table: ShardTable, place: int) -> LocalFile:
@@ -75,7 +69,7 @@ def write_part(
     job: ExportJob, task: tuple[Part, RelayedTokens | None], threads: int = 1
 ) -> formats.Receipt:
     part, relayed = task
-    stream = _stream(job.origin, part.split, part.epoch)
+    stream = kept_stream(job.origin, part.split, part.epoch)
     written, max_id = Amount(), 0
 
     def gathered(rows: Iterable[Rows], bodies: Bodies) -> Iterator[Columns]:
@@ -192,8 +186,18 @@ class ExportFolder:
         return self._job.fingerprint
 
     def tasks(self, pool: Pool, partitions: Sequence[int]) -> Tasks[formats.ExportManifest]:
+        with ExitStack() as stack:
+            parts = list(self._earlier.details.parts) if self._earlier else None
+            if parts is None or len(self._finished(parts)) < len(parts):
+                inputs = self.inputs
+                origin = inputs.origin.laid_out(self._store, pool, inputs.streams(), stack)
+                self._job = replace(self._job, origin=origin)
+            return self._tasks(pool, parts or self._parts(pool), partitions, stack)
+
+    def _tasks(
+        self, pool: Pool, parts: list[Part], partitions: Sequence[int], stack: ExitStack
+    ) -> Tasks[formats.ExportManifest]:
         job, earlier = self._job, self._earlier
-        parts = self._parts(pool)
         done = self._finished(parts)
         missing = [p for p in parts if p.partition in partitions and p not in done]
 
@@ -214,11 +218,10 @@ class ExportFolder:
             for part, receipt in done.items():
                 self._store.write_json(f"receipts/{job.fingerprint}/{part.stem}.json", receipt)
             job.root.remove(f"{job.folder}/{manifests.MANIFEST}")
-        with ExitStack() as stack:
-            write, tasks = self._work(pool, parts, missing, stack)
-            weights = [part.tokens for part in missing]
-            progress = Progress(f"Writing {self.inputs.settings.name}", "tokens", sum(weights))
-            return Tasks(finish, write, tasks, weights, progress, stack.pop_all())
+        write, tasks = self._work(pool, parts, missing, stack)
+        weights = [part.tokens for part in missing]
+        progress = Progress(f"Writing {self.inputs.settings.name}", "tokens", sum(weights))
+        return Tasks(finish, write, tasks, weights, progress, stack.pop_all())
 
     def _work(
         self, pool: Pool, parts: list[Part], missing: list[Part], stack: ExitStack
@@ -232,8 +235,6 @@ class ExportFolder:
         return write, list(zip(missing, fetched, strict=True))
 
     def _parts(self, pool: Pool) -> list[Part]:
-        if self._earlier:
-            return list(self._earlier.details.parts)
         parts = []
         for split, epoch in self.inputs.streams():
             count = self.inputs.settings.partitions if split == "train" else 1

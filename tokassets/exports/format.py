@@ -16,7 +16,7 @@ from tokassets.base.settings import SettingError, Settings, Text
 from tokassets.compute.pool import Pool
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.rules import Faults, wrong_pairs, wrong_rows, wrong_tokens
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.pairs import LAYOUTS, Layout
 from tokassets.reading.stream import (
     Columns,

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tokassets.base.settings import as_list
 from tokassets.mixtures.manifest import ResolvedMixture
-from tokassets.packings.manifest import ResolvedPacking
+from tokassets.packings.settings import ResolvedPacking
 from tokassets.sources.conditions import digested
 from tokassets.sources.pieces import digest
 from tokassets.store.manifest import Record, fingerprint

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tokassets.base.arrays import starts_of
 from tokassets.mixtures.manifest import ResolvedMixture
-from tokassets.packings.manifest import ResolvedPacking
+from tokassets.packings.settings import ResolvedPacking
 from tokassets.reading.pairs import LAYOUTS, SIDES
 from tokassets.reading.stream import IGNORED_LABEL, Column, Columns, ids_in
 

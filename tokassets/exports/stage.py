@@ -33,7 +33,7 @@ from tokassets.exports.resolved import (
 from tokassets.mixtures.manifest import MixtureManifest, ResolvedMixture
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.usage import UsageManifest
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.reading.spans import DOCUMENT
 from tokassets.recipe.outcome import StoredUnit, Tasks

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from tokassets.base.settings import SettingError, as_list, no_such
+from tokassets.sources.conditions import number_of
 
 # With another value of one of these, a mixture cannot take over a validation.
 _DECIDE_TOKENS = ("tokenizer", "begin_document", "end_document")
@@ -46,6 +47,8 @@ def _extended(
     if "after" in own:
         base.pop("lift", None)
     merged = _merged(base, own)
+    if base.get("weights") and _only_leave_out(own.get("weights")):
+        merged["weights"] = _with_zeros(base["weights"], name, own["weights"], own_name)
     if isinstance(own.get("buckets"), dict) and isinstance(base.get("buckets"), dict):
         is_weighed = any(isinstance(b, dict) and "weight" in b for b in own["buckets"].values())
         if is_weighed and base.get("weights") and "weights" not in own:
@@ -62,6 +65,26 @@ def _extended(
     if has_own_split and is_alike and "holdout" not in own and not merged.get("after"):
         merged["holdout"] = name
     return merged
+
+
+def _only_leave_out(weights: Any) -> bool:
+    return isinstance(weights, dict) and all(map(_is_zero, weights.values()))
+
+
+def _is_zero(weight: Any) -> bool:
+    return _only_leave_out(weight) or number_of(str(weight)) == 0
+
+
+def _with_zeros(base: Any, name: str, zeros: dict[str, Any], own_name: str) -> dict[str, Any]:
+    """Return the base's weights, without the buckets that `zeros` leave out."""
+    if not isinstance(base, dict) or [*base] == ["file"]:
+        raise SettingError(
+            f"these would undo the weights that {name!r} takes from elsewhere. Copy those here, "
+            "and put 0 for what is left out",
+            own_name,
+            "weights",
+        )
+    return {key: base[key] for key in base if str(key).partition("/")[0] not in zeros} | zeros
 
 
 def _merged_bucket(base: Any, own: Any) -> Any:

@@ -221,7 +221,8 @@ class DocumentStream(Stream):
         files = manifest.details.splits[split].files
         self._first_rows = starts_of(np.array([file.documents for file in files]))
         self._first_tokens = starts_of(np.array([file.tokens for file in files]))
-        self.stored = ListedArray(store, manifest, [file.name for file in files], DOCUMENT)
+        records = {file.name: manifest.files[file.name] for file in files}
+        self.stored = ListedArray(store, manifest.folder, records, DOCUMENT)
 
     def documents(self, start: int, stop: int) -> Records:
         """Return some of a split's documents, in the order in which they are stored."""

@@ -81,8 +81,8 @@ def write_split(
             used_bits |= bits
             run_tokens += tokens
     sources = Counter[str]()
-    for (source, _), tokens in zip(runs, run_tokens.tolist(), strict=True):
-        sources[source] += tokens
+    for (source, _), count in zip(runs, run_tokens.tolist(), strict=True):
+        sources[source] += count
     return WrittenSplit(
         [files[number] for number in range(len(tasks))],
         np.unpackbits(used_bits, count=len(shards)).view(np.bool_),

@@ -66,7 +66,7 @@ def with_weights(
             left_out = _left_out(strata[name], files.get(f"{name}.weights"))
             update |= {"weights": left_out | values, "alpha": Decimal(1)}
         elif not any(weights.values()):
-            problem = f"to leave out values of {name!r}, give a weight to all its others too"
+            problem = f"to leave out values of {name!r}, `drop` them, or weigh all its others too"
             raise SettingError(problem, WEIGHTS)
         buckets[name] = strata[name].model_copy(update=update)
     if all(bucket.weight == 0 for bucket in buckets.values()):

@@ -1,125 +1,198 @@
-"""Blocks on disk, and the ways in which they are filled and reordered there."""
+"""Blocks in files: a file of spans, one of where each block starts, and perhaps their numbers."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, pairwise
-from typing import Any, Generic, TypeVar
+from functools import lru_cache
+from itertools import pairwise
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokassets.base.arrays import Integers, starts_of
-from tokassets.base.randomness import random_keys
+from tokassets.base.arrays import Integers, batches_of, starts_of
 from tokassets.compute import disk_arrays
-from tokassets.compute.disk_arrays import DiskArray, Spill, chunks, numbers_in, sorted_by
+from tokassets.compute.disk_arrays import DiskArray, ListedArray, Spill, chunks, starts_on_disk
+from tokassets.compute.shuffle import Group
 from tokassets.packings import methods
+from tokassets.packings.settings import ResolvedPacking
+from tokassets.packings.sorting import sorted_by_place, spans_in
 from tokassets.reading.spans import PADDING, SPAN, Rows
+from tokassets.store.files import Store
+from tokassets.store.manifest import FileRecord, record_of
 
-Kept = TypeVar("Kept", bound=DiskArray, covariant=True)
+FILL_BINS = 20
+_SUFFIXES = ("spans", "bounds", "numbers")
 
 
 @dataclass(frozen=True)
-class DiskBlocks(Generic[Kept]):
-    """Rows of spans, as in `Rows`, that stay on disk."""
+class BlocksFile:
+    stem: str
+    blocks: int
+    tokens: int
 
-    spans: Kept
-    bounds: Kept
+
+@dataclass(frozen=True)
+class BlockFiles:
+    """Where some consecutive blocks of one epoch are."""
+
+    folder: str
+    files: list[BlocksFile]
+    records: dict[str, FileRecord]
+    first: int = 0  # the place of the first block in its epoch
+
+    def each(self) -> list[Self]:
+        """Return every file by itself, small enough to send with a task."""
+        apart, first = [], self.first
+        for file in self.files:
+            names = (f"{file.stem}.{suffix}" for suffix in _SUFFIXES)
+            records = {name: self.records[name] for name in names if name in self.records}
+            apart.append(type(self)(self.folder, [file], records, first))
+            first += file.blocks
+        return apart
+
+    @property
+    def spans(self) -> int:
+        return sum(record.bytes for record in self._records_of("spans").values()) // SPAN.itemsize
+
+    def _records_of(self, suffix: str) -> dict[str, FileRecord]:
+        names = (f"{file.stem}.{suffix}" for file in self.files)
+        return {name: self.records[name] for name in names}
+
+    def open(self, store: Store) -> "DiskBlocks":
+        return DiskBlocks(
+            ListedArray(store, self.folder, self._records_of("spans"), SPAN),
+            ListedArray(store, self.folder, self._records_of("bounds"), "<i8"),
+            [file.tokens for file in self.files],
+        )
+
+    def numbered(self, store: Store) -> Iterator[tuple[Rows, Integers, Integers]]:
+        """Yield the blocks, with their places, and their numbers before they were shuffled."""
+        numbers, start = None, 0
+        if f"{self.files[0].stem}.numbers" in self.records:
+            numbers = ListedArray(store, self.folder, self._records_of("numbers"), "<i8")
+        for rows in self.open(store):
+            within = slice(start, start := start + len(rows))
+            places = self.first + disk_arrays.numbers_in(within)
+            yield rows, places, places if numbers is None else numbers.read(within)
+
+
+class DiskBlocks:
+    """Rows of spans, as in `Rows`, that stay on disk. The bounds in each file start at 0."""
+
+    def __init__(self, spans: DiskArray, bounds: DiskArray, tokens: list[int]) -> None:
+        self._spans = spans
+        self._bounds = bounds
+        self._firsts = bounds.firsts - np.arange(len(bounds.firsts))  # the block, of each file
+        self._first_tokens = starts_of(np.array(tokens))
+        self._starts_in = lru_cache(1)(self._token_starts)
+
+    @classmethod
+    def spilled(cls, parts: Iterable[Rows]) -> Self:
+        spans, tokens = Spill(SPAN), [0]
+
+        def counts() -> Iterator[Integers]:
+            for rows in parts:
+                spans.append(rows.spans)
+                tokens[0] += int(rows.spans["length"].sum())
+                yield np.diff(rows.bounds)
+
+        return cls(spans, starts_on_disk(counts()), tokens)
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return int(self._firsts[-1])
 
     def __iter__(self) -> Iterator[Rows]:
-        for chunk in chunks(len(self)):
-            for part in _by_spans(self.bounds.read(slice(chunk.start, chunk.stop + 1))):
-                yield self.rows(chunk.start + part.start, chunk.start + part.stop)
+        for file in range(len(self._firsts) - 1):
+            yield from self._chunks_of(file)
+
+    def _chunks_of(self, file: int) -> Iterator[Rows]:
+        """Yield the rows of a file, in runs that have about a chunk of spans each."""
+        first, stop = self._bounds.firsts[file : file + 2].tolist()
+        for chunk in chunks(stop - 1 - first, first):
+            bounds = self._bounds.read(slice(chunk.start, chunk.stop + 1))
+            for batch in batches_of(bounds, disk_arrays.CHUNK):
+                yield self._between(file, batch)
+
+    def _between(self, file: int, bounds: Integers) -> Rows:
+        start, stop = (self._spans.firsts[file] + bounds[[0, -1]]).tolist()
+        return Rows(self._spans.read(slice(start, stop)), bounds - bounds[0])
+
+    def _file_of(self, place: int) -> int:
+        return int(self._firsts[:-1].searchsorted(place, "right")) - 1
 
     def rows(self, start: int, stop: int) -> Rows:
-        bounds = self.bounds.read(slice(start, stop + 1))
-        return Rows(self.spans.read(slice(bounds[0], bounds[-1])), bounds - bounds[0])
+        first, last = self._file_of(start), self._file_of(max(start, stop - 1))
+        edges = pairwise([start, *self._firsts[first + 1 : last + 1].tolist(), stop])
+        parts = [
+            self._between(file, self._bounds.read(slice(begin + file, end + file + 1)))
+            for file, (begin, end) in enumerate(edges, first)
+        ]
+        return Rows.end_to_end(parts)
 
     def take(self, places: Integers) -> Rows:
-        starts, counts = self._extents(places)
-        return Rows(self.spans.runs(starts, counts), starts_of(counts))
+        files = self._firsts.searchsorted(places, "right") - 1
+        edges = self._bounds.runs(places + files, np.full(len(places), 2))
+        starts, counts = self._spans.firsts[files] + edges[::2], edges[1::2] - edges[::2]
+        return Rows(self._spans.runs(starts, counts), starts_of(counts))
 
-    def taken(self, places: Iterable[Integers]) -> Iterator[Rows]:
-        """Yield the rows at those indexes, a chunk of spans at a time."""
-        for chunk in places:
-            for part in _by_spans(starts_of(self._extents(chunk)[1])):
-                yield self.take(chunk[part])
+    def _token_starts(self, file: int) -> Spill:
+        return starts_on_disk(rows.lengths() for rows in self._chunks_of(file))
 
-    def _extents(self, places: Integers) -> tuple[Integers, Integers]:
-        edges = self.bounds.runs(places, np.full(len(places), 2))
-        return edges[::2], edges[1::2] - edges[::2]
-
-
-def _by_spans(bounds: Integers) -> Iterator[slice]:
-    """Yield runs of these rows that have about a chunk of spans each."""
-    firsts = np.flatnonzero(np.diff(bounds[:-1] // disk_arrays.CHUNK, prepend=-1)).tolist()
-    return (slice(*edges) for edges in pairwise([*firsts, len(bounds) - 1]))
-
-
-def spilled(parts: Iterable[Rows]) -> DiskBlocks[Spill]:
-    spans = Spill(SPAN)
-
-    def counts() -> Iterator[Integers]:
-        for rows in parts:
-            spans.append(rows.spans)
-            yield np.diff(rows.bounds)
-
-    return DiskBlocks(spans, disk_arrays.starts_on_disk(counts()))
+    def boundary(self, token: int) -> tuple[int, int]:
+        """Return the first row that starts at or after `token`, and where it starts."""
+        file = int(self._first_tokens.searchsorted(token, "right")) - 1
+        first, before = int(self._firsts[file]), int(self._first_tokens[file])
+        if before == token:
+            return first, token
+        starts = self._starts_in(file)
+        row = bisect_left(range(len(starts)), token - before, key=starts.at)
+        return first + row, before + starts.at(row)
 
 
-def filled(
-    spans: DiskArray, bin_of: DiskArray, pad_multiple: int, pad_id: int
-) -> DiskBlocks[Spill]:
-    """Return a block for each bin, in the order of their numbers.
-
-    Each span is followed by its padding.
-    """
-    bins, by_bin = sorted_by(zip(bin_of, spans, strict=True), SPAN)
-    blocks = DiskBlocks(by_bin, Spill(np.int64, chain(_firsts(bins), [np.array([len(bins)])])))
-    if pad_multiple == 1:
-        return blocks
-    return spilled(methods.pad(rows, pad_multiple, pad_id) for rows in blocks)
+def blocks_in(group: Group, settings: ResolvedPacking) -> tuple[Rows, Integers]:
+    """Return a block for each place in a group, with its padding, and each block's number."""
+    records = sorted_by_place(group.read())
+    places = records["place"]
+    firsts = np.flatnonzero(np.append(True, places[1:] != places[:-1]))
+    rows = Rows(spans_in(records), np.append(firsts, len(records)))
+    if settings.pad_multiple > 1:
+        rows = methods.pad(rows, settings.pad_multiple, settings.pad or 0)
+    return rows, records["number"][firsts]
 
 
-def _firsts(ascending: DiskArray) -> Iterator[Integers]:
-    """Yield, in chunks, the indexes of the values that differ from the one before."""
-    for chunk in chunks(len(ascending)):
-        before = ascending.at(chunk.start - 1) if chunk.start else -1
-        steps = np.diff(ascending.read(chunk).astype(np.int64), prepend=before)
-        yield chunk.start + np.flatnonzero(steps)
+@dataclass(frozen=True)
+class WrittenBlocks:
+    file: BlocksFile
+    records: dict[str, FileRecord]
+    padding: int  # tokens
+    fill: Integers  # a histogram of how full the blocks are
 
 
-def in_order_of_appearance(bin_of: DiskArray) -> Spill:
-    """Return the same bins, each numbered as its first sample is."""
-    bins, samples = sorted_by(_numbered(bin_of))
-    firsts = Spill(np.int64, map(samples.take, _firsts(bins)))
-    return Spill(np.int64, map(firsts.take, bin_of))
+@dataclass(frozen=True)
+class BlockWriter:
+    store: Store
+    folder: str
+    split: str
+    settings: ResolvedPacking
+    keeps_numbers: bool = False
 
+    def write(self, task: tuple[int, Group]) -> WrittenBlocks:
+        number, group = task
+        rows, numbers = blocks_in(group, self.settings)
+        stem, records = f"{self.split}_{number:05}", {}
+        arrays = [rows.spans, rows.bounds, *([numbers] if self.keeps_numbers else [])]
+        for suffix, array in zip(_SUFFIXES, arrays, strict=False):
+            content = array.tobytes()
+            self.store.write(f"{self.folder}/{stem}.{suffix}", content, durable=True)
+            records[f"{stem}.{suffix}"] = record_of(content)
+        lengths = rows.lengths()
+        return WrittenBlocks(
+            BlocksFile(stem, len(rows), int(lengths.sum())),
+            records,
+            int(rows.spans["length"][rows.spans["shard"] == PADDING].sum()),
+            np.bincount((lengths * FILL_BINS - 1) // self.settings.seq_len, minlength=FILL_BINS),
+        )
 
-def _numbered(keys: DiskArray) -> Iterator[tuple[NDArray[Any], Integers]]:
-    return zip(keys, map(numbers_in, chunks(len(keys))), strict=True)
-
-
-def unpacked(blocks: DiskBlocks[DiskArray], pad_multiple: int) -> tuple[Spill, Spill, Spill]:
-    """Return the spans that are no padding, the seats that each takes, and its block."""
-    spans, seats, bin_of, first = Spill(SPAN), Spill(np.int64), Spill(np.int64), 0
-    for rows in blocks:
-        is_document = rows.spans["shard"] != PADDING
-        spans.append(documents := rows.spans.compress(is_document))
-        seats.append(methods.seats(documents, pad_multiple))
-        bin_of.append(np.repeat(first + np.arange(len(rows)), np.diff(rows.bounds))[is_document])
-        first += len(rows)
-    return spans, seats, bin_of
-
-
-def shuffled_within_buckets(blocks: DiskBlocks[DiskArray], seed: int) -> Spill:
-    """Return an order in which every place keeps its bucket, and so every prefix its ratios."""
-    buckets = Spill(np.int64, (rows.spans["bucket"][rows.bounds[:-1]] for rows in blocks))
-    shuffled = sorted_by(
-        (random_keys(seed, n), chunk_buckets) for chunk_buckets, n in _numbered(buckets)
-    )[1]
-    order = disk_arrays.permutation_on_disk(seed, len(blocks))
-    dealt = sorted_by(zip(shuffled, order, strict=True))[1]
-    return sorted_by(zip(sorted_by(_numbered(buckets))[1], dealt, strict=True))[1]
+    def listed(self, written: list[WrittenBlocks]) -> BlockFiles:
+        records = {name: record for one in written for name, record in one.records.items()}
+        return BlockFiles(self.folder, [one.file for one in written], records)

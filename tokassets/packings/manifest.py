@@ -1,98 +1,30 @@
-"""A packing's settings, its manifest, and its blocks as a stream in any epoch."""
+"""A packing's manifest, and its blocks as a stream in any epoch."""
 
-from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Any
 
-from pydantic import Field, model_validator
+import numpy as np
 
 from tokassets.base.arrays import Integers
-from tokassets.base.findings import Entry
 from tokassets.base.randomness import derive_seed
-from tokassets.base.settings import Count, Marker, Positive, SettingError, Text, at_most
-from tokassets.compute.disk_arrays import (
-    DiskArray,
-    ListedArray,
-    permutation_on_disk,
-    starts_on_disk,
-)
+from tokassets.compute.disk_arrays import Spill
+from tokassets.compute.pool import Pool
+from tokassets.compute.shuffle import records_a_task
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.packings import blocks
-from tokassets.packings.bins.dealing import deal_again
-from tokassets.packings.methods import Method, Overlong
-from tokassets.reading.spans import SPAN, Rows
-from tokassets.reading.stream import IndexManifest, Stream
+from tokassets.packings.blocks import BlockFiles, BlocksFile, BlockWriter, DiskBlocks, blocks_in
+from tokassets.packings.epochs import reordered
+from tokassets.packings.settings import ResolvedPacking
+from tokassets.packings.sorting import Workspace, local_workspace
+from tokassets.reading.spans import Rows
+from tokassets.reading.stream import IndexAddress, IndexManifest, Stream
 from tokassets.store.files import Store
 from tokassets.store.manifest import Amount, Manifest, Record, fingerprint
+from tokassets.store.scratch import scratch_folder
 
-MAX_SEQ_LEN = 2**24
-MAX_PAD_MULTIPLE = 2**20
-MAX_EPOCHS = 1000
-
-
-class Packing(Entry):
-    """A mixture cut or packed into blocks."""
-
-    always_hashed = "method begin_block separator overlong max_documents pad_multiple shuffle seed"
-
-    mixture: Text = Field(alias="from", description="This mixture is packed.")
-    seq_len: Positive = Field(description="A block has this many tokens, markers included.")
-    method: Method | None = Field(
-        None,
-        description="`concat` cuts documents at the edges of blocks, and `stratified` does so "
-        "within each bucket. `whole` keeps them whole, and `single` gives each a "
-        "block. The default is `concat`, or `whole` if there are chats.",
-    )
-    begin_block: Marker | None = Field(
-        None, description="This marker starts each block. `whole` cannot have one."
-    )
-    separator: Marker | None = Field(
-        None, description="`concat` and `stratified` put this marker between documents."
-    )
-    overlong: Overlong | None = Field(
-        None,
-        description="`whole` does this with a document longer than a block. By default it splits "
-        "text, and asks about chats. `split` drops a chat, which is never split.",
-    )
-    max_documents: Positive | None = Field(
-        None, description="`whole` puts at most this many documents in a block."
-    )
-    pad_multiple: Annotated[
-        Positive, at_most(MAX_PAD_MULTIPLE, "the shortest document would take that many tokens")
-    ] = Field(1, description="`whole` pads each document to a multiple of this many tokens.")
-    epochs: Annotated[
-        Positive, at_most(MAX_EPOCHS, "each is written out, while `open_dataset` gives any number")
-    ] = Field(1, description="An export has this many epochs.")
-    shuffle: bool = Field(True, description="Shuffle the blocks, anew in each epoch.")
-    seed: Count | None = Field(
-        None, description="Decides the order of the blocks. By default it is the mixture's seed."
-    )
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.seq_len > MAX_SEQ_LEN:
-            raise SettingError(f"`seq_len` is at most {MAX_SEQ_LEN:,}", "seq_len")
-        if self.seq_len == 1 and self.begin_block is not None:
-            raise SettingError("`begin_block` would fill a block of 1; raise `seq_len`", "seq_len")
-        if self.seq_len % self.pad_multiple:
-            raise SettingError("`seq_len` must be a multiple of `pad_multiple`", "pad_multiple")
-        return self
-
-
-class ResolvedPacking(Record):
-    """The settings that decide the blocks, with defaults applied and markers as ids."""
-
-    seq_len: int
-    method: Method
-    begin_block: int | None
-    separator: int | None
-    overlong: Overlong | None
-    max_documents: int | None
-    pad_multiple: int
-    shuffle: bool
-    seed: int
-    pad: int | None
+_LISTING = "files.json"
 
 
 class PackingSplit(Record):
@@ -104,6 +36,7 @@ class PackingSplit(Record):
     solver: str | None = None
     bucket_blocks: dict[str, int] | None = None  # for `stratified`, as is `deviation`
     deviation: float | None = None
+    files: list[BlocksFile]
 
 
 @dataclass(frozen=True)
@@ -114,15 +47,51 @@ class PackingDetails:
 @dataclass(kw_only=True)
 class PackingManifest(IndexManifest):
     KIND = "packings"
+    VERSION = 2  # 1 has one file a split, and blocks of a fixed length in it are not yet shuffled
 
     settings: ResolvedPacking
     details: PackingDetails
+
+    @classmethod
+    def upgraded(cls, content: dict[str, Any]) -> dict[str, Any]:
+        if content["format_version"] == 1:
+            for name, split in content["details"]["splits"].items():
+                split["files"] = [BlocksFile(name, split["blocks"], split["tokens"])]
+        return content
 
     def split_sizes(self) -> dict[str, Amount]:
         return {name: Amount(s.blocks, s.tokens) for name, s in self.details.splits.items()}
 
     def stream(self, store: Store, split: str = "train", epoch: int = 0) -> "BlockStream":
         return BlockStream(store, self, split, epoch)
+
+    def stored(self, split: str) -> BlockFiles:
+        return BlockFiles(self.folder, self.details.splits[split].files, self.files)
+
+    def seed_of(self, split: str, epoch: int) -> int | None:
+        """Return the seed of an epoch's order; None if the blocks are stored in that order."""
+        epoch = epoch if split == "train" else 0
+        is_first_stored = self.format_version > 1 or self.settings.method == "whole"
+        if not self.settings.shuffle or (is_first_stored and epoch == 0):
+            return None
+        return derive_seed(self.settings.seed, split, epoch)
+
+    def laid_out(
+        self, store: Store, pool: Pool, streams: Sequence[tuple[str, int]], stack: ExitStack
+    ) -> IndexAddress:
+        scratch = None
+        for split, epoch in streams:
+            stored, seed = self.stored(split), self.seed_of(split, epoch)
+            if seed is None or stored.spans <= (chunk := records_a_task(stored.spans)):
+                continue
+            scratch = scratch or stack.enter_context(scratch_folder(store))
+            writer = BlockWriter(store, f"{scratch}/{split}-{epoch}", split, self.settings)
+            with scratch_folder(store) as sorting:
+                work = Workspace(pool, store, sorting, chunk)
+                groups = reordered(work, store, stored, self.settings, seed)
+                written = pool.map(writer.write, [*enumerate(groups)])
+            store.write_json(f"{writer.folder}/{_LISTING}", writer.listed(written))
+        return _LaidOut(type(self), store, self.folder, scratch) if scratch else self.address(store)
 
     def data_digest(self, store: Store) -> str:
         [mixture] = (Manifest.load(store, folder).data_digest(store) for folder in self.needs)
@@ -135,46 +104,57 @@ class PackingManifest(IndexManifest):
         return self.needs
 
 
+@dataclass(frozen=True)
+class _LaidOut(IndexAddress):
+    """A packing, of which some epochs are in a scratch folder in their own order."""
+
+    scratch: str
+
+    def stream(self, split: str = "train", epoch: int = 0) -> Stream:
+        files = self.store.read_json(f"{self.scratch}/{split}-{epoch}/{_LISTING}", BlockFiles)
+        manifest = PackingManifest.load(self.store, self.folder)
+        return BlockStream(self.store, manifest, split, epoch, files)
+
+
 class BlockStream(Stream):
-    """The store holds one set of blocks, and each epoch is a pure function of it and the seed."""
+    """The store holds the first epoch. Any other is a pure function of that and the seed."""
 
     is_packed = True
 
-    def __init__(self, store: Store, manifest: PackingManifest, split: str, epoch: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        manifest: PackingManifest,
+        split: str,
+        epoch: int,
+        laid_out: BlockFiles | None = None,
+    ) -> None:
         [mixture] = manifest.needs
         super().__init__(MixtureManifest.load(store, mixture).table(store), manifest, split)
-        self._manifest = manifest
         self._settings = manifest.settings
-        self._epoch = epoch if split == "train" else 0
-        self._seed = derive_seed(self._settings.seed, split, self._epoch)
+        self._files = laid_out or manifest.stored(split)
+        self._seed = None if laid_out else manifest.seed_of(split, epoch)
         self.has_sequence_lengths = self._settings.method == "whole"
         self.has_labels |= self._settings.pad_multiple > 1
 
-    @cached_property
-    def _blocks(self) -> blocks.DiskBlocks[DiskArray]:
-        store, settings = self.table.store, self._settings
-        stored = blocks.DiskBlocks(
-            ListedArray(store, self._manifest, [f"{self.split}.spans"], SPAN),
-            ListedArray(store, self._manifest, [f"{self.split}.bounds"], "<i8"),
-        )
-        if not (self.has_sequence_lengths and self._epoch and settings.shuffle):
-            return stored
-        spans, seats, bin_of = blocks.unpacked(stored, multiple := settings.pad_multiple)
-        capacity = settings.seq_len // multiple
-        bin_of = deal_again(seats, bin_of, len(self), capacity, self._seed, settings.max_documents)
-        return blocks.filled(spans, bin_of, multiple, settings.pad or 0)
+    def _reordered(self, seed: int) -> Iterator[Rows]:
+        store, files, settings = self.table.store, self._files, self._settings
+        with local_workspace(records_a_task(files.spans)) as work:
+            for group in reordered(work, store, files, settings, seed, stand_ins=True):
+                yield blocks_in(group, settings)[0]
 
     @cached_property
-    def _order(self) -> DiskArray | None:
-        if self.has_sequence_lengths or not self._settings.shuffle:
-            return None  # bins are shuffled as they are packed
-        if self._settings.method == "stratified":
-            return blocks.shuffled_within_buckets(self._blocks, self._seed)
-        return permutation_on_disk(self._seed, len(self))
+    def _blocks(self) -> DiskBlocks:
+        if self._seed is not None and self.has_sequence_lengths:
+            return DiskBlocks.spilled(self._reordered(self._seed))
+        return self._files.open(self.table.store)
 
     @cached_property
-    def _starts(self) -> DiskArray:
-        return starts_on_disk(rows.lengths() for rows in self._blocks)
+    def _order(self) -> Spill | None:
+        """The place of each row among `_blocks`, unless that is its own."""
+        if self._seed is None or self.has_sequence_lengths:
+            return None
+        return Spill(np.int64, (rows.spans["row"] for rows in self._reordered(self._seed)))
 
     def rows(self, start: int, stop: int) -> Rows:
         if self._order is None:
@@ -189,6 +169,5 @@ class BlockStream(Stream):
             row = -(-token // self._settings.seq_len)
             return row, row * self._settings.seq_len
         if token in (0, self.tokens):  # known without dealing an epoch
-            return token and len(self), token
-        row = bisect_left(range(len(self)), token, key=self._starts.at)
-        return row, self._starts.at(row)
+            return len(self) if token else 0, token
+        return self._blocks.boundary(token)

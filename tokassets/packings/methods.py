@@ -1,18 +1,14 @@
 """The packing methods: blocks of a fixed length by SAELens's rules, and of whole documents."""
 
-import math
 from array import array
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records, starts_of
-from tokassets.compute import disk_arrays
-from tokassets.compute.disk_arrays import Spill
 from tokassets.reading import spans as row_spans
 from tokassets.reading.spans import Rows
 from tokassets.store.manifest import Amount, Ledger
@@ -36,18 +32,15 @@ class Markers:
 def concatenate(
     chunks: Iterable[Records], seq_len: int, markers: Markers, ledger: Ledger
 ) -> Iterator[Rows]:
-    """Join documents into blocks.
+    """Join documents into blocks that have markers of their own.
 
     Every token is in a block, but for one tail that is shorter than a block.
     """
     # The unfinished block, and which of its spans begin a document.
     spans, is_first = np.empty(0, row_spans.SPAN), np.empty(0, np.bool_)
-    for documents in _lighter(chunks, seq_len):
+    for documents in chunks:
         used = int(spans["length"].sum())
-        if markers.begin_block is None and markers.separator is None:
-            owners, starts, lengths = _cut(documents["length"], seq_len, used)
-        else:
-            owners, starts, lengths = _cut_with_markers(documents, seq_len, markers, used)
+        owners, starts, lengths = _cut_with_markers(documents, seq_len, markers, used)
         spans = row_spans.joined([spans, _spans(documents, owners, starts, lengths)], spans.dtype)
         is_first = np.append(is_first, starts == 0)
         places = starts_of(spans["length"])
@@ -61,11 +54,19 @@ def concatenate(
     ledger.drop("tail", Amount(int(is_first.sum()), tokens))
 
 
-def _lighter(chunks: Iterable[Records], seq_len: int) -> Iterator[Records]:
-    """Yield the chunks, parted where long documents would give many more spans than records."""
-    for documents in chunks:
-        heavy = np.cumsum(documents["length"], dtype=np.int64) // (seq_len * disk_arrays.CHUNK)
-        yield from np.split(documents, np.flatnonzero(np.diff(heavy)) + 1)
+def cut_into_blocks(
+    documents: Records, seq_len: int, before: int, blocks: int, ledger: Ledger
+) -> tuple[Records, Integers]:
+    """Return the spans of documents that follow so many tokens, and the block of each.
+
+    With no markers, that is known without the documents before. What is past `blocks` is the tail.
+    """
+    owners, starts, lengths = _cut(documents["length"], seq_len, before % seq_len)
+    numbers = (before + starts_of(lengths)[:-1]) // seq_len
+    end = int(numbers.searchsorted(blocks))
+    ledger.written += Amount(int((starts[:end] == 0).sum()))
+    ledger.drop("tail", Amount(int((starts[end:] == 0).sum()), int(lengths[end:].sum())))
+    return _spans(documents, owners[:end], starts[:end], lengths[:end]), numbers[:end]
 
 
 def one_per_block(documents: Records, seq_len: int, begin: int | None, ledger: Ledger) -> Rows:
@@ -114,9 +115,7 @@ def _cut(lengths: NDArray[Any], seq_len: int, used: int) -> _Cuts:
 
 
 def _cut_with_markers(documents: Records, seq_len: int, markers: Markers, used: int) -> _Cuts:
-    """Say whether a marker is added depends on where the last block ended, so this goes in
-    order.
-    """
+    """Cut as `_cut` does. A marker depends on where the last block ended, so go in order."""
     begin_block = markers.begin_block
     separator = markers.separator
     occurrences = markers.occurrences
@@ -150,82 +149,14 @@ def _cut_with_markers(documents: Records, seq_len: int, markers: Markers, used: 
     return owners, starts, lengths
 
 
-def interleave(counts: Sequence[int], shares: Sequence[Fraction]) -> tuple[Spill, float]:
-    """Return the bucket of each block, and the furthest that any prefix is from `shares`, in
-    blocks.
-
-    Where the blocks at hand cannot follow `shares` to within one block, as when the unit is not
-    tokens, the order follows their own proportions instead.
-    """
-    total = sum(counts)
-    tight = Fraction(1, max(2, 2 * len(counts) - 2))
-    attempts = [([Fraction(count, total) for count in counts], tight)]
-    if all(abs(count - share * total) < 1 for count, share in zip(counts, shares, strict=True)):
-        # With next to no margin, the rule finds an order within one block if there is any.
-        attempts[:0] = [(list(shares), tight), (list(shares), Fraction(1, 2**20))]
-    chosen_buckets = []
-    for followed, margin in attempts:
-        buckets, sizes = _earliest_deadline(counts, followed, margin), disk_arrays.chunks(total)
-        order = Spill(np.int64, (np.fromiter(buckets, int, n.stop - n.start) for n in sizes))
-        chosen_buckets.append((order, deviation(order, shares)))
-        if chosen_buckets[-1][1] < 1:
-            break
-    return min(chosen_buckets, key=lambda result: result[1])
-
-
-def deviation(order: Spill, shares: Sequence[Fraction]) -> float:
-    seen, furthest = [0] * len(shares), 0.0
-    for chunk in disk_arrays.chunks(len(order)):
-        buckets, steps = order.read(chunk), disk_arrays.numbers_in(chunk) + 1
-        for bucket, share in enumerate(shares):
-            so_far = seen[bucket] + np.cumsum(buckets == bucket)
-            seen[bucket] = so_far[-1]
-            furthest = max(furthest, float(np.abs(so_far - steps * float(share)).max()))
-    return furthest
-
-
-def _earliest_deadline(
-    counts: Sequence[int], shares: list[Fraction], margin: Fraction
-) -> Iterator[int]:
-    """Yield buckets by Tijdeman's rule, in integers: the most urgent of those `margin` behind."""
-    live = [bucket for bucket, count in enumerate(counts) if count]
-    periods = {bucket: 1 / shares[bucket] for bucket in live}
-    scale = math.lcm(*(period.denominator for period in periods.values()), 1) * margin.denominator
-    # All are times, in steps multiplied by `scale`.
-    period = {bucket: int(periods[bucket] * scale) for bucket in live}
-    release = {bucket: int(periods[bucket] * margin * scale) for bucket in live}
-    deadline = {bucket: period[bucket] - release[bucket] for bucket in live}
-    left = list(counts)
-    for now in range(scale, scale * sum(counts) + 1, scale):
-        due = [bucket for bucket in live if release[bucket] <= now]
-        chosen = min(due, key=deadline.__getitem__) if due else min(live, key=release.__getitem__)
-        yield chosen
-        release[chosen] += period[chosen]
-        deadline[chosen] += period[chosen]
-        left[chosen] -= 1
-        if not left[chosen]:
-            live.remove(chosen)
-
-
 def fit(
-    chunks: Iterable[Records],
-    seq_len: int,
-    overlong: Overlong | None,
-    has_trained: _SpanTest,
-    ledger: Ledger,
-) -> Iterator[Records]:
-    """Yield spans of at most `seq_len`. By default it splits a document, unless that has a mask."""
-    for documents in _lighter(chunks, seq_len):
-        yield _fitted(documents, seq_len, overlong, has_trained, ledger)
-
-
-def _fitted(
     documents: Records,
     seq_len: int,
     overlong: Overlong | None,
     has_trained: _SpanTest,
     ledger: Ledger,
 ) -> Records:
+    """Return spans of at most `seq_len`. By default a document is split, unless it has a mask."""
     spans = row_spans.as_spans(documents)
     is_long, has_mask = spans["length"] > seq_len, spans["has_mask"] == 1
     if overlong == "truncate":

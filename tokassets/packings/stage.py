@@ -13,6 +13,7 @@ from tokassets.mixtures.stage import MixtureStage
 from tokassets.packings import manifest as packings
 from tokassets.packings.methods import Method
 from tokassets.packings.planner import build_packing, packing_fingerprint
+from tokassets.packings.settings import Packing, ResolvedPacking
 from tokassets.reading.stage import IndexStage
 from tokassets.recipe.outcome import Made
 from tokassets.recipe.pages import Chart, Metadata
@@ -31,7 +32,7 @@ _METHODS_OF_SETTING = {
 
 
 _TOO_LONG = "longer_than_block"
-Planning = tuple[MixtureManifest, packings.ResolvedPacking]
+Planning = tuple[MixtureManifest, ResolvedPacking]
 
 
 class PackingStage(IndexStage[packings.PackingManifest, Planning]):
@@ -40,7 +41,7 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
     section = "packings"
     manifest_type = packings.PackingManifest
     rows_are = "blocks"
-    settings: packings.Packing
+    settings: Packing
 
     @cached_property
     def mixture(self) -> MixtureStage:
@@ -67,7 +68,7 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
         return self.settings.method or ("whole" if self.mixture.has_masks else "concat")
 
     @property
-    def with_method(self) -> packings.Packing:
+    def with_method(self) -> Packing:
         return self.settings.model_copy(update={"method": self.method})
 
     def validate(self) -> None:
@@ -114,7 +115,7 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
     def identity(self) -> dict[str, Any]:
         return self.settings.identity("epochs")
 
-    def _resolved(self, frozen: Frozen) -> packings.ResolvedPacking:
+    def _resolved(self, frozen: Frozen) -> ResolvedPacking:
         packing = self.settings
         end = self.mixture.framing(frozen).end
         with self.naming():
@@ -123,7 +124,7 @@ class PackingStage(IndexStage[packings.PackingManifest, Planning]):
                 raise RecipeError(f"`separator`: {self._doubled_separator()}.")
             begin = frozen.marker(packing.begin_block, "begin_block")
         pads = (frozen.specials.get("pad"), frozen.specials.get("eos"), 0)
-        return packings.ResolvedPacking(
+        return ResolvedPacking(
             **packing.identity("mixture", "epochs", "method", "seed", "begin_block", "separator"),
             method=self.method,
             seed=self.mixture.settings.seed if packing.seed is None else packing.seed,

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.errors import RecipeError
-from tokassets.compute.pool import in_threads
+from tokassets.compute.pool import Pool, in_threads
 from tokassets.reading import gather, pairs
 from tokassets.reading.origins import FromFiles
 from tokassets.reading.spans import PADDING, SPAN, WINDOW_ROWS, Rows, joined
@@ -279,9 +280,19 @@ class IndexManifest(RowsManifest):
     def address(self, store: Store) -> "IndexAddress":
         return IndexAddress(type(self), store, self.folder)
 
+    def laid_out(
+        self, store: Store, pool: Pool, streams: Sequence[tuple[str, int]], stack: ExitStack
+    ) -> "IndexAddress":
+        """Return an address at which a worker finds its own rows of these splits and epochs alone.
+
+        It serves until `stack` closes.
+        """
+        return self.address(store)
+
     @classmethod
     def unfinished_files(cls, store: Store, folder: str, names: list[str]) -> list[str]:
-        return [n for n in names if re.fullmatch(r"\w+\.(documents|spans|bounds)|shards\.json", n)]
+        own = r"\w+\.(documents|spans|bounds|numbers)|shards\.json"
+        return [name for name in names if re.fullmatch(own, name)]
 
 
 @dataclass(frozen=True)

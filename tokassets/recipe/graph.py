@@ -35,7 +35,7 @@ from tokassets.mixtures.stage import MixtureStage
 from tokassets.models.evaluation import EvaluationStage
 from tokassets.models.model import ModelStage
 from tokassets.models.settings import Evaluation, Model
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.recipe.recipe_file import Given, RecipeFile, Where, explain
 from tokassets.recipe.stage import AnyStage, Family, Project, Rebuild

@@ -11,12 +11,12 @@ import numpy as np
 
 from tokassets.base.errors import DataError
 from tokassets.compute.pool import Pool, grouped
+from tokassets.compute.shuffle import records_a_task
 from tokassets.continuation.builds import Build
 from tokassets.continuation.recording import Reach
 from tokassets.mixtures.candidates import Frames, PoolReader
 from tokassets.mixtures.field_origins import is_derived
 from tokassets.mixtures.manifest import MixtureManifest
-from tokassets.mixtures.mix import CHUNK
 from tokassets.mixtures.settings import VALIDATION
 from tokassets.reading.dataset import validation_splits
 from tokassets.reading.spans import joined
@@ -89,7 +89,8 @@ def run_figures(
         }
         lists = lists_of(project, [build.key for build, *_ in ends], stages)
         frames = Frames(store, stages[-1].mixtures[0].settings.framing, ())
-        reader = PoolReader(pool, frames, scratch, [shard.entry for shard in shards], {}, CHUNK)
+        entries = [shard.entry for shard in shards]
+        reader = PoolReader(pool, frames, scratch, entries, {}, records_a_task(0))
         breakdowns = [Breakdown(name, dict.fromkeys(sources, name)) for name in dict.fromkeys(by)]
         breakdowns = [one for one in breakdowns if one.name != BY_SOURCE] + [
             *_known_breakdowns(known)

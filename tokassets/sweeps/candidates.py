@@ -308,9 +308,8 @@ def _candidate(
         for chunk in chunks(len(stream)):
             documents = stream.documents(chunk.start, chunk.stop)
             documents = table.hashed(documents) if lack_hashes(documents).any() else documents
-            hasher.update(
-                np.stack([documents[part].astype("<u8") for part in _IDENTIFYING], axis=1)
-            )
+            columns = [documents[part].astype("<u8") for part in _IDENTIFYING]
+            hasher.update(np.stack(columns, axis=1).tobytes())
         texts[split] = hasher.hexdigest()
     framing, tokenizer = built.settings.framing, table.tokenizer.text_key
     data = fingerprint("data", texts=texts, framing=framing, tokenizer=tokenizer, fim=infilling)

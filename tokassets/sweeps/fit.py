@@ -13,6 +13,7 @@ from tokassets.base.errors import DataError
 from tokassets.base.printable import some
 from tokassets.sources.lists import NamedFile
 from tokassets.sweeps.law import Law, diverged
+from tokassets.sweeps.runs import is_loss
 from tokassets.sweeps.settings import DEFAULT_KL
 from tokassets.sweeps.tables import MAX_METRICS, RunTable
 
@@ -29,8 +30,10 @@ class WeightFit:
     _signs: Floats
     _mean_shares: Floats
 
-    def predict(self, weights: ArrayLike) -> Floats:
+    def predict(self, weights: ArrayLike | Mapping[str, float]) -> Floats:
         """Return the metrics for each row of `weights`, whose columns are the `buckets`."""
+        if isinstance(weights, Mapping):
+            weights = self._by_bucket("weights", weights, None)
         rows = np.asarray(weights, dtype=np.float64)
         if rows.shape[-1:] != (len(self.buckets),) or not (rows.sum(axis=-1) > 0).all():
             raise DataError(f"Give rows of {len(self.buckets):,} weights, not all of them 0.")
@@ -69,23 +72,29 @@ def fit_weights(
     ratios: FilePath,
     metrics: FilePath,
     *,
+    minimize: Collection[str] = (),
     maximize: Collection[str] = (),
     leave_out: Collection[str | int] = (),
 ) -> WeightFit:
     """Fit each metric to the shares of the runs. The files' rows are joined by their first column.
 
-    Lower is better, but for the metrics in `maximize`. A run that is missing, failed or diverged
-    is refused until it is in `leave_out`.
+    Lower is better, but for the metrics in `maximize`. With `minimize`, only those that are named
+    count. A run that is missing, failed or diverged is refused until it is in `leave_out`.
     """
     mixed, measured = (
         RunTable.read(NamedFile.read(os.fspath(path), Path.cwd())) for path in (ratios, metrics)
     )
     (runs, buckets), (results, names) = _runs_and_columns(mixed), _runs_and_columns(measured)
     mixed.require_even_sums(buckets)
-    if len(names) > MAX_METRICS:
-        raise measured.file.error(f"it has {len(names):,} metrics, and the most is {MAX_METRICS}")
-    if unknown := [name for name in maximize if name not in names]:
+    if unknown := [name for name in (*minimize, *maximize) if name not in names]:
         raise measured.file.error(f"it has no metric {unknown[0]!r}, only {some(names)}")
+    losses = [*minimize] or [name for name in names if is_loss(name, buckets)] or names
+    others = [name for name in names if name not in (*losses, *maximize)]
+    if not minimize and (varying := [n for n in others if len(set(measured.columns[n])) > 1]):
+        problem = f"{some([*map(repr, varying)])} may be no loss, as {losses[0]!r} is"
+        raise measured.file.error(f"{problem}. Pass the metrics that count in `minimize`")
+    if len(names := [name for name in names if name not in others]) > MAX_METRICS:
+        raise measured.file.error(f"it has {len(names):,} metrics, and the most is {MAX_METRICS}")
     signs = np.array([-1.0 if name in maximize else 1.0 for name in names])
     unwanted = {str(run) for run in leave_out}
     shares_of = _by_run(mixed, runs, mixed.shares(buckets))
@@ -95,8 +104,7 @@ def fit_weights(
     def refuse(faulty: list[str], fault: str) -> None:
         if faulty:
             raise measured.file.error(
-                f"{len(faulty):,} runs {fault}: {some(faulty)}. Mend them, or pass them in "
-                "`leave_out`"
+                f"these runs {fault}: {some(faulty)}. Mend them, or pass them in `leave_out`"
             )
 
     present = unwanted | set(results)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokassets.base.arrays import Floats
 from tokassets.base.errors import DataError
@@ -119,12 +120,19 @@ def left_out_predictions(shares: Floats, values: Floats, folds: int) -> Floats:
 
 
 def diverged(shares: Floats, values: Floats) -> list[int]:
-    """Return the runs that are far worse than the others in every metric, whatever their shares."""
+    """Return the runs that are far from the others, and from what their shares explain."""
     middle = np.median(values, axis=0)
     usual = np.median(np.abs(values - middle), axis=0)
-    is_suspect = (values - middle > np.maximum(np.abs(middle) / 4, 9 * usual)).all(axis=1)
-    if not is_suspect.any():
-        return []
-    expected = Law.fitted(shares[~is_suspect], values[~is_suspect]).predict(shares)
-    is_unexplained = (values - expected > np.maximum(np.abs(expected) / 2, 9 * usual)).all(axis=1)
-    return [int(place) for place in np.flatnonzero(is_suspect & is_unexplained)]
+
+    def are_far(expected: Floats, part: float) -> NDArray[np.bool_]:
+        """Say which are far worse in every metric, or far better in any."""
+        margin = np.maximum(np.abs(expected) * part, 9 * usual)
+        are_worse = (values - expected > margin).all(axis=1)
+        return np.asarray(are_worse | (expected - values > margin).any(axis=1))
+
+    # An evaluation that failed often logs 0.
+    is_blank = ((values == 0) & (np.abs(middle) > 3 * usual)).any(axis=1)
+    is_suspect = are_far(middle, 1 / 4)
+    if (is_sound := ~(is_suspect | is_blank)).any() and is_suspect.any():
+        is_suspect &= are_far(Law.fitted(shares[is_sound], values[is_sound]).predict(shares), 1 / 2)
+    return [int(place) for place in np.flatnonzero(is_suspect | is_blank)]

@@ -90,7 +90,7 @@ def _candidates_of(
         elif not named and number in changed:
             raise table.file.error(
                 f"the data of {name}/{number} has changed since it was first built, and this row "
-                "does not say which it was trained on. Give it the `run` that ratios.csv had then",
+                "does not say which it was trained on. Give it the `run` that it had then",
                 line,
             )
         numbers.append(number)
@@ -112,10 +112,10 @@ def _metrics_of(table: RunTable, sweep: Sweep, buckets: list[str]) -> tuple[list
         return [*dict.fromkeys(chosen)], []
     constant = [n for n in columns if len({*map(number_in, table.columns[n])}) == 1]
     if len(table.lines) == 1:
-        constant = [name for name in columns if not _is_loss(name, buckets)]
+        constant = [name for name in columns if not is_loss(name, buckets)]
     if not 0 < len(columns := [name for name in columns if name not in constant]) <= MAX_METRICS:
         raise file.error(f"it has {len(columns):,} columns whose numbers vary; give `minimize`")
-    if unclear := [name for name in columns if not _is_loss(name, buckets)]:
+    if unclear := [name for name in columns if not is_loss(name, buckets)]:
         losses = ", ".join(name for name in columns if name not in unclear) or unclear[0]
         raise file.error(
             f"{some([*map(repr, unclear)])} may be no validation loss. Give the sweep the metrics "
@@ -125,7 +125,7 @@ def _metrics_of(table: RunTable, sweep: Sweep, buckets: list[str]) -> tuple[list
     return columns, notes if constant else []
 
 
-def _is_loss(column: str, buckets: list[str]) -> bool:
+def is_loss(column: str, buckets: list[str]) -> bool:
     if column.removeprefix("validation_") in (*buckets, "validation"):
         return True
     words = re.sub(r"[\W_]+", " ", column)
@@ -149,7 +149,7 @@ def sound_results(name: str, sweep: Sweep, planned: CandidatesDetails, runs: Run
         "missing_runs": ("have no result", {*range(len(planned.candidates))} - {*runs.candidates}),
         "failed_runs": ("have a run with no finite result", {*numbers[~is_finite].tolist()}),
         "diverged_runs": (
-            "have a run that is far worse than its weights explain, as if it had diverged",
+            "have a run far from what its weights explain, as if it diverged or was not measured",
             {*numbers[is_finite & ~is_sound].tolist()},
         ),
     }

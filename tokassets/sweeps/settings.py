@@ -17,7 +17,7 @@ from tokassets.base.settings import (
 )
 from tokassets.mixtures.settings import MAX_SIZE
 from tokassets.models.settings import Processes, require_usable
-from tokassets.packings.manifest import MAX_SEQ_LEN
+from tokassets.packings.settings import MAX_SEQ_LEN
 
 MAX_CANDIDATES = 5_000
 MAX_BUCKETS = 1_000

@@ -14,7 +14,7 @@ from tokassets.base.settings import SettingError, locate
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.weighing import FoundWeights, WeighingStage
 from tokassets.models.model import ModelStage, TrainingData
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.packings.stage import PackingStage
 from tokassets.reading.dataset import Dataset, validation_splits
 from tokassets.recipe.outcome import Made, StoredUnit

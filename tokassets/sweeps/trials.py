@@ -10,8 +10,9 @@ from tokassets.compute.pool import InlinePool
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.models.child import Say, advance, announce, gpu_count, run_in_child, work_alone
 from tokassets.models.model import TrainingData, fetch, workspace
-from tokassets.packings.manifest import PackingManifest, ResolvedPacking
+from tokassets.packings.manifest import PackingManifest
 from tokassets.packings.planner import build_packing, packing_fingerprint
+from tokassets.packings.settings import ResolvedPacking
 from tokassets.reading.dataset import Dataset
 from tokassets.store.files import Store
 from tokassets.store.manifest import Manifest, fingerprint, versions_of

@@ -63,7 +63,7 @@ FAULTS = [
     (
         "packed/blocks",
         "ledger_balances",
-        changing(methods, "concatenate", lambda parts: (r.slice(1, len(r)) for r in parts)),
+        changing(methods, "cut_into_blocks", lambda cut: (cut[0][1:], cut[1][1:])),
     ),
     ("megatron/train", "ledger_balances", writer_that_stops_early),
     (

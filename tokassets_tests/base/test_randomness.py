@@ -4,7 +4,6 @@ import numpy as np
 import xxhash
 
 from tokassets.base.randomness import derive_seed, random_keys
-from tokassets.compute.disk_arrays import permutation_on_disk
 
 
 def test_keys_are_the_published_splitmix64_outputs():
@@ -49,6 +48,4 @@ def test_derived_seeds_tell_types_places_and_boundaries_apart():
 
 
 def test_permutations_are_golden():
-    [numbers] = permutation_on_disk(42, 10)
-    assert numbers.tolist() == [4, 1, 6, 2, 8, 3, 9, 0, 7, 5]
-    assert len(permutation_on_disk(42, 0)) == 0
+    assert random_keys(42, range(10)).argsort().tolist() == [4, 1, 6, 2, 8, 3, 9, 0, 7, 5]

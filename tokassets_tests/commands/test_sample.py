@@ -3,8 +3,8 @@
 import pytest
 
 from tokassets.base.errors import DataError, RecipeError
+from tokassets.compute import shuffle
 from tokassets.compute.pool import InlinePool
-from tokassets.compute.shuffle import shuffle
 from tokassets.mixtures import selection
 from tokassets.recipe.stage import Context
 from tokassets_tests.commands.test_report import HOSTILE, Page

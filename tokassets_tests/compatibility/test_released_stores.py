@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tokassets.continuation.same_data import have_same_data
 from tokassets_tests.kit import Project, built_keys, read_megatron
 
 RELEASED = sorted(Path(__file__).parent.glob("format_*"))
@@ -81,3 +82,14 @@ def test_a_pin_of_an_earlier_release_differs_in_no_setting_from_its_rebuild(tmp_
     project.build()
     report = project.json("diff", "megatron/train@first", "megatron/train")
     assert (report["settings"], report["files"], report["shares"]) == ([], [], [])
+
+
+def test_an_index_of_an_earlier_release_has_the_data_of_its_rebuild_and_of_no_other(tmp_path):
+    project = Project.from_template(Path(__file__).parent / "format_3", tmp_path / "copy")
+    store, key = project.graph().store, "packed/blocks"
+    released = project.graph().stage(key).built()
+    rebuilt = project.build(key)[key].manifest
+    assert released.data_digest(store) != rebuilt.data_digest(store)
+    assert have_same_data(store, released, rebuilt)
+    project.add_settings("packings", "blocks", seed=5)
+    assert not have_same_data(store, released, project.build(key)[key].manifest)

@@ -11,8 +11,8 @@ from tokassets.mixtures.inputs import MixtureInputs
 from tokassets.mixtures.mix import build_mixture
 from tokassets.mixtures.settings import Mixture
 from tokassets.mixtures.targets import Demand, declared_leaves
-from tokassets.packings.manifest import ResolvedPacking
 from tokassets.packings.planner import build_packing
+from tokassets.packings.settings import ResolvedPacking
 from tokassets.reading.dataset import Dataset
 from tokassets.reading.gather import Framing
 from tokassets.reading.stream import ShardEntry

@@ -1,5 +1,7 @@
 """`extends` and `weights`: an ablation by hand."""
 
+import json
+
 import pytest
 
 import tokassets
@@ -85,4 +87,16 @@ def test_weights_come_from_a_file_and_follow_it(project):
 def test_what_has_two_readings_or_none_is_refused(project, changes, message):
     write(project, **changes)
     with pytest.raises(RecipeError, match=message):
+        project.graph()
+
+
+def test_leaving_a_bucket_out_keeps_the_weights_of_the_mixture_that_it_extends(project):
+    write(project, weights={"web/x": 3, "web/y": 1, "code": 4})
+    recipe = json.loads(project.recipe.read_text())
+    recipe["mixtures"]["weighed"] = recipe["mixtures"]["other"]
+    recipe["mixtures"]["other"] = {"extends": "weighed", "weights": {"code": 0}}
+    project.write_recipe(**recipe)
+    assert targets_of(project.build("mixture/other")) == {"web/x": 3000, "web/y": 1000}
+    project.add_settings("mixtures", "weighed", weights={"file": "weights.csv"})
+    with pytest.raises(RecipeError, match="would undo the weights that 'weighed' takes"):
         project.graph()

@@ -31,7 +31,7 @@ def test_what_finds_no_room_is_read_too_and_all_is_checked(tmp_path, s3, monkeyp
     monkeypatch.setattr(ahead, "_CACHE_BYTES", 70_000)
     local, remote = uploaded(s3, tmp_path, [2500] * 8)
     assert remote.ids() == local.ids()
-    for pattern in ("shards/*/*", "packings/*/train.spans"):
+    for pattern in ("shards/*/*", "packings/*/train_00000.spans"):
         for file in tmp_path.glob(pattern):
             file.write_bytes(b"\xff" + file.read_bytes()[1:])
         s3.upload(tmp_path, pattern, to="bucket")

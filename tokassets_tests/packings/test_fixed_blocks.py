@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tokassets.base.errors import DataError
-from tokassets.packings.methods import interleave
+from tokassets.packings.interleaving import interleave
 from tokassets.store.manifest import Amount
 from tokassets_tests.mixtures.pools import buckets, documents, mix
 

@@ -64,7 +64,7 @@ def test_mistakes_are_named(built):
         open_dataset(built.recipe, "packed/p", fingerprint=dataset.fingerprint)
 
 
-@pytest.mark.parametrize("pattern", ["*.shard", "train.spans"])
+@pytest.mark.parametrize("pattern", ["*.shard", "train_00000.spans"])
 def test_a_damaged_file_is_never_served(built, pattern):
     [file] = (built.folder / "store").rglob(pattern)
     content = bytearray(file.read_bytes())
@@ -75,7 +75,7 @@ def test_a_damaged_file_is_never_served(built, pattern):
         built.ids("packed/p")
 
 
-@pytest.mark.parametrize("pattern", ["*.shard", "train.spans"])
+@pytest.mark.parametrize("pattern", ["*.shard", "train_00000.spans"])
 def test_nor_is_one_that_is_damaged_after_it_was_read(built, pattern):
     dataset = open_dataset(built.recipe, "packed/p")
     ids(dataset)

@@ -1,22 +1,24 @@
-"""Planning on disk gives what planning in memory would, and holds only a chunk."""
+"""Planning in many tasks gives what planning in memory would, and holds only a chunk."""
 
 import hashlib
 import random
 import tracemalloc
 from collections import deque
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tokassets.compute import copies, disk_arrays
-from tokassets.compute.disk_arrays import Spill, chunks, sorted_by
-from tokassets.compute.pool import LocalPool
-from tokassets.packings.bins import dealing, greedy, packer
-from tokassets.packings.bins.problem import BinProblem
+from tokassets.base.errors import DamagedError
+from tokassets.base.randomness import derive_seed
+from tokassets.compute import copies, disk_arrays, shuffle
+from tokassets.compute.disk_arrays import chunks, sorted_by
+from tokassets.compute.pool import InlinePool, LocalPool
+from tokassets.packings.bins import greedy, packer
 from tokassets_tests.mixtures.pools import buckets, documents, mix
 
-# With a digest of the files and epochs that planning whole splits in memory gave.
+# With a digest of the figures and epochs that planning whole splits in memory gave.
 PACKINGS = {
     "f44570c1ec19": {},
     "2c93c247d7a1": {"begin_block": 3, "separator": 4, "shuffle": False},
@@ -39,6 +41,7 @@ def whole(array):
 def use_chunks(monkeypatch, chunk):
     monkeypatch.setattr(disk_arrays, "CHUNK", chunk)
     monkeypatch.setattr(disk_arrays, "_PAGE", max(1, chunk // 16))
+    monkeypatch.setattr(shuffle, "TASK_RECORDS", (chunk, chunk))
 
 
 def test_the_sort_is_stable_whatever_the_keys_and_the_chunks(monkeypatch):
@@ -56,16 +59,23 @@ def test_the_sort_is_stable_whatever_the_keys_and_the_chunks(monkeypatch):
 
 @pytest.mark.parametrize("random_bits", [12, 64], ids=["in words", "too wide for words"])
 @pytest.mark.parametrize("longest", [3, 40], ids=["many equals", "few equals"])
-def test_dealing_on_disk_gives_the_packers_bins(monkeypatch, random_bits, longest):
+def test_dealing_in_many_tasks_gives_the_packers_bins(tmp_path, monkeypatch, random_bits, longest):
     use_chunks(monkeypatch, 64)
     monkeypatch.setattr(packer, "_MIN_RANDOM_BITS", random_bits)
     lengths = np.random.default_rng(0).integers(1, longest + 1, size=500)
-    spilled, packed = Spill(np.int64, [lengths]), packer.pack_lengths(lengths, 40, 7, 9)
-    plan, *_ = packer.plan_bins(BinProblem.of(lengths, 40, 9), 7)
-    bin_of = dealing.deal(spilled, longest, plan, 7)
-    assert whole(bin_of).tolist() == packed.bin_of.tolist()
-    again = dealing.deal_again(spilled, bin_of, packed.bins, 40, 8, 9)
-    assert whole(again).tolist() == packer.repack(lengths, packed.bin_of, 40, 8, 9).tolist()
+    built = mix(tmp_path, {"a": documents(0, lengths)}, shuffle=False).pack(
+        40, "whole", max_documents=9
+    )
+
+    def rows_and_bins(epoch):
+        blocks = built.manifest.stream(built.store, epoch=epoch).rows(0, built.facts().blocks)
+        return blocks.spans["row"], np.repeat(np.arange(len(blocks)), np.diff(blocks.bounds))
+
+    (rows, bins), (later_rows, later_bins) = map(rows_and_bins, (0, 1))
+    packed = packer.pack_lengths(lengths, 40, derive_seed(0, "bins"), 9)
+    assert bins[rows.argsort()].tolist() == packed.bin_of.tolist()
+    again = packer.repack(lengths[rows], bins, 40, derive_seed(0, "train", 1), 9)
+    assert later_bins[later_rows.argsort()].tolist() == again[rows.argsort()].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -105,15 +115,46 @@ def test_nor_do_the_epochs_of_a_mixture(mixture, monkeypatch):
 
 
 @pytest.mark.slow
-def test_nor_do_the_blocks_depend_on_the_workers(mixture):
+def test_nor_do_the_blocks_depend_on_the_workers_or_a_second_level(mixture, monkeypatch):
+    use_chunks(monkeypatch, 30)
+    monkeypatch.setattr(shuffle, "MOST_UNMERGED_TASKS", 2)
     with closing(LocalPool(2)) as pool:
         found = [digest_of(mixture.pack(12, pool=pool, **given)) for given in PACKINGS.values()]
     assert found == [*PACKINGS]
 
 
+@pytest.mark.parametrize("method", ["concat", "stratified", "single", "whole"])
+def test_a_later_epoch_that_is_laid_out_for_an_export_has_the_readers_rows(
+    mixture, monkeypatch, method
+):
+    use_chunks(monkeypatch, 30)
+    packing = mixture.pack(12, method).manifest
+    read = packing.stream(mixture.store, epoch=2)
+    with ExitStack() as stack:
+        address = packing.laid_out(mixture.store, InlinePool(), [("train", 2)], stack)
+        stream = address.stream("train", 2)
+        assert [*Path(mixture.store.location(address.scratch)).glob("*/train_00002.spans")]
+        assert stream.rows(0, len(read)).spans.tobytes() == read.rows(0, len(read)).spans.tobytes()
+        assert stream.slices(7) == read.slices(7)
+
+
+@pytest.mark.parametrize("method", ["concat", "stratified", "single", "whole"])
+def test_a_reader_of_the_first_rows_needs_only_the_first_file(mixture, monkeypatch, method):
+    use_chunks(monkeypatch, 30)
+    packing = mixture.pack(12, method, seed=1).manifest
+    first, *others = packing.details.splits["train"].files
+    expected = packing.stream(mixture.store).rows(0, first.blocks).spans.tobytes()
+    for file in others:
+        mixture.store.remove(f"{packing.folder}/{file.stem}.spans")
+    stream = packing.stream(mixture.store)
+    assert stream.rows(0, first.blocks).spans.tobytes() == expected
+    with pytest.raises(DamagedError, match=others[0].stem):
+        stream.rows(0, first.blocks + 1)
+
+
 @pytest.mark.slow
 def test_ten_times_the_documents_take_about_as_much_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_arrays, "CHUNK", 2048)
+    use_chunks(monkeypatch, 2048)
     monkeypatch.setattr(disk_arrays, "_PAGE", 16)
     monkeypatch.setattr(greedy, "_PATTERNS", 16)
     monkeypatch.setattr(copies, "_STRETCH_BITS", 16)

@@ -65,3 +65,23 @@ def test_draws_are_distinct_and_within_the_caps(count):
     assert len({*map(tuple, rows)}) == 20
     assert (drawn_candidates(prior, caps, 7, seed=0) == rows[:7]).all()
     assert (drawn_candidates(prior, caps, 7, seed=1) != rows[:7]).any()
+
+
+@pytest.mark.parametrize("logged", [0, -1, 0.001])
+def test_one_value_that_no_evaluation_gave_is_refused(tmp_path, logged):
+    shares = np.random.default_rng(0).dirichlet(np.ones(3), 14)
+    values = 2 + np.exp(-3 * shares)
+    values[6, 1] = logged
+    with pytest.raises(DataError, match="look diverged: 6"):
+        tokassets.fit_weights(*write_runs(tmp_path, shares, values))
+
+
+def test_a_column_beside_the_losses_is_not_taken_for_one(tmp_path):
+    shares = np.random.default_rng(0).dirichlet(np.ones(2), 12)
+    values = np.column_stack([3 + np.exp(-shares[:, 0]), np.full(12, 500), np.arange(12) + 60])
+    ratios, metrics = write_runs(tmp_path, shares, values)
+    metrics.write_text(metrics.read_text().replace("m0,m1,m2", "loss,step,runtime"))
+    with pytest.raises(DataError, match="'runtime' may be no loss"):
+        tokassets.fit_weights(ratios, metrics)
+    fit = tokassets.fit_weights(ratios, metrics, minimize=["loss"])
+    assert fit.predict({"r0": 1, "r1": 0}) == pytest.approx([3 + np.exp(-1)], abs=1e-3)

@@ -96,6 +96,8 @@ def test_an_edited_table_stops_the_mixture_from_being_served(swept):
     )
     with pytest.raises(DataError, match="the metrics of sweep mix changed"):
         tokassets.path(swept.recipe, "mixture/final")
+    with pytest.raises(DataError, match="the metrics of sweep mix changed"):
+        swept.json("report", "sweep/mix")
 
 
 def test_weights_from_noise_are_refused_until_they_are_accepted(swept):

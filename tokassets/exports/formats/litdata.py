@@ -13,7 +13,7 @@ import numpy as np
 
 from tokassets.exports import flat, item_files
 from tokassets.exports.format import ExportManifest, Part
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import Columns, Stream
 from tokassets.store.manifest import FileRecord
 

@@ -13,7 +13,7 @@ from tokassets.base.settings import Settings
 from tokassets.exports import flat
 from tokassets.exports.format import Export, ExportManifest, Part, PartWindows
 from tokassets.layouts import llmc
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import Columns, Stream
 from tokassets.store.manifest import FileRecord
 

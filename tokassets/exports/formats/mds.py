@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from tokassets.base.arrays import Integers, starts_of
 from tokassets.exports import flat, item_files
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import IGNORED_LABEL, Column, Columns, Stream
 from tokassets.store.manifest import FileRecord
 

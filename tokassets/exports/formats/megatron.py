@@ -15,7 +15,7 @@ from tokassets.compute.pool import Pool
 from tokassets.exports.flat import HashedFile, read_runs
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.layouts.megatron import checked_index, index_parts, lengths_in
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import Columns
 from tokassets.store.files import Store
 from tokassets.store.manifest import FileRecord

@@ -16,7 +16,7 @@ from tokassets.base.arrays import starts_of
 from tokassets.exports import flat, parquet
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS, IS_PADDING
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import IGNORED_LABEL, Column, Columns, Stream
 
 _COLUMNS = {

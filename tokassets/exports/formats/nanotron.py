@@ -16,7 +16,7 @@ from tokassets.exports import flat
 from tokassets.exports.format import TOKENIZER_FOLDER, ExportManifest, Part
 from tokassets.exports.span_columns import DOCUMENT_LENGTHS
 from tokassets.layouts import nanotron
-from tokassets.packings.manifest import Packing
+from tokassets.packings.settings import Packing
 from tokassets.reading.stream import Columns
 from tokassets.store.files import Store
 from tokassets.store.manifest import FileRecord

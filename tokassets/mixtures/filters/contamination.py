@@ -61,5 +61,8 @@ class Contaminated(DocumentFilter):
     def bans(self, is_shared: bool) -> list[Ban]:
         return [] if is_shared else [Ban(RejectedTexts([self]))]
 
+    def can_judge(self, documents: Candidates) -> bool:
+        return ContaminatedRows().label in documents.annotations
+
     def rejects(self, documents: Candidates) -> Flags:
         return documents.are_listed(ContaminatedRows())
