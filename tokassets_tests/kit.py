@@ -123,7 +123,7 @@ class Project:
     def runner(self, workers=None):
         """Below Dagster, and in this process unless `workers` is given or there is a cluster."""
         graph = self.graph()
-        is_inline = workers is None and graph.recipe.compute.dask is None
+        is_inline = workers is None and not graph.recipe.compute.given("dask", "slurm")
         return Runner(graph, InlinePool() if is_inline else graph.open_pool(workers))
 
     def build(self, *keys, workers=None, partitions=None):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from tokassets.compute.slurm import SLURM_FOLDER
 from tokassets.store.refs import SITE_FILE
 
 # The level of logs keeps a run from printing each of its events, which the UI shows anyway.
@@ -17,7 +18,7 @@ def dagster_home(recipe: Path) -> Path:
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     home = Path(os.environ.get("DAGSTER_HOME") or recipe.parent / ".tokassets").expanduser()
     home.mkdir(parents=True, exist_ok=True)
-    if set(os.listdir(home)) <= {Path(SITE_FILE).name}:
+    if set(os.listdir(home)) <= {Path(SITE_FILE).name, Path(SLURM_FOLDER).name}:
         (home / "dagster.yaml").write_bytes(_SETTINGS)
     return home.absolute()
 

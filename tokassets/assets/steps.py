@@ -142,6 +142,7 @@ def _materialize(
 def _runner(context: dg.AssetExecutionContext, names: Namespace) -> Runner:
     runner = runner_of(getattr(context.resources, names.resource))
     runner.context.say = lambda line: context.log.info(names.shown(line))
+    runner.context.pool.log = runner.context.say
     if not runner.outcomes:
         if problem := names.outdated(runner.graph):
             raise RecipeError(problem)

@@ -11,6 +11,7 @@ _EXTRAS = {
     "s3": ("s3fs",),
     "azure": ("adlfs",),
     "dask": ("distributed",),
+    "slurm": ("dask_jobqueue", "cryptography"),
     "delta": ("deltalake",),
     "models": ("torch", "accelerate"),
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import queue
 import sys
 import time
@@ -26,7 +27,7 @@ _SILENCE_VARIABLE = "TOKASSETS_WORKER_SECONDS"
 _SILENCE_SECONDS = 600  # for which a build goes on with no worker that answers
 _LOOKS_AT_WORKERS = 20  # within that time
 _TASKS_PER_THREAD = 4
-_FILES_FOR_LATECOMERS = 4  # of each source, since every task carries their names
+_MOST_FILES_SHOWN = 32  # the latest, since every task carries their names
 
 
 # Those that decide bytes, or whose objects travel between the driver and the workers.
@@ -43,7 +44,9 @@ def own_versions() -> tuple[tuple[str, str | None], ...]:
 @dataclass(frozen=True)
 class Requirements:
     versions: tuple[tuple[str, str | None], ...]
-    visible: tuple[tuple[str, str], ...] = ()  # what it is, and a file of it
+    # Each is what the worker must see, and a file of it.
+    probes: tuple[tuple[str, str], ...] = ()  # that the driver wrote
+    files: tuple[tuple[str, str], ...] = ()
 
 
 def require(requirements: Requirements, worker: str) -> None:
@@ -55,23 +58,29 @@ def require(requirements: Requirements, worker: str) -> None:
                 f"The Dask worker {worker} has {name} {versions.get(name)}, and this machine has "
                 f"{version}. Install the same versions on both."
             )
-    for what, location in requirements.visible:
-        folder, _, name = location.rpartition("/")
-        try:
-            problem = None if Store(folder).exists(name) else f"it finds no {location}"
-        except (OSError, TokassetsError) as error:
-            problem = str(error).rstrip(".")
-        if problem:
-            raise RecipeError(
-                f"The Dask worker {worker} cannot see {what}: {problem}. Use "
-                "a shared file system or object storage, and give the workers its credentials."
-            )
+    for what, location in (*requirements.probes, *requirements.files):
+        _require_file(what, location, worker)
+
+
+@lru_cache(4096)
+def _require_file(what: str, location: str, worker: str) -> None:
+    folder, _, name = location.rpartition("/")
+    try:
+        problem = None if Store(folder).exists(name) else f"it finds no {location}"
+    except (OSError, TokassetsError) as error:
+        problem = str(error).rstrip(".")
+    if problem:
+        raise RecipeError(
+            f"The Dask worker {worker} cannot see {what}: {problem}. Use "
+            "a shared file system or object storage, and give the workers its credentials."
+        )
 
 
 class DaskPool(Pool):
     """Connects to a scheduler when it is first needed; the cluster itself is left as it is."""
 
     is_local = False
+    _tending_seconds = math.inf  # between calls of `_tend_workers`, at most
 
     def __init__(self, address: str, store: Store) -> None:
         self._address = address
@@ -81,6 +90,7 @@ class DaskPool(Pool):
         self._resources = ExitStack()
         self._failure: TokassetsError | None = None
         self._connected: Any = None
+        self._tasks_done = 0
 
     @property
     def _client(self) -> Any:
@@ -90,6 +100,7 @@ class DaskPool(Pool):
             try:
                 self._connected = self._connect()
                 self.require_shared("the store", self._store)
+                self._require_of_every_worker(self._connected)
             except TokassetsError as error:
                 self._failure = error
                 raise
@@ -121,14 +132,17 @@ class DaskPool(Pool):
     def workers(self) -> int:
         return max(1, int(sum(self._client.nthreads().values())))
 
-    def _require_of_every_worker(self, client: Any, requirements: Requirements) -> None:
+    def _require_of_every_worker(self, client: Any) -> None:
         """Check all the workers.
 
         A worker that does not answer is leaving, or is checked with its first task.
         """
         try:
             answers = client.run(
-                _require_here, requirements, on_error="return", callback_timeout=_ANSWER_SECONDS
+                _require_here,
+                self._requirements,
+                on_error="return",
+                callback_timeout=_ANSWER_SECONDS,
             )
         except TimeoutError:
             return
@@ -142,21 +156,16 @@ class DaskPool(Pool):
                 )
 
     def require_visible(self, what: str, locations: Sequence[str]) -> None:
-        client, files = self._client, tuple((what, location) for location in locations)
-        known = self._requirements
-        self._require_of_every_worker(client, replace(known, visible=files))
-        self._requirements = replace(known, visible=known.visible + files[:_FILES_FOR_LATECOMERS])
+        files = (*self._requirements.files, *((what, location) for location in locations))
+        self._requirements = replace(self._requirements, files=files[-_MOST_FILES_SHOWN:])
 
     def require_shared(self, what: str, root: Store) -> None:
-        """Refuse unless every worker sees `root`.
-
-        The probe stays until the pool closes, for the workers that join later.
-        """
+        """Write a probe, which stays until the pool closes, for the workers that join later."""
         probe = f"{PARTIAL}/tokassets-{uuid.uuid4().hex}.probe"
         root.write(probe, b"probe")
-        self._resources.enter_context(suppress(OSError, TokassetsError))
-        self._resources.callback(root.remove, probe)
-        self.require_visible(what, [root.location(probe)])
+        self._resources.callback(_remove_probe, root, probe)
+        probes = (*self._requirements.probes, (what, root.location(probe)))
+        self._requirements = replace(self._requirements, probes=probes)
 
     def _run(self, task: Callable[[A], R], items: Sequence[A]) -> Results[R]:
         client = self._client
@@ -189,6 +198,7 @@ class DaskPool(Pool):
                     ) from error
                 except CancelledError as error:
                     raise self._lost() from error
+                self._tasks_done += 1
                 place = running.pop(future)
                 future.release()
                 submit(1)
@@ -204,8 +214,10 @@ class DaskPool(Pool):
         heartbeats: dict[str, float] = {}
         heard, has_warned = time.monotonic(), False
         while True:
+            if self._tend_workers():
+                heard = time.monotonic()
             with suppress(queue.Empty):
-                return finished.get(timeout=limit / _LOOKS_AT_WORKERS)
+                return finished.get(timeout=min(limit / _LOOKS_AT_WORKERS, self._tending_seconds))
             if self._client.status != "running":
                 raise self._lost()
             workers = self._client.scheduler_info(n_workers=-1)["workers"]
@@ -226,6 +238,10 @@ class DaskPool(Pool):
                     limit - silence,
                 )
 
+    def _tend_workers(self) -> bool:
+        """Do what keeps workers coming, and say whether any are on their way."""
+        return False
+
     def _lost(self) -> TokassetsError:
         return TokassetsError(
             f"The Dask scheduler at {self._address} is gone, or cancelled this build's tasks. "
@@ -236,11 +252,13 @@ class DaskPool(Pool):
         self._resources.close()
 
 
+def _remove_probe(root: Store, name: str) -> None:
+    with suppress(OSError, TokassetsError):
+        root.remove(name)
+
+
 def _require_here(requirements: Requirements, dask_worker: Any) -> None:
     require(requirements, dask_worker.address)
-
-
-_require_once = lru_cache(16)(require)
 
 
 class _Call:
@@ -254,5 +272,5 @@ class _Call:
         import distributed
 
         # A batch system's workers join at any time, so the checks at the start miss some.
-        _require_once(self._requirements, distributed.get_worker().address)
+        require(self._requirements, distributed.get_worker().address)
         return self._call()

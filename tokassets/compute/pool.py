@@ -52,6 +52,7 @@ class Pool(ABC):
     """
 
     is_local = True  # so a task may take, with threads, the cores that the others leave idle
+    log: Callable[[str], None] | None = None  # gets its news, such as of workers that queue
 
     @property
     @abstractmethod
@@ -81,10 +82,10 @@ class Pool(ABC):
         return InlinePool() if seconds < SMALL_JOB_SECONDS else self
 
     def require_visible(self, what: str, locations: Sequence[str]) -> None:  # noqa: B027
-        """Refuse unless every worker sees these files. Local workers see what the caller does."""
+        """Have a worker refuse its tasks unless it sees these files. A local one always does."""
 
     def require_shared(self, what: str, root: Store) -> None:  # noqa: B027
-        """Refuse unless every worker sees what is written to `root` here."""
+        """Have a worker refuse its tasks unless it sees what is written to `root` here."""
 
     def tell_idle(self, task: Callable[[], None]) -> None:  # noqa: B027
         """Have each local worker that has nothing to do run `task`."""

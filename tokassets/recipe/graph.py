@@ -25,6 +25,7 @@ from tokassets.base.settings import (
 )
 from tokassets.compute.cluster import DaskPool
 from tokassets.compute.pool import LocalPool, Pool
+from tokassets.compute.slurm import Slurm, SlurmPool
 from tokassets.continuation.serving import served_build
 from tokassets.continuation.stage import ReadStage
 from tokassets.exports.format import Export
@@ -111,11 +112,12 @@ class Compute(Settings):
     dask: Text | None = Field(
         None, description="The work runs on the Dask cluster whose scheduler has this address."
     )
+    slurm: Slurm | None = Field(None, description="The work runs in jobs that the build submits.")
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        if self.workers and self.dask:
-            raise SettingError("give either `workers` or `dask`")
+        if len(given := self.given("workers", "dask", "slurm")) > 1:
+            raise SettingError(f"give either `{given[0]}` or `{given[1]}`")
         return self
 
 
@@ -294,6 +296,8 @@ class Graph(Project):
             raise RecipeError(f"--workers is at most {MAX_WORKERS}; {_FEWER_WORKERS}.")
         if compute.dask and not workers:
             return DaskPool(compute.dask, self.store)
+        if compute.slurm and not workers:
+            return SlurmPool(compute.slurm, self.store, self.folder)
         return LocalPool(workers or compute.workers)
 
 

@@ -12,7 +12,7 @@ from tokassets.base.findings import Findings
 from tokassets.base.printable import some
 from tokassets.base.randomness import derive_seed
 from tokassets.base.settings import as_list, typed
-from tokassets.compute.pool import A, InlinePool, Pool
+from tokassets.compute.pool import A, Pool
 from tokassets.documents.imported import IdScheme
 from tokassets.documents.kinds import DocumentKind, kind_of
 from tokassets.recipe.outcome import Made, StoredUnit
@@ -194,11 +194,6 @@ class SourceStage(Stage[SourceManifest, Listing]):
         where = (self.project.folder, self.store)
         take = partial(take_inventory, self.name, self._read_as, *where, view=view)
         take = partial(take, scheme=self._scheme(tokenizer))
-        if identify and not pool.is_local and self.settings.path:
-            corpus = self.corpus(Origin())
-            pieces = take(InlinePool(), identify=False).pieces
-            one_of_each = {piece.entry: corpus.locate(piece) for piece in pieces}
-            pool.require_visible(f"source {self.name!r}", list(one_of_each.values()))
         inventory = take(pool, identify=identify)
         if files := [NamedFile.read(f, self.project.folder) for f in self.settings.list_files]:
             pool.require_visible(f"the lists of {self.name!r}", [file.location for file in files])

@@ -1,6 +1,8 @@
 import pytest
 
+from tokassets.models import evaluation, model
 from tokassets_tests.kit import Project
+from tokassets_tests.operations.every_kind import MODELS, every_kind, write_inputs
 from tokassets_tests.operations.rig import every_stage, exported, write_corpus
 
 
@@ -34,3 +36,20 @@ def s3(monkeypatch):
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
         yield server
+
+
+@pytest.fixture
+def everything(project, monkeypatch):
+    """Models run in this process, unless it is a build that is to be killed."""
+    from transformers import AutoTokenizer
+
+    from tokassets_tests.models.tiny import save_model
+
+    for module in (model, evaluation):
+        monkeypatch.setattr(module, "run_in_child", lambda task, *_: task())
+    save_model(
+        project.folder / "base", "llama", AutoTokenizer.from_pretrained(project.folder / "bytes")
+    )
+    write_inputs(project)
+    project.write_recipe(**every_kind(), **MODELS)
+    return project

@@ -113,3 +113,16 @@ def answer_of(words):
     return json.loads(
         result.stdout, object_hook=lambda entry: {k: entry[k] for k in entry.keys() - _VARYING}
     )
+
+
+def results_of(project, outcomes):
+    """Return all that a user takes from a build, apart from its provenance."""
+    export = outcomes["megatron/train"].manifest
+    return {
+        "export": [export.files[name] for part in export.details.parts for name in part.files],
+        "rows": [project.ids(key) for key in ("mixture/second", "packed/blocks", "sweep/mix/1")],
+        "candidates": outcomes["sweep/mix"].manifest.files["ratios.csv"],
+        "ledgers": {key: outcome.manifest.ledger for key, outcome in outcomes.items()},
+        "weights": outcomes["model/base"].manifest.files["model.safetensors"],
+        "scores": outcomes["evaluation/held"].manifest.details.models,
+    }

@@ -94,11 +94,11 @@ def is_alive(process):
 
 
 @contextmanager
-def started(*arguments, log, cwd=ROOT, env=None):
+def started(*arguments, log, cwd=ROOT, env=None, through=()):
     """Python in a group of its own. Afterwards it and its descendants are killed."""
     with open(log, "w") as output:
         process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
+            [*through, sys.executable, *map(str, arguments)],
             cwd=cwd,
             env=os.environ | (env or {}),
             stdin=subprocess.DEVNULL,

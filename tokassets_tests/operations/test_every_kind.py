@@ -5,13 +5,13 @@ import shutil
 import pytest
 
 from tokassets.mixtures.stage import MixtureStage
-from tokassets.models import evaluation, model
+from tokassets.models import model
 from tokassets.recipe.stage import Stage
 from tokassets.sources.stage import SourceStage
 from tokassets.sweeps import trials
 from tokassets.sweeps.candidates import CandidateStage
 from tokassets_tests.kit import Project, built_keys
-from tokassets_tests.operations.every_kind import MODELS, every_kind, write_inputs
+from tokassets_tests.operations.every_kind import MODELS, every_kind, results_of
 from tokassets_tests.operations.rig import files_of, kill_builds
 from tokassets_tests.sweeps.domains import TINY_CONFIG, sweep_recipe, write_domains
 
@@ -27,36 +27,6 @@ def test_no_kind_is_left_out(project):
         SourceStage,
         MixtureStage,
         *kinds_below(Stage) - {CandidateStage},  # which is a member, and no asset
-    }
-
-
-@pytest.fixture
-def everything(project, monkeypatch):
-    """Models run in this process, unless it is a build that is to be killed."""
-    from transformers import AutoTokenizer
-
-    from tokassets_tests.models.tiny import save_model
-
-    for module in (model, evaluation):
-        monkeypatch.setattr(module, "run_in_child", lambda task, *_: task())
-    save_model(
-        project.folder / "base", "llama", AutoTokenizer.from_pretrained(project.folder / "bytes")
-    )
-    write_inputs(project)
-    project.write_recipe(**every_kind(), **MODELS)
-    return project
-
-
-def results_of(project, outcomes):
-    """Return all that a user takes from a build, apart from its provenance."""
-    export = outcomes["megatron/train"].manifest
-    return {
-        "export": [export.files[name] for part in export.details.parts for name in part.files],
-        "rows": [project.ids(key) for key in ("mixture/second", "packed/blocks", "sweep/mix/1")],
-        "candidates": outcomes["sweep/mix"].manifest.files["ratios.csv"],
-        "ledgers": {key: outcome.manifest.ledger for key, outcome in outcomes.items()},
-        "weights": outcomes["model/base"].manifest.files["model.safetensors"],
-        "scores": outcomes["evaluation/held"].manifest.details.models,
     }
 
 

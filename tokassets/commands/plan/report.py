@@ -5,6 +5,7 @@ from typing import Any
 
 from tokassets.commands.plan.estimate import estimate_build
 from tokassets.commands.terminal import in_bytes, in_time, print_json, scaled, tabulate, warn
+from tokassets.compute.pool import LocalPool
 from tokassets.mixtures.distribution import Distribution, summary_of
 from tokassets.recipe.graph import Graph
 
@@ -34,7 +35,8 @@ def _print_fields(mixture: dict[str, Any]) -> None:
 
 
 def print_plan(graph: Graph, as_json: bool) -> None:
-    with closing(graph.open_pool()) as pool:
+    # Samples are not worth a wait in a queue.
+    with closing(LocalPool() if graph.recipe.compute.slurm else graph.open_pool()) as pool:
         report = estimate_build(graph, pool)
     if as_json:
         print_json(report)

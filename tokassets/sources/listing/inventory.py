@@ -153,6 +153,8 @@ def take_inventory(
         store_root = store.url if store else None
         files = find_files(Search(name, source, folder, store_root, view, findings, held_out))
         origin = Origin(croissant=_local_croissant(files, findings))
+        one_of_each = {file.whole.entry: file.location for file in files}
+        pool.require_visible(f"source {name!r}", [*one_of_each.values()])
         if view == "whole" and held_out and source.limit:
             trained = find_files(Search(name, source, folder, store_root, "training", Findings()))
     formats = [SOURCE_FORMATS[name] for name in sorted({file.whole.format for file in files})]
