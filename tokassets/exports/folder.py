@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import orjson
-
 from tokassets.base.markdown import as_markdown
 from tokassets.compute.pool import Pool, Progress
 from tokassets.exports import croissant
@@ -31,7 +29,7 @@ from tokassets.reading.stream import (
 from tokassets.recipe.outcome import Made, Tasks
 from tokassets.shards.damage import damaged_shards
 from tokassets.store import manifest as manifests
-from tokassets.store.files import Store
+from tokassets.store.files import Store, as_json
 from tokassets.store.manifest import Amount, FileRecord, Ledger, Manifest
 from tokassets.store.scratch import scratch_folder
 from tokassets.store.shard_file import Shard, shard_name
@@ -133,14 +131,14 @@ class ExportInputs:
     @cached_property
     def copies(self) -> dict[str, bytes]:
         """The files that the export takes from its sources and tokenizer, and their list."""
-        files = {croissant.source_croissant_name(s): _json(c) for s, c in self.croissants.items()}
+        files = {croissant.source_croissant_name(s): as_json(c) for s, c in self.croissants.items()}
         for name in self.format.tokenizer_files():
             frozen, relative = self.tokenizer, f"{PRETRAINED}/{name}"
             content = manifests.read_listed(
                 self.store, frozen.folder, relative, frozen.files[relative]
             )
             files[f"{formats.TOKENIZER_FOLDER}/{name}"] = content
-        return files | {INPUTS: _json(self.listed)}
+        return files | {INPUTS: as_json(self.listed)}
 
     def has_data(self, manifest: formats.ExportManifest) -> bool:
         return manifest.settings.data_fingerprint(manifest.origin) == self.data_fingerprint
@@ -158,10 +156,6 @@ class ExportInputs:
             for split in self.origin.split_sizes()
             for epoch in range(self.settings.epochs if split == "train" else 1)
         ]
-
-
-def _json(content: Any) -> bytes:
-    return orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
 class ExportFolder:
@@ -299,7 +293,7 @@ class ExportFolder:
             self.inputs.copies | card | manifest.format.sidecars(manifest)
         ).items():
             manifest.put(root, name, content, folder)
-        manifest.put(root, croissant.CROISSANT, _json(self._croissant(manifest)), folder)
+        manifest.put(root, croissant.CROISSANT, as_json(self._croissant(manifest)), folder)
         outdated = self._earlier.files.keys() - manifest.files.keys() if self._earlier else ()
         root.remove(*(f"{folder}/{name}" for name in outdated))
         self.locate(manifest)

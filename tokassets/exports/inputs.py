@@ -25,9 +25,9 @@ class SourceInputs:
     def of(cls, raw: SourceDetails, views: Collection[View]) -> Self:
         """Return the files that are in any of those views."""
         files: dict[str, list[str]] = {}
-        pieces = {piece for view in views for piece in raw.pieces_of(view)}
-        for piece in sorted(pieces, key=lambda piece: (piece.path, piece.index)):
-            files.setdefault(piece.path, []).append(piece.identity)
+        pieces = ((p.path, p.index, p.identity) for view in views for p in raw.pieces_of(view))
+        for path, _, identity in sorted(dict.fromkeys(pieces)):
+            files.setdefault(path, []).append(identity)
         return cls(files, raw.origin.revision, raw.origin.lists)
 
 

@@ -49,6 +49,7 @@ class ShardEntry(FromFiles):
     bucket: int
     checksum: str | None = None
     files: dict[str, str] = field(default_factory=dict)
+    file_rows: list[int] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -44,6 +44,7 @@ def build(recipe: Given, keys: str | Iterable[str] | None = None) -> BuildResult
     selected = graph.with_upstream(wanted)
     with Runner(graph, graph.open_pool()) as runner:
         runner.expect(selected)
+        runner.settle(selected)
         runner.build_all(selected)
     assets = {key: figures_of(graph.stages[key], runner.outcomes[key]) for key in selected}
     for key, asset in assets.items():

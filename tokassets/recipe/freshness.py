@@ -12,6 +12,7 @@ from tokassets.recipe.outcome import M, Made, Outcome, tallies_of
 from tokassets.recipe.stage import AnyStage, Context, Resolved, Stage
 from tokassets.store.history import LoggedBuild
 from tokassets.store.manifest import Manifest
+from tokassets.store.presence import keeping
 from tokassets.store.refs import Ref
 
 State = Literal["fresh", "stale", "partial", "missing"]
@@ -29,7 +30,11 @@ def freshness(graph: Graph, keys: Iterable[str] | None = None) -> dict[str, Fres
     """Judge `keys` and their upstream. It lists the sources, and needs no cluster and no write."""
     graph.validate_against_files()
     states: dict[str, Freshness] = {}
-    with closing(LocalPool(graph.recipe.compute.workers)) as pool:
+    with (
+        closing(LocalPool(graph.recipe.compute.workers)) as pool,
+        graph.ref_files.copied(graph.refs.folder),
+        keeping({}),
+    ):
         context = Context(pool)
         for key in graph.with_upstream(keys or graph.stages):
             try:

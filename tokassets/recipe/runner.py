@@ -21,6 +21,7 @@ from tokassets.shards.stage import ShardsStage
 from tokassets.store.history import LoggedBuild
 from tokassets.store.leases import holding
 from tokassets.store.manifest import MANIFEST, Manifest
+from tokassets.store.presence import Listings, keeping
 from tokassets.store.refs import Pin, Ref
 from tokassets.store.shard_file import shard_name
 
@@ -83,14 +84,19 @@ class Runner:
         self._ahead: dict[str, _Attempt] = {}
         self._settled: dict[str, Outcome[Any] | errors.TokassetsError] = {}
         self._lease: ExitStack | None = None
+        self._listings: Listings = {}
+        self._has_changed_refs = False
         self._warming: object = None  # its tasks stop once nothing holds it
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         with self._lease or ExitStack(), closing(self.context.pool), self.context.resources:
             self._abandon_ahead()
+            if self._has_changed_refs and not (failure or self.graph.store.is_local):
+                with suppress(OSError, errors.TokassetsError):
+                    self.graph.ref_files.renew_copy(self.graph.refs.folder)
 
     def expect(self, keys: Iterable[str]) -> None:
         """Say that these will be built too, so that their tasks may fill idle cores."""
@@ -116,6 +122,13 @@ class Runner:
 
         A later `build` of one gives the same outcome, or raises what stopped it here.
         """
+        graph = self.graph
+        with keeping(self._listings), ExitStack() as stack:
+            with suppress(OSError, errors.TokassetsError):  # each stage then fails in its turn
+                stack.enter_context(graph.ref_files.copied(graph.refs.folder))
+            return self._settle(keys)
+
+    def _settle(self, keys: Iterable[str]) -> dict[str, str]:
         fresh: set[str] = set()
         for stage in (self.graph.stages[key] for key in keys):
             try:
@@ -156,7 +169,7 @@ class Runner:
         self._asked.add(key)
         mended: list[str] = []
         attempt = partial(self._build, stage, partitions)
-        with errors.explaining_storage():
+        with errors.explaining_storage(), keeping(self._listings):
             warnings = self._enter_store()
             try:
                 while True:
@@ -334,6 +347,7 @@ class Runner:
             self.graph.history.add(stage.key, LoggedBuild(ref.folder, ref.time, cause, data))
         if is_replaced or ref != refs.get(stage.key, stage.digest):
             refs.put(stage.key, stage.digest, ref)
+            self._has_changed_refs = True
         self.context.record(stage, ref, manifest)
         if delivered := stage.deliver(attempt.resolved, ref, manifest):
             outcome.facts.update(delivered)
@@ -360,6 +374,7 @@ class Runner:
         Nothing is deleted: a file that this recipe cannot make again may be all that a pin has.
         """
         self._abandon_ahead()
+        self._listings.clear()
         store, context = self.graph.store, self.context
         # A shard is judged by the stage that made it: an index may only be behind.
         makers = of_kind(ShardsStage, stage.upstream.values())

@@ -30,6 +30,7 @@ from tokassets.recipe.pages import Metadata, ledger_metadata
 from tokassets.store.files import Store
 from tokassets.store.history import History
 from tokassets.store.manifest import Manifest, fingerprint
+from tokassets.store.ref_files import RefFiles
 from tokassets.store.refs import Ref, Refs
 
 Resolved = TypeVar("Resolved")  # what a kind of stage makes its object from
@@ -81,8 +82,9 @@ class Project:
         self.file = file
         self.folder = file.parent  # what relative paths start from
         self.store = Store(locate(store, self.folder))
-        self.refs = Refs(self.store, file, name)
-        self.history = History(self.store, self.refs)
+        self.ref_files = RefFiles(self.store.url)
+        self.refs = Refs(self.ref_files, file, name)
+        self.history = History(self.ref_files, self.refs)
         self.partitions = partitions
         self.rebuild = rebuild
         self.redact = Redactor()

@@ -31,6 +31,7 @@ from tokassets.store.annotations import (
 )
 from tokassets.store.files import Store
 from tokassets.store.manifest import Manifest
+from tokassets.store.presence import are_present
 from tokassets.store.scratch import scratch_folder
 from tokassets.store.shard_file import OPEN_COST_BYTES, Shard, ShardLink
 from tokassets.tokenizers.frozen import Frozen
@@ -277,7 +278,7 @@ class AnnotationsManifest(Manifest):
 
     def is_whole(self, store: Store, folder: str) -> bool:
         expected = {annotation_name(link.fingerprint): link.size for link in self.all_links()}
-        is_there = expected.items() <= store.sizes_of(ANNOTATIONS, [*expected]).items()
+        is_there = are_present(store, ANNOTATIONS, expected)
         return is_there and super().is_whole(store, folder)
 
 

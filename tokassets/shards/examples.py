@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from tokassets.sources.notes import TEXT_ELSEWHERE
-from tokassets.sources.pieces import Piece, parts_of
+from tokassets.sources.pieces import Piece
 from tokassets.sources.reader import Corpus, PieceReader
 from tokassets.tokenizers.encoder import Encoder
 
@@ -38,8 +38,7 @@ def first_row_with(note: str, corpus: Corpus, piece: Piece, encoder: Encoder) ->
             waiting.clear()
     if found is None and (found := among_waiting()) is None:
         return piece.path
-    part = parts_of(piece)[found] if parts_of(piece) else piece
-    return part.path + reader.place_of(found)
+    return reader.piece_of(found).path + reader.place_of(found)
 
 
 def _whole_rows(corpus: Corpus, piece: Piece) -> Iterator[tuple[dict[str, Any], bool]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import orjson
 
@@ -17,7 +17,8 @@ from tokassets.sources.notes import Counts
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import VIEWS, in_view
 from tokassets.store.files import Store
-from tokassets.store.manifest import Amount, Ledger, Manifest
+from tokassets.store.manifest import BRIEF_IF_LONG, Amount, Ledger, Manifest
+from tokassets.store.presence import are_present
 from tokassets.store.shard_file import Footer, Shard, ShardLink, shard_name
 
 REJECTS = "rejects.jsonl"
@@ -41,7 +42,9 @@ class ShardSummary(Footer, FromFiles):
 class ShardsDetails:
     notes: dict[str, int]
     max_id: int
-    shards: list[ShardSummary]  # of the first of its `views`, which the ledger accounts for
+    shards: Annotated[
+        list[ShardSummary], BRIEF_IF_LONG
+    ]  # of the first of its `views`, which the ledger accounts for
     # As a source's manifest has them. One of version 2 or less does not say.
     views: list[View] = field(default_factory=lambda: [*VIEWS])
     whole_shards: list[ShardSummary] | None = None
@@ -52,7 +55,9 @@ class ShardsDetails:
 
     @property
     def all_shards(self) -> list[ShardSummary]:
-        shards = [*(self.whole_shards or ()), *self.shards]
+        if self.whole_shards is None:
+            return self.shards
+        shards = [*self.whole_shards, *self.shards]
         distinct = {(shard.path, shard.index, shard.fingerprint): shard for shard in shards}
         return [*distinct.values()]
 
@@ -60,7 +65,7 @@ class ShardsDetails:
 @dataclass(kw_only=True)
 class ShardsManifest(Manifest):
     KIND = "tokens"
-    VERSION = 3  # 2 records each shard's checksum, and 3 its views
+    VERSION = 4  # 2 records each shard's checksum, 3 its views, and 4 the rows of bundled files
 
     settings: dict[str, Any]  # how the source was read; only ever shown
     details: ShardsDetails
@@ -75,7 +80,7 @@ class ShardsManifest(Manifest):
         whole_shards: list[ShardSummary] | None = None,
     ) -> Self:
         ledger = ledger_of(shards)
-        notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
+        notes = sum((Counter(shard.notes) for shard in shards if shard.notes), Counter[str]())
         details = ShardsDetails(
             dict(sorted(notes.items())),
             max((shard.max_id for shard in shards), default=0),
@@ -87,8 +92,7 @@ class ShardsManifest(Manifest):
 
     def is_whole(self, store: Store, folder: str) -> bool:
         expected = {shard_name(shard.fingerprint): shard.size for shard in self.details.all_shards}
-        sizes = store.sizes_of("shards", list(expected))
-        return expected.items() <= sizes.items() and super().is_whole(store, folder)
+        return are_present(store, "shards", expected) and super().is_whole(store, folder)
 
     def shards(self, store: Store, *, used_only: bool = False) -> Sequence[ShardLink]:
         return self.details.all_shards
@@ -140,14 +144,17 @@ class ShardsManifest(Manifest):
         self.details.examples.update(evidence.examples)
 
 
-def ledger_of(shards: Iterable[ShardSummary]) -> Ledger:
-    ledger = Ledger()
-    for shard in shards:
-        ledger.read += Amount(shard.rows)
-        ledger.add("tokenized", Amount(0, shard.tokens))
-        ledger.written += Amount(shard.documents, shard.tokens)
-        for reason, rows in shard.dropped.items():
-            ledger.drop(reason, Amount(rows))
+def ledger_of(shards: Sequence[ShardSummary]) -> Ledger:
+    tokens, dropped = sum(shard.tokens for shard in shards), Counter[str]()
+    ledger = Ledger(
+        read=Amount(sum(shard.rows for shard in shards)),
+        written=Amount(sum(shard.documents for shard in shards), tokens),
+    )
+    ledger.add("tokenized", Amount(0, tokens))
+    for shard in (shard for shard in shards if shard.dropped):
+        dropped.update(shard.dropped)
+    for reason, rows in dropped.items():
+        ledger.drop(reason, Amount(rows))
     return ledger
 
 
@@ -172,12 +179,14 @@ def _named(corpus: Corpus) -> str:
 
 def _require_field(corpus: Corpus, shards: list[ShardSummary], where: str) -> None:
     """Refuse a field that every row lacks."""
-    ledger = ledger_of(shards)
-    if ledger.written.rows or "missing_field" not in ledger.dropped:
+    if any(s.documents for s in shards) or not any("missing_field" in s.dropped for s in shards):
         return
-    fields = sorted({name for shard in shards for name in shard.fields})
-    raise DataError(
-        f"No row of {where} has {_named(corpus)}. "
-        f"Its rows have: {', '.join(fields) or 'no fields'}. Set `{corpus.kind.setting}:` in "
+    raise lacks_field(corpus, where, {name for shard in shards for name in shard.fields})
+
+
+def lacks_field(corpus: Corpus, where: str, fields: Iterable[str]) -> DataError:
+    return DataError(
+        f"No row of {where} has {_named(corpus)}. Its rows have: "
+        f"{', '.join(sorted(fields)) or 'no fields'}. Set `{corpus.kind.setting}:` in "
         f"source {corpus.name!r}, or `rows:` if the rows are in a list under one of those."
     )

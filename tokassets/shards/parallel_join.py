@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain, pairwise
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tokassets.base.errors import DataError
 from tokassets.base.printable import some
 from tokassets.compute.pool import grouped
 from tokassets.compute.shuffle import TABLES, Dealer, Group, shuffle
-from tokassets.shards.annotations import AnnotatedShard, AnnotationDriver
+from tokassets.shards.annotations import AnnotatedShard, AnnotationDriver, ShardKey
 from tokassets.shards.attached_rows import AttachedRows, column_of, own_blocks
 from tokassets.shards.gathered import Gatherer, RowBlocks
 from tokassets.shards.row_values import BLOCK_ROWS
@@ -28,6 +29,7 @@ from tokassets.sources.values import FieldBlock
 from tokassets.store.shard_file import OPEN_COST_BYTES
 
 _TASK_BYTES = 32 << 20
+_MOST_SHARED_COLUMNS = 16  # that are kept, of a bundle
 _ID = re.compile(r"(?i)(.*[_ .-])?(id|uuid|guid)")
 _LEAST_DISTINCT_SHARE = 0.9  # of a column that tells rows apart
 _KEY_REMEDY = "To join them by a field, give the entry of `fields` a `key`."
@@ -61,10 +63,12 @@ class ParallelJoin(Gatherer):
     def __init__(self, files: AttachedFiles, shards: Sequence[AnnotatedShard]) -> None:
         """`shards` are all those of the source, in order."""
         self._files = files
-        self._shards: dict[str, list[tuple[AnnotatedShard, int]]] = defaultdict(list)  # by file
+        self._shards: dict[str, list[_RowRun]] = defaultdict(list)  # by file
         for shard in shards:
-            for row, path in enumerate(shard.summary.pieces):
-                self._shards[path].append((shard, row))
+            summary = shard.summary
+            starts = summary.file_starts.tolist() if summary.files else [0, summary.rows]
+            for path, (start, stop) in zip(summary.pieces, pairwise(starts), strict=True):
+                self._shards[path].append(_RowRun(None, shard, start, stop - start))
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in files.pieces:
             self._pieces[piece.path].append(piece)
@@ -93,7 +97,7 @@ class ParallelJoin(Gatherer):
         twins = [
             (
                 [piece.identity for piece in self._twin_of(path)],
-                [other.summary.identity for other, _ in self._shards[path]],
+                [run.shard.summary.identity for run in self._shards[path]],
             )
             for path in shard.summary.pieces
         ]
@@ -105,15 +109,7 @@ class ParallelJoin(Gatherer):
     ) -> list[list[Group]]:
         places, twins = {shard.key: place for place, shard in enumerate(shards)}, []
         for path in dict.fromkeys(path for shard in shards for path in shard.summary.pieces):
-            runs = [
-                _RowRun(
-                    places.get(shard.key),
-                    shard,
-                    row,
-                    1 if shard.summary.files else shard.summary.rows,
-                )
-                for shard, row in self._shards[path]
-            ]
+            runs = [run._replace(place=places.get(run.shard.key)) for run in self._shards[path]]
             if pieces := self._twin_of(path):
                 twins.append(_Twins(path, runs, pieces))
         sizes = [OPEN_COST_BYTES + sum(piece.size for piece in one.pieces) for one in twins]
@@ -132,13 +128,25 @@ def _deal_rows(
     dealer: Dealer,
     task: list[_Twins],
 ) -> None:
+    shard_of = {run.shard.key: run.shard for twins in task for run in twins.runs}
+
+    @lru_cache(_MOST_SHARED_COLUMNS)
+    def cells_of_bundle(key: ShardKey, name: str) -> list[bytes]:
+        return [*chain.from_iterable(_cells_of(shard_of[key], name, damaged))]
+
+    def cells_of(run: _RowRun, name: str) -> Iterator[list[bytes]]:
+        if not run.shard.summary.files:
+            return _cells_of(run.shard, name, damaged)
+        cells = cells_of_bundle(run.shard.key, name)[run.first : run.first + run.rows]
+        return (cells[start : start + BLOCK_ROWS] for start in range(0, run.rows, BLOCK_ROWS))
+
     for twins in task:
         source = twins.runs[0].shard.corpus
         shared = _shared_columns(replace(files, pieces=twins.pieces), twins.runs[0].shard)
         rows = AttachedRows(files, twins.pieces, [*map(column_of, fields), *shared.values()])
         due, shift = sum(run.rows for run in twins.runs), None
         for run in twins.runs:
-            ours = {name: _cells_of(run.shard, name, damaged) for name in shared}
+            ours = {name: cells_of(run, name) for name in shared}
             for start in range(0, run.rows, BLOCK_ROWS):
                 before, count = rows.taken, min(BLOCK_ROWS, run.rows - start)
                 values = rows.take(count)
@@ -173,7 +181,7 @@ def _text_field(shard: AnnotatedShard) -> str | None:
 def _shared_columns(files: AttachedFiles, shard: AnnotatedShard) -> dict[str, str]:
     """Return the fields that both sides have, each with its spelling in the attached files."""
     firsts, first = files.first_rows(1), next(shard.records(()), None)
-    if shard.summary.files or not (firsts and first and isinstance(first[1], dict)):
+    if not (firsts and first and isinstance(first[1], dict)) or first[0].format.is_one_row:
         return {}
     theirs = {
         str(name).strip().casefold(): str(name)

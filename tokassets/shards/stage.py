@@ -17,12 +17,19 @@ from tokassets.shards.annotations import AnnotatedShard
 from tokassets.shards.bundles import are_many, bundled
 from tokassets.shards.manifest import ShardsManifest, ShardSummary
 from tokassets.shards.questions import gather_evidence, has_lost_rows, notes_to_show, questions_of
-from tokassets.shards.tasks import ShardJob, ShardResult, ensure_shards, mismatch_question, place_of
-from tokassets.sources.corrections import corrected_identities
+from tokassets.shards.tasks import (
+    ShardJob,
+    ShardResult,
+    ensure_shards,
+    mismatch_question,
+    place_of,
+    shard_fingerprints,
+)
 from tokassets.sources.pieces import Piece, bundle_of
 from tokassets.sources.reader import Corpus
 from tokassets.sources.stage import SourceStage, partition_of, views_needed
 from tokassets.store.manifest import fingerprint
+from tokassets.store.presence import sizes_among
 from tokassets.store.shard_file import OPEN_COST_BYTES, shard_name
 from tokassets.tokenizers.engines.admission import REFERENCE
 from tokassets.tokenizers.frozen import Frozen
@@ -30,6 +37,8 @@ from tokassets.tokenizers.stage import TokenizerStage, TokenizerUser
 
 _TASK_BYTES = 4 << 20  # smaller pieces share a task
 _MAX_THREADS = 8  # more would only wait for the one that reads
+
+_SHARED = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
 
 NamedPieces = list[tuple[str, Piece]]  # each with the fingerprint of its shard
 
@@ -76,7 +85,6 @@ class ShardsStage(
         self.source.kind.check_tokenizer(self.tokenizer.name, frozen)
 
     def resolve(self, context: Context) -> Tokenizing:
-        """Name each shard by its content, reading and tokenizer, and by no path but a bundle's."""
         frozen = self.tokenizer.frozen(context)
         raw = context.manifest(self.source).details
         corpus = self.source.corpus(raw.origin)
@@ -85,11 +93,10 @@ class ShardsStage(
         def named(view: View) -> NamedPieces:
             pieces = raw.pieces_of(view)
             units = list(bundled(pieces)) if are_many(pieces) else pieces
-            identities = corrected_identities(corpus, units)
-            names = [fingerprint("shard", method=method, piece=one) for one in identities]
-            return list(zip(names, units, strict=True))
+            return list(zip(shard_fingerprints(corpus, method, units), units, strict=True))
 
-        job = ShardJob(self.store, corpus, frozen, self.tokenizer.engine(context), context.damaged)
+        engine = self.tokenizer.engine(context)
+        job = ShardJob(self.store, corpus, frozen, engine, method, context.damaged)
         if len(raw.views) > 1 and raw.whole_pieces is None:
             return Tokenizing(job, raw.views, named("training"), None)
         views = views_needed(self.project, self.name, tokenized_only=True)
@@ -169,7 +176,7 @@ class ShardsStage(
     def _stored(self, pieces: NamedPieces) -> int:
         """Count the pieces that have their shards, from this run or any other."""
         names = [shard_name(name) for name, _ in pieces]
-        sizes = self.store.sizes_of("shards", names)
+        sizes = sizes_among(self.store, "shards", names)
         return sum(name in sizes for name in names)
 
     def _look_closer(self, pool: Pool, resolved: Tokenizing, manifest: ShardsManifest) -> None:
@@ -224,8 +231,7 @@ class ShardsStage(
 
 
 def entry_of(source: str, shard: ShardSummary, bucket: int = 0) -> ShardEntry:
-    names = [name for name in ShardEntry.__match_args__ if name not in ("source", "bucket")]
-    return ShardEntry(source, bucket=bucket, **{name: getattr(shard, name) for name in names})
+    return ShardEntry(source, bucket=bucket, **{name: getattr(shard, name) for name in _SHARED})
 
 
 def _tasks(pieces: NamedPieces, pool: Pool) -> list[tuple[NamedPieces, int]]:

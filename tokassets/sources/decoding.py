@@ -5,12 +5,12 @@ import codecs
 import io
 import json
 import lzma
+import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
-from pathlib import PurePosixPath
 from typing import Any
 
 from tokassets.base.errors import BadFile
@@ -65,7 +65,7 @@ codecs.register_error(_MARK_INVALID, lambda error: ("\udcff", getattr(error, "en
 
 
 def has_compressed_name(name: str) -> bool:
-    return PurePosixPath(name.lower()).suffix in _COMPRESSED
+    return os.path.splitext(name.lower())[1] in _COMPRESSED
 
 
 def compression_of(head: bytes) -> str | None:

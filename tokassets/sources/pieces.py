@@ -75,10 +75,14 @@ class Piece:
     member: str = ""
     logged_folders: str | None = None  # such as `lang=en`, where only a table's log has them
 
+    def with_identity(self, identity: str) -> "Piece":
+        values: dict[str, Any] = vars(self) | {"identity": identity}
+        return Piece(**values)  # several times as fast as `replace`
+
 
 @dataclass(frozen=True)
 class Bundle(Piece):
-    """Whole files of one row each, read as one piece. Its place is that of the first."""
+    """Small whole files, read as one piece. Its place is that of the first."""
 
     parts: tuple[Piece, ...] = ()
 

@@ -149,6 +149,8 @@ class PieceReader:
         self._ids_field = kind.fields[0] if is_ids else None
         self._line_of = array("q")  # by row; 0 for none
         self._lines_before: int | None = None
+        self.file_starts: list[int] = []  # the first row of each file that has been opened
+        self.files_lacking: set[int] = set()  # those in which some row lacks a wanted field
         self.format = SOURCE_FORMATS[piece.format]
         self._covered: int | None = None  # where rows are judged ahead of their turn
         self.parser = Parser(
@@ -264,6 +266,8 @@ class PieceReader:
             self.dropped[dropped.args[0]] += 1
             if dropped.args[0] in ("missing_field", "filtered"):
                 self.note_fields(record)
+            if dropped.args[0] == "missing_field":
+                self.files_lacking.add(self._file_of(row))
         except BadRow as bad:
             self._refuse(row, bad, record)
         except BadFile as bad:
@@ -314,6 +318,7 @@ class PieceReader:
         parser = self.parser
         for part in parts_of(self.piece) or [self.piece]:
             parser.location, parser.piece = self.corpus.locate(part), part
+            self.file_starts.append(self.rows)
             with storage.explaining(parser.location):
                 yield from parser
 
@@ -329,16 +334,19 @@ class PieceReader:
             except BadRow as bad:
                 self._refuse(row, bad, record)
 
+    def _file_of(self, row: int) -> int:
+        return bisect.bisect_right(self.file_starts, row) - 1
+
+    def piece_of(self, row: int) -> Piece:
+        """Return the piece, or the file of a bundle, that has a row that has been read."""
+        return parts[self._file_of(row)] if (parts := parts_of(self.piece)) else self.piece
+
     def where(self, row: int) -> str:
         """Return the file and line of a row that has been read; without lines, its row from 0."""
-        parts = parts_of(self.piece)
-        file = self.corpus.locate(parts[row]) if parts else self.parser.location
-        return without_credentials(file) + self.place_of(row)
+        return without_credentials(self.corpus.locate(self.piece_of(row))) + self.place_of(row)
 
     def place_of(self, row: int) -> str:
         """Return what `where` says after the file."""
-        if parts_of(self.piece):
-            return f", line {self._line_of[row]}"
         if line := self._line_of[row]:
             return self._line(line)
         if self.piece.start and self.format.holds_tokens:

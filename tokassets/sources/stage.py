@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Annotated, Any
 
 from tokassets.base.errors import DataError
 from tokassets.base.findings import Findings
@@ -24,7 +24,7 @@ from tokassets.sources.lists import NamedFile
 from tokassets.sources.pieces import Origin, Piece, unnamed
 from tokassets.sources.reader import Corpus
 from tokassets.sources.settings import DESCRIPTIVE, Source
-from tokassets.store.manifest import Manifest, fingerprint
+from tokassets.store.manifest import BRIEF_IF_LONG, Manifest, fingerprint
 from tokassets.store.refs import Ref
 from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 from tokassets.tokenizers.stage import TokenizerStage, freeze
@@ -43,7 +43,7 @@ VIEWS: tuple[View, ...] = ("training", "whole")
 class SourceDetails:
     origin: Origin
     available_bytes: int  # before `limit`
-    pieces: list[Piece]  # of the first of its `views`
+    pieces: Annotated[list[Piece], BRIEF_IF_LONG]  # of the first of its `views`
     # A source with no test files has both. A manifest of version 1 does not say.
     views: list[View] = field(default_factory=lambda: [*VIEWS])
     whole_pieces: list[Piece] | None = None  # where it has both views, and they differ
@@ -53,7 +53,9 @@ class SourceDetails:
 
     @property
     def all_pieces(self) -> list[Piece]:
-        return [*dict.fromkeys([*self.pieces, *(self.whole_pieces or ())])]
+        if self.whole_pieces is None:
+            return self.pieces
+        return [*dict.fromkeys([*self.pieces, *self.whole_pieces])]
 
 
 def in_view(view: View, views: list[View], first: list[A], whole: list[A] | None) -> list[A]:

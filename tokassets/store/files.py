@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 PARTIAL = ".partial"
 _CONCURRENT_READS = 10
+_MOST_INDENTED_BYTES = 1 << 20
 AZURE = ("az://", "abfs://", "abfss://")
 _EXTRAS = {"s3": ("s3://", "s3a://"), "azure": AZURE}
 _CREDENTIALS = {  # by the package that a client's errors come from
@@ -58,6 +59,14 @@ def _filesystem(url: str, process: int) -> tuple[Any, str]:
 
 
 adapter_of: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def as_json(value: Any) -> bytes:
+    """Return JSON that is indented, unless it is too long for anybody to read."""
+    content = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+    if len(content) > _MOST_INDENTED_BYTES:
+        return content
+    return orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
 def write_behind(file: IO[bytes]) -> None:
@@ -115,7 +124,9 @@ def _request(action: Callable[[], T], doing: str) -> T:
 def _read_remote(filesystem: Any, path: str, start: int, stop: int | None) -> bytes:
     if start < 0 and "abfs" in filesystem.protocol:  # it takes no offset from the end
         start = max(0, filesystem.size(path) + start)
-    span = {} if (start, stop) == (0, None) else {"start": start, "end": stop}
+    # Given no range, s3fs would first ask for the file's size.
+    is_ranged = (start, stop) != (0, None) or "s3" in filesystem.protocol
+    span = {"start": start, "end": stop} if is_ranged else {}
     try:
         return bytes(filesystem.cat_file(path, **span))
     except Exception as error:
@@ -263,12 +274,11 @@ class Store:
             partial.write_bytes(data)
 
     def write_json(self, name: str, value: Any, *, durable: bool = False) -> None:
-        options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-        self.write(name, orjson.dumps(value, option=options), durable=durable)
+        self.write(name, as_json(value), durable=durable)
 
     def create_json(self, name: str, value: Any) -> None:
         """Write a file unless it exists. Of several that try at once, exactly one writes it."""
-        content = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+        content = as_json(value)
         if self.exists(name):
             return
         with suppress(FileExistsError):
@@ -293,24 +303,37 @@ class Store:
     def exists(self, name: str) -> bool:
         if self.is_local:
             return os.path.exists(self.location(name))
-        filesystem, path = self._remote(name)
         try:
-            # Not fsspec's `exists`, which may take an outage for absence.
-            _request(lambda: filesystem.info(path), f"looking for {name}")
+            self.size(name)  # and not fsspec's `exists`, which may take an outage for absence
         except FileNotFoundError:
             return False
         return True
 
+    def size(self, name: str) -> int:
+        if self.is_local:
+            return os.stat(self.location(name)).st_size
+        filesystem, path = self._remote(name)
+        return int(_request(lambda: filesystem.info(path), f"looking for {name}")["size"])
+
+    def _described(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Return what a remote store says of every file below `folder`, by its name there."""
+        filesystem, path = self._remote(folder)
+        files = _request(lambda: find_remote(filesystem, path), f"listing {folder}")
+        return {
+            name[len(path) + 1 :]: info
+            for name, info in sorted(files.items())
+            if name.startswith(f"{path}/") and not name.endswith("/")
+        }
+
+    def tags(self, folder: str) -> dict[str, str | None]:
+        """Return for each file below a remote folder any tag that changes with it."""
+        files = self._described(folder).items()
+        return {name: info.get("ETag") or info.get("etag") for name, info in files}
+
     def sizes(self, folder: str) -> dict[str, int]:
         """Return the size of every file below `folder`, by its name there. A failure is raised."""
         if not self.is_local:
-            filesystem, path = self._remote(folder)
-            files = _request(lambda: find_remote(filesystem, path), f"listing {folder}")
-            return {
-                name[len(path) + 1 :]: info["size"]
-                for name, info in sorted(files.items())
-                if name.startswith(f"{path}/") and not name.endswith("/")
-            }
+            return {name: info["size"] for name, info in self._described(folder).items()}
         root, sizes = self.location(folder), {}
         for parent, _, names in os.walk(root, onerror=_unless_absent):
             for name in names:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PlainSerializer, ValidationError
 
 from tokassets.base.errors import DamagedError, DataError
 from tokassets.base.findings import Findings
@@ -19,6 +19,7 @@ from tokassets.store.shard_file import ShardLink
 
 MANIFEST = "manifest.json"
 OBJECT_KINDS: dict[str, type["Manifest"]] = {}  # by the folder that holds their objects
+_LONG_LIST = 1000
 _HASH_SCHEME = 1  # every name in every store rests on it
 
 # Takes local copies of some files, and gives the one that is wrong and how; or None.
@@ -89,6 +90,17 @@ def record_of(content: bytes | Path) -> FileRecord:
         return FileRecord(len(content), hashlib.sha256(content).hexdigest())
     with content.open("rb") as file:
         return FileRecord(content.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _brief_if_long(items: list[Any]) -> Any:
+    if not items:
+        return []
+    adapter = adapter_of(list[type(items[0])])  # type: ignore[misc]
+    return adapter.dump_python(items, mode="json", exclude_defaults=len(items) > _LONG_LIST)
+
+
+# For a list of dataclasses, which are then written without the fields that are at their defaults.
+BRIEF_IF_LONG = PlainSerializer(_brief_if_long)
 
 
 class Record(BaseModel):

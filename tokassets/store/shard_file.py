@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 from tokassets.base.errors import DamagedError
 from tokassets.store.files import Store, write_behind
+from tokassets.store.presence import note_missed
 
 MAGIC = b"TOKSHRD1"
 BLOCK_BYTES = 1 << 16
@@ -66,6 +67,7 @@ class Footer:
     dropped: dict[str, int] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
     fields: list[str] = field(default_factory=list)  # of rows that lacked the wanted one
+    file_rows: list[int] = field(default_factory=list)  # of a bundle; see `FromFiles`
 
     @property
     def masks_at(self) -> int:
@@ -132,7 +134,8 @@ class ShardWriter:
         self.write(orjson.dumps(self.rejects))
         if self.footer.body_bytes % BLOCK_BYTES:
             self._sums.append(self._block.intdigest())
-        footer = orjson.dumps(vars(self.footer), option=orjson.OPT_SORT_KEYS)
+        said = {name: v for name, v in vars(self.footer).items() if v or name != "file_rows"}
+        footer = orjson.dumps(said, option=orjson.OPT_SORT_KEYS)
         tail = np.array(self._sums, dtype="<u8").tobytes() + footer
         self._file.write(tail + _TRAILER.pack(len(footer), xxhash.xxh3_64_intdigest(tail), MAGIC))
         self.checksum = xxhash.xxh3_64_hexdigest(tail)
@@ -185,7 +188,11 @@ class Shard:
     @classmethod
     def open(cls, store: Store, link: ShardLink, copy: Path | None = None) -> Self:
         """Open a shard. Refuse a sound one too, if it is not the one that `link` was made from."""
-        shard = cls(store, link.fingerprint, copy)
+        try:
+            shard = cls(store, link.fingerprint, copy)
+        except DamagedError as error:
+            note_missed(store, error.name)
+            raise
         counts = (shard.footer.documents, shard.footer.tokens)
         if counts != (link.documents, link.tokens) or link.checksum not in (None, shard.checksum):
             raise DamagedError(

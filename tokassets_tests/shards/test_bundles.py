@@ -147,3 +147,58 @@ def test_a_file_that_changes_after_it_was_listed_is_named(project, monkeypatch):
         write(project, "lang=fr/050_item.txt", f"Test: {ITEM}")
         with pytest.raises(DataError, match=r"050_item\.txt: it changed"):
             runner.build("tokens/bytes/web")
+
+
+def write_lines(project, files=range(40)):
+    """Files of up to four rows, some of them empty or malformed, and a file of scores for each."""
+    for file in files:
+        rows = [{"text": text, "id": f"{file}-{n}"} for n, text in enumerate(texts(file, file % 5))]
+        project.write_rows(
+            f"scores/{file:02}.jsonl", [{"id": r["id"], "s": len(r["text"])} for r in rows]
+        )
+        rows[1:2] = [row | {"text": ["", 7, row["text"]][file % 3]} for row in rows[1:2]]
+        project.write_rows(f"lines/{file:02}.jsonl", rows)
+    gone = [{"source": "web", "file": f"{file}.jsonl", "row": 2} for file in (11, 12, 13)]
+    (project.folder / "gone.json").write_text(json.dumps(gone))
+    source = {"path": "lines", "on_bad_row": "skip", "fields": {"by": {"path": "scores"}}}
+    mixture = {"sources": ["web"], "keep": {"by.s": {"min": 40}}, "holdout": 300}
+    mixture |= {"drop": {"documents": {"file": "gone.json"}}}
+    accepted = {"accept": ["null_field"]}
+    project.write_recipe(sources={"web": source | accepted}, mixtures={"all": mixture})
+
+
+def answers_of(project):
+    outcomes = project.build()
+    return (
+        {key: outcome.manifest.ledger for key, outcome in outcomes.items()},
+        [project.ids("mixture/all", split) for split in ("train", "validation")],
+        [project.json("trace", "mixture/all", row, "--raw") for row in range(6)],
+        (project.path("tokens/bytes/web") / "rejects.jsonl").read_text(),
+    )
+
+
+def test_files_of_several_rows_are_bundled_and_none_is_tokenized_again(project, monkeypatch):
+    write_lines(project)
+    expected = answers_of(project)
+    bundling(monkeypatch)
+    outcomes = project.build()
+    assert (pieces_tokenized(outcomes), len(shards_of(outcomes)) < 8) == (0, True)
+    assert answers_of(project) == expected
+    checksums = [shard.checksum for shard in shards_of(outcomes)]
+    for kind in ("shards", "annotations", "tokens", "mixtures", "fields"):
+        shutil.rmtree(project.folder / "store" / kind)
+    assert answers_of(project) == expected
+    assert [shard.checksum for shard in shards_of(project.build())] == checksums
+
+
+def test_each_file_of_a_bundle_is_checked_as_it_would_be_alone(project, monkeypatch):
+    bundling(monkeypatch)
+    write_lines(project)
+    project.write_rows("scores/14.jsonl", [{"id": f"14-{n}", "s": 1} for n in (1, 0, 2, 3)])
+    with pytest.raises(DataError, match=r"14\.jsonl is not in the order of web/14\.jsonl"):
+        project.build()
+    sources = {"web": {"path": "scores", "text": "id"}}
+    project.write_recipe(sources=sources, mixtures={"all": {"sources": ["web"]}})
+    project.write_rows("scores/14.jsonl", [{"name": "a"}])
+    with pytest.raises(DataError, match=r"No row of web/14\.jsonl has the field 'id'"):
+        project.build("tokens/bytes/web")

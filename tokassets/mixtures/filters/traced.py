@@ -62,11 +62,12 @@ class TracedDocuments:
         index, (highs, lows) = candidates.index, self.hashes
         is_listed = np.isin(index["hash_high"], highs) & np.isin(index["hash_low"], lows)
         entry = candidates.entry
+        starts = entry.file_starts.tolist()
         listed = [
-            number + row
+            starts[number] + row
             for number, path in enumerate(entry.pieces)
             for row in self.rows.get((entry.source, path), [])
-            if not (entry.files and row)
+            if not entry.files or row < starts[number + 1] - starts[number]
         ]
         return is_listed | np.isin(index["row"].astype(np.int64) + entry.first_row, listed)
 

@@ -1,10 +1,10 @@
 """What every format of source files offers: suffixes, cutting, identity and rows."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import PurePosixPath
 from typing import ClassVar
 
 import xxhash
@@ -109,6 +109,7 @@ class SourceFormat(ABC):
     finds_header: ClassVar[bool] = False  # the wanted fields decide which line is the header
     is_plain_text: ClassVar[bool] = False  # a row has only the field `text`
     is_one_row: ClassVar[bool] = False  # a whole file is one row
+    can_be_bundled: ClassVar[bool] = False  # small files may be read one after another, as one
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -189,9 +190,13 @@ def pieces_between(whole: Piece, cuts: Iterable[int]) -> list[Piece]:
 
 def format_of(file_name: str) -> SourceFormat | None:
     """Return the format that a file's extension names, in any letter case."""
-    path = PurePosixPath(file_name.lower())
-    suffix = (path.with_suffix("") if has_compressed_name(file_name) else path).suffix
-    return next((format for format in SOURCE_FORMATS.values() if suffix in format.suffixes), None)
+    stem, suffix = os.path.splitext(file_name.lower())
+    if has_compressed_name(file_name):
+        suffix = os.path.splitext(stem)[1]
+    for format in SOURCE_FORMATS.values():
+        if suffix in format.suffixes:
+            return format
+    return None
 
 
 def formats_where(test: Callable[[SourceFormat], bool]) -> list[str]:

@@ -29,6 +29,7 @@ class JsonRows(LineFormat):
     suffixes: ClassVar[tuple[str, ...]] = (".jsonl", ".ndjson", ".ldjson", ".jsonlines", ".jl")
     settings = ("rows",)
     hub_loader = "json"
+    can_be_bundled = True
 
     def is_document(self, head: bytes) -> bool:
         """Say whether rows are an array's items or indented objects, and not one to a line."""

@@ -21,7 +21,7 @@ class TextLines(LineFormat):
 class TextFiles(SourceFormat):
     name = "files"
     hub_loader = "text"
-    is_plain_text = is_one_row = True
+    is_plain_text = is_one_row = can_be_bundled = True
 
     def rows(self, parser: Parser) -> Iterator[RawRow]:
         return _whole_text(parser.text())

@@ -27,7 +27,7 @@ from tokassets.sources.listing.folders import data_files, names_hidden
 from tokassets.sources.listing.splits import named_split, without_held_out
 from tokassets.sources.pieces import Piece
 from tokassets.sources.settings import Source
-from tokassets.store.files import find_remote
+from tokassets.store.files import AZURE, find_remote
 
 _WILDCARD = re.compile(r"[*?[]")
 _LOGGED = "logged_folders"  # among what is known of a file
@@ -106,7 +106,8 @@ def _without_links(files: list[SourceFile], findings: Findings) -> list[SourceFi
     if links := set(shared) - set(first.values()):
         paths = sorted(file.whole.path for file in links)
         findings.notes.append(f"Passed over as links to files that are read once: {some(paths)}.")
-    return [file for file in files if file not in links]
+        return [file for file in files if file not in links]
+    return files
 
 
 def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
@@ -116,6 +117,7 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
         raise RecipeError(f"Source {name!r}: a web server cannot be searched. List each URL.")
     with storage.explaining(location):
         parts, depth = entry.rstrip("/").split("/"), 0
+        below: Infos = {}
         literal = storage.is_http(location) or os.path.lexists(location)
         if by_prefix := _by_prefix(search.source, location):
             member = by_prefix[0].rpartition("/")[2]
@@ -132,22 +134,29 @@ def _expand(search: Search, number: int, entry: str) -> list[SourceFile]:
                 and not os.path.isdir(locate("/".join(parts[: place + 1]), folder))
             )
             depth = len(parts) - first
-        elif (info := _file_info(location)) is not None:
+        elif not (below := _below(search, location)) and (info := _file_info(location)) is not None:
             path = _shown_path(location).rpartition("/")[2]
             whole = replace(whole_piece(name, search.source, path, location, info), entry=number)
             _ask_of_masks_beside(search, location)
             return [SourceFile(location, whole, _as_written(entry, 0, ""), info.get("inode"))]
         root, pattern = location_of(entry, folder, depth, ""), "/".join(parts[len(parts) - depth :])
         files = []
-        for member, listed in _members(search, location, root, pattern).items():
-            location = location_of(entry, folder, depth, member)
+        for member, listed in _members(search, location, root, pattern, below).items():
+            location = f"{root.rstrip('/')}/{member}"
             info = listed if "size" in listed else _local_info(location)
-            whole = whole_piece(name, search.source, member, location, info)
-            whole = replace(whole, entry=number, depth=depth, member=member)
-            whole = replace(whole, logged_folders=listed.get(_LOGGED))
+            place = {"entry": number, "depth": depth, "member": member}
+            place |= {"logged_folders": listed.get(_LOGGED)}
+            whole = whole_piece(name, search.source, member, location, info, **place)
             written = _as_written(entry, depth, member)
             files.append(SourceFile(location, whole, written, info.get("inode")))
         return files
+
+
+def _below(search: Search, location: str) -> Infos:
+    """List a bucket's path that looks like a folder. Asking first if it is one costs as much."""
+    if not location.startswith(("s3://", "s3a://", *AZURE)) or "." in location.rpartition("/")[2]:
+        return {}
+    return _list(location, None, "", search.store_root)
 
 
 def _by_prefix(source: Source, location: str) -> tuple[str, dict[str, Any]] | None:
@@ -177,10 +186,11 @@ def _ask_of_masks(search: Search, tokens: list[str], names: list[str], size_of: 
         search.findings.extend(doubts.of_masks(tokens, others, size_of))
 
 
-def _members(search: Search, location: str, root: str, pattern: str) -> Infos:
+def _members(search: Search, location: str, root: str, pattern: str, known: Infos) -> Infos:
     """Return the data files below `root`: those that match `pattern`, if there is one."""
     is_shallow = pattern and "**" not in pattern
-    infos = _list(root, pattern.count("/") + 1 if is_shallow else None, pattern, search.store_root)
+    depth = pattern.count("/") + 1 if is_shallow else None
+    infos = known or _list(root, depth, pattern, search.store_root)
     names = matching(pattern, sorted(infos)) if pattern else sorted(infos)
     if is_shallow and not names and "." not in pattern.rpartition("/")[2]:
         infos = _list(root, None, pattern, search.store_root)  # the glob may match folders
@@ -254,7 +264,9 @@ def _saved_files(search: Search, root: str, names: list[str]) -> list[str] | Non
     ]
 
 
-def whole_piece(name: str, source: Source, path: str, location: str, info: dict[str, Any]) -> Piece:
+def whole_piece(
+    name: str, source: Source, path: str, location: str, info: dict[str, Any], **place: Any
+) -> Piece:
     format = source.stated_format or format_of(path)
     if format is None:
         of_rows = formats_where(lambda format: not (format.holds_tokens or format.is_one_row))
@@ -270,7 +282,7 @@ def whole_piece(name: str, source: Source, path: str, location: str, info: dict[
     if version and (format.holds_tokens or format.companions(location)):
         with storage.explaining(location):
             version = format.version(location)
-    return Piece(path, 0, info.get("size") or 0, "", format.name, version=version)
+    return Piece(path, 0, info.get("size") or 0, "", format.name, version=version, **place)
 
 
 def _shown_path(location: str) -> str:
@@ -359,6 +371,8 @@ def _with_unique_paths(files: list[SourceFile]) -> list[SourceFile]:
     Clashing paths take as many of the folders that the recipe names as tell them apart.
     """
     paths = [file.whole.path for file in files]
+    if len(set(paths)) == len(paths):
+        return files
     while True:
         counts, before = Counter(paths), list(paths)
         for place, path in enumerate(before):

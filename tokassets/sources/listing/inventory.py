@@ -83,7 +83,7 @@ def identified(
     if store is not None and now_seen.keys() - seen.keys():
         store.remember(name, now_seen)
     return [
-        replace(piece, identity=identity or "")
+        piece.with_identity(identity or "")
         for (_, piece), identity in zip(pieces, identities, strict=True)
     ]
 
@@ -167,14 +167,15 @@ def take_inventory(
             "document a line."
         )
         findings.questions.append(Question("plain_text", problem, remedy, plain[0]))
-    within_limit = set(_choose(files, source, pool, scheme))
+    chosen = [*_choose(files, source, pool, scheme)]
     if trained:  # the whole view has all that training reads, whatever test files take its room
         path_of = {file.location: file.whole.path for file in files}
-        within_limit.update(
+        of_training = (
             (location, replace(piece, path=path_of[location]))
             for location, piece in _choose(trained, source, pool, scheme)
         )
-    chosen = sorted(within_limit, key=lambda item: (item[1].path, item[1].index))
+        chosen = [*{*chosen, *of_training}]
+    chosen.sort(key=lambda item: (item[1].path, item[1].index))
     pieces = [piece for _, piece in chosen]
     if identify:
         used = {location for location, _ in chosen}
@@ -201,7 +202,7 @@ def _choose(
     """Yield pieces up to the limit: files in the order of their paths' hashes, each in order."""
     room = source.limit.bytes if source.limit else float("inf")
     reached, total = [], 0
-    for file in sorted(files, key=_order):
+    for file in sorted(files, key=_order) if source.limit else files:
         if total >= room:
             break
         reached.append(file)
@@ -209,9 +210,9 @@ def _choose(
     large = [file for file in reached if may_be_cut(file.whole) and not source.rows]
     cutter = pool.for_job_of(len(large) * _SECONDS_TO_CUT)
     cut_one = partial(_cut, source.format_options(scheme))
-    cuts = dict(zip(large, cutter.map(cut_one, large), strict=True))
+    cuts = dict(zip((file.location for file in large), cutter.map(cut_one, large), strict=True))
     for file in reached:
-        for piece in cuts.get(file, [file.whole]):
+        for piece in cuts.get(file.location, [file.whole]):
             if room > 0:
                 yield file.location, piece
                 room -= piece.size
