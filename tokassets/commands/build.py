@@ -43,6 +43,7 @@ def run_build(
         if model:
             require_inputs(graph, model, runner.context.pool)
         runner.expect(selected)
+        runner.start_first_tasks()
         from tokassets.assets.instance import launch, open_instance
 
         gc.freeze()  # the command turned collection off for the imports

@@ -27,7 +27,7 @@ from tokassets.documents.token_rows import ids_document
 from tokassets.sources.fields import Decoded, cleaned, encodable
 from tokassets.sources.pieces import BadRow, Dropped, Row
 from tokassets.sources.settings import ChatFields, PairFields, Source
-from tokassets.tokenizers.chat.messages import PREFILL, Chat, ChatPair, Pair, strings_in
+from tokassets.tokenizers.chat.messages import PREFILL, Chat, ChatPair, Pair, is_plain, strings_in
 from tokassets.tokenizers.decoding import text_decoder
 from tokassets.tokenizers.encoder import Encoder, text_encoder
 from tokassets.tokenizers.frozen import Frozen
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tokassets.documents.templates import Template
 
 _ROW_WEIGHT = 32  # bounds a batch of very short rows
+_TURN_CHARACTERS = 32  # about, beside its text
 
 
 class DocumentKind(ABC):
@@ -219,7 +220,9 @@ class ChatKind(DocumentKind):
         return chat
 
     def size(self, document: Chat) -> int:
-        return len(document.canonical())
+        if document.tools or document.variables or not all(map(is_plain, document.messages)):
+            return len(document.canonical())
+        return sum(len(message["content"]) + _TURN_CHARACTERS for message in document.messages)
 
     def prompt(self, document: Chat) -> str:
         return document.prompt()

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokassets.sources.fields import Decoded, cleaned, structure_in
 from tokassets.sources.pieces import BadRow
-from tokassets.tokenizers.chat.messages import COMMON_KEYS, REASONING_KEYS, Message
+from tokassets.tokenizers.chat.messages import COMMON_KEYS, REASONING_KEYS, Message, is_plain
 
 _USERS = ("human", "user", "prompter")
 _ASSISTANTS = ("gpt", "assistant", "chatgpt", "bot", "model", "bard", "bing", "ai")
@@ -20,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(("tool_call", "tool_calls"), "tool_call"),
     **{role: role for role in ("system", "developer", "function", "ipython", "function_call")},
 }
+_PLAIN_ROLES = ("system", "user", "assistant")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _OTHER_PARTS = ("thinking", "reasoning", "tool_use", "tool_result", "image", "image_url", "audio")
@@ -78,6 +79,9 @@ def turns_of(value: Any, notes: Counter[str]) -> list[Turn]:
         raise BadRow("the chat is not a list of turns")
     turns: list[Turn] = []
     for place, item in enumerate(items, 1):
+        if is_plain(item) and item["content"] and _ROLES.get(item["role"]) in _PLAIN_ROLES:
+            turns.append(Turn({"role": _ROLES[item["role"]], "content": item["content"]}))
+            continue
         for written in _exchange(parsed(item, "a turn"), place):
             _add_turn(turns, written, place, notes)
     return turns

@@ -117,6 +117,18 @@ class Runner:
                     if stage.start_early(self.context):
                         return
 
+    def start_first_tasks(self) -> None:
+        """Give the workers what needs only sources and tokenizers, while Dagster starts."""
+        stages = [stage for key, stage in self.graph.stages.items() if key in self._expected]
+        if not self._warming or self.context.early_work:
+            return
+        for stage in (stage for stage in stages if not stage.inputs):
+            try:
+                self._settled[stage.key] = self.build(stage.key)
+            except errors.TokassetsError as error:
+                self._settled[stage.key] = error
+        self._start_ahead(range(self.graph.partitions))
+
     def settle(self, keys: Iterable[str]) -> dict[str, str]:
         """Pin the sources and reuse whatever is fresh. Return the fingerprints of those assets.
 
@@ -131,6 +143,9 @@ class Runner:
     def _settle(self, keys: Iterable[str]) -> dict[str, str]:
         fresh: set[str] = set()
         for stage in (self.graph.stages[key] for key in keys):
+            if stage.key in self._settled:
+                fresh.update({stage.key} & self.outcomes.keys())
+                continue
             try:
                 with errors.explaining_storage():
                     ref = stage.ref()

@@ -17,6 +17,7 @@ from tokassets.sources.pieces import BadRow, Cursor, PlainRun, RawRow
 
 _LONG_LINE = 4 << 20  # orjson reserves over ten times a line's length
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{19}")  # orjson reads the largest integers as floats
+_DIGITS_AS_0 = bytes.maketrans(b"123456789", b"0" * 9)
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -79,7 +80,7 @@ def json_lines(
             continue
         for line in run:
             number += 1
-            if len(line) < _LONG_LINE and not (exact_numbers and _LONG_NUMBER.search(line)):
+            if len(line) < _LONG_LINE and not (exact_numbers and _has_long_number(line)):
                 try:
                     value = loads(line)
                 except orjson.JSONDecodeError:
@@ -92,6 +93,10 @@ def json_lines(
             if line and not line.isspace() and line != b"\x1a":
                 yield number, _parse_carefully(line)
     cursor.lines = number
+
+
+def _has_long_number(line: bytes) -> bool:
+    return b"0" * 19 in line.translate(_DIGITS_AS_0) and _LONG_NUMBER.search(line) is not None
 
 
 def _texts_of(lines: list[bytes], field: str) -> PlainRun | None:

@@ -2,8 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import orjson
 
 Message = dict[str, Any]
 Tools = list[Any] | None
@@ -39,6 +42,9 @@ class Chat:
             }
             for message in self.messages
         ]
+        if not (self.tools or self.variables) and all(map(is_plain, messages)):
+            with suppress(orjson.JSONEncodeError):  # the same bytes, several times as fast
+                return orjson.dumps([messages, self.tools], option=orjson.OPT_SORT_KEYS)
         return json.dumps(
             [messages, self.tools, *([self.variables] if self.variables else [])],
             ensure_ascii=False,
@@ -46,6 +52,13 @@ class Chat:
             separators=(",", ":"),
             default=str,
         ).encode()
+
+
+def is_plain(message: Any) -> bool:
+    """Say whether a value is a message with a role and a text, and nothing else, as most are."""
+    if type(message) is not dict or len(message) != 2:
+        return False
+    return type(message.get("content")) is type(message.get("role")) is str
 
 
 class TextPair(NamedTuple):

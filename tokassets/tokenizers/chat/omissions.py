@@ -70,7 +70,7 @@ class OmissionFinder:
         done = 0  # so that a long chat is searched once, and not once for each turn
         for place, message in enumerate(messages):
             content = message["content"]
-            if type(content) is str and (at := text.find(content.strip(), done)) >= 0:
+            if type(content) is str and (at := _place_of(content.strip(), text, done)) >= 0:
                 done = at
             else:
                 cut.update(
@@ -79,6 +79,8 @@ class OmissionFinder:
             reasoning = message.get("reasoning_content") or ""
             if type(reasoning) is not str and lacks(text, longest_text(reasoning)):
                 cut.add((place, "reasoning"))
+        if not (unprinted or cut):
+            return []
         lost, gone = unprinted | cut, (unprinted - printed) | cut
         for place in {place for place, _ in gone if place >= 0}:
             kinds = {kind for kind, _ in _said(messages[place])}
@@ -213,6 +215,12 @@ def _said(message: Message) -> Iterator[tuple[str, str]]:
             yield _content_kind(message["role"]), text
     if message.get("tool_calls") or message.get("function_calls"):
         yield "calls", ""
+
+
+def _place_of(part: str, text: str, start: int) -> int:
+    """Return `text.find(part, start)`, which would take longer to prepare for a long part."""
+    at = text.find(part[:16], start)
+    return at if at < 0 or text.startswith(part, at) else text.find(part, at)
 
 
 def lacks(text: str, said: str, start: int = 0) -> bool:

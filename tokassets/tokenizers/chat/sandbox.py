@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_STEPS = 1_000_000  # items of loops
@@ -59,9 +60,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.filters["random"], self.globals["lipsum"]  # ids must be repeatable
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look up an attribute, by a short cut for the look-up that templates make most."""
+        """Look up an attribute, by a short cut for the look-ups that templates make most."""
         if type(obj) is dict and attribute in obj and attribute not in self._DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

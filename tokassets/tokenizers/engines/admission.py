@@ -11,6 +11,7 @@ import orjson
 from numpy.typing import NDArray
 
 from tokassets.base.errors import TokassetsError
+from tokassets.tokenizers.engines.digits import cut_at_digits, without_digits_step
 from tokassets.tokenizers.engines.normalizing import after_normalizing, steps_in
 from tokassets.tokenizers.engines.words import by_words
 from tokassets.tokenizers.frozen import Frozen, vocabulary
@@ -21,7 +22,7 @@ Lengths = NDArray[np.int64]
 Encode = Callable[[list[str]], tuple[Ids, Lengths]]
 
 REFERENCE = "reference"
-PROBE_VERSION = 3  # raise it when the probe changes, or an engine that is written here
+PROBE_VERSION = 4  # raise it when the probe changes, or an engine that is written here
 PARTS = 8
 
 _SENTENCES = (
@@ -102,7 +103,10 @@ def _fastokens(content: str, specials_as_text: bool) -> Encode:
 
 
 def _load_fastokens(frozen: Frozen) -> Encode:
-    return _fastokens(frozen.read_tokenizer(), frozen.specials_as_text)
+    content = frozen.read_tokenizer()
+    if '"Digits"' in content and (simpler := without_digits_step(orjson.loads(content))):
+        return cut_at_digits(_fastokens(orjson.dumps(simpler).decode(), frozen.specials_as_text))
+    return _fastokens(content, frozen.specials_as_text)
 
 
 def metaspace_engine(reference: Any) -> Encode:
@@ -136,7 +140,7 @@ def words_engine(reference: Any) -> Encode:
 ENGINES = {
     "fastokens": Engine("fastokens", _load_fastokens, 1 << 21),
     "metaspace": Engine("fastokens", lambda frozen: metaspace_engine(vocabulary(frozen)), 1 << 20),
-    "words": Engine("tokenizers", lambda frozen: words_engine(vocabulary(frozen)), 1 << 20),
+    "words": Engine("tokenizers", lambda frozen: words_engine(vocabulary(frozen)), 1 << 21),
     REFERENCE: Engine("tokenizers", _load_reference, 1 << 17),
 }
 

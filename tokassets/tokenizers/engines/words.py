@@ -4,8 +4,8 @@ import re
 import string
 from array import array
 from collections.abc import Callable
-from itertools import filterfalse, groupby
-from operator import attrgetter
+from itertools import compress, groupby, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tokassets.tokenizers.engines.normalizing import IdsAndLengths, packed_ids, 
 
 Ask = Callable[[list[bytes]], list[bytes]]  # from words to the ids of each, as `uint32`
 
-CACHE_BYTES = 32 << 20
+CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 128  # what Python needs to keep a word, beside its bytes and its ids
 _CUTS_AT_SPACE = {"WhitespaceSplit", "Whitespace", "BertPreTokenizer"}
 _STAYS_IN_A_WORD = _CUTS_AT_SPACE | {"Metaspace", "Punctuation", "Digits"}
@@ -103,11 +103,15 @@ class WordCache:
         if self._bytes > CACHE_BYTES:
             self._known, self._bytes = {}, 0
         known = self._known
-        if new := list(dict.fromkeys(filterfalse(known.__contains__, words))):
+        found: list[Any] = list(map(known.get, words))
+        lacking = list(compress(range(len(words)), map(is_, found, repeat(None))))
+        if new := list(dict.fromkeys(map(words.__getitem__, lacking))):
             rows = self._ask(new)
             known.update(zip(new, rows, strict=True))
             self._bytes += _ENTRY_BYTES * len(new) + sum(map(len, new)) + sum(map(len, rows))
-        return list(map(known.__getitem__, words))
+            for place in lacking:
+                found[place] = known[words[place]]
+        return found
 
 
 def _ask_whole(model: Any) -> Ask:
