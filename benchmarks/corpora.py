@@ -48,6 +48,15 @@ def tenfold(corpus, work, out):
 
 
 @kept
+def four_files(corpus, work, out):
+    """`tenfold`, with a file for each file of the corpus."""
+    files = files_of(tenfold(corpus, work))
+    for original in files_of(corpus):
+        with open(out / original.name, "wb") as target:
+            target.writelines(lines_of(*(file for file in files if original.stem in file.name)))
+
+
+@kept
 def one_file(corpus, work, out):
     with open(out / "all.jsonl", "wb") as target:
         target.writelines(lines_of(*files_of(tenfold(corpus, work))))

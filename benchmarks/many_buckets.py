@@ -2,13 +2,14 @@
 
     python benchmarks/many_buckets.py [--documents 10e6] [--listed 1e6] [--times 1] [--folder DIR]
 
-The pool is that of `mixing_scale.py`, with a column for each of 24 topics, 20 bands, a score and a
+The pool is that of `synthetic.py`, with a column for each of 24 topics, 20 bands, a score and a
 URL. Every mixture takes nearly all of it. The list has a tenth of the pool's URLs by default, and
 reading it is part of the time. Each plan runs in a fresh process. 10M documents need 6 GB of disk.
 """
 
 import argparse
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +21,7 @@ from typing import Any
 
 import numpy as np
 import orjson
-from mixing_scale import WEIGHTS, measure, write_pool
+from synthetic import WEIGHTS, peaks, write_pool
 
 from tokassets.base.arrow import table_from
 from tokassets.base.randomness import derive_seed
@@ -134,6 +135,19 @@ def plan(store: Store, variant: str, workers: int) -> None:
     store.remove_folder(manifest.folder)
 
 
+def measure(folder: str, variant: str, workers: int) -> tuple[float, int, int, list[int]]:
+    command = [sys.executable, __file__, "--plan", variant, "--folder", folder]
+    memory: dict[int, int] = {}
+    with subprocess.Popen([*command, "--workers", str(workers)], stdout=subprocess.PIPE) as child:
+        while child.poll() is None:
+            memory |= peaks(child.pid)
+            time.sleep(0.1)
+        if child.returncode:
+            sys.exit(f"Planning {variant} failed.")
+        seconds, selected, missed = child.communicate()[0].split()
+    return float(seconds), int(selected), int(missed), list(memory.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Planning 480 buckets, and a takedown list.")
     parser.add_argument("--documents", type=float, default=10e6)
@@ -151,7 +165,7 @@ def main() -> None:
         write_columns(Store(folder), options.listed / options.documents)
         print("The pool is written.", file=sys.stderr)
         runs = [
-            [measure(folder, variant, options.workers, __file__) for variant in VARIANTS]
+            [measure(folder, variant, options.workers) for variant in VARIANTS]
             for _ in range(options.times)
         ]
     print("| Mixture | Buckets | Selected | s | Ratio | MB in all |\n|---|--:|--:|--:|--:|--:|")

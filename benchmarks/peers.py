@@ -1,6 +1,7 @@
 """What tokassets is measured against. `speed.py` runs each in a process of its own."""
 
 import argparse
+import json
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -61,15 +62,40 @@ def _bare_range(frozen, out, task):
         while texts := [orjson.loads(line)["text"] for line in islice(lines, 128)]:
             ids, _ = _engine(frozen).encode_batch_flat(texts, add_special_tokens=False)
             target.write(np.frombuffer(ids, "<u4").astype("<u2"))
+        target.flush()
+        os.fsync(target.fileno())
 
 
 def bare(data, out, tokenizer, workers):
-    """Parse, encode with fastokens, write: no hash, audit, index, shuffle or second copy."""
+    """Parse, encode with fastokens, write, sync: no hash, audit, index, shuffle or second copy."""
     os.environ["FASTOKENS_BPE_THREADS"] = "1"
     files = sorted(data.glob("*.jsonl"))
     tasks = [(file, at) for file in files for at in range(0, file.stat().st_size, RANGE_BYTES)]
     with ProcessPoolExecutor(workers) as pool:
         list(pool.map(partial(_bare_range, tokenizer, out), tasks))
+
+
+def megatron_fast(data, out, tokenizer, workers):
+    """The method of Megatron-LM's `preprocess_data_fast.py`, and a sync. It does not shuffle."""
+    import awkward
+    import gigatoken
+    import numpy as np
+
+    content = Path(tokenizer).read_text("utf-8")
+    end = json.loads(content)["added_tokens"][0]["id"]
+    engine, written = gigatoken.Tokenizer.from_json(content), 0
+    with open(out / "train.bin", "wb") as tokens, open(out / "train.idx", "wb") as index:
+        for file in sorted(data.glob("*.jsonl")):
+            documents = engine.encode_files(gigatoken.JsonlFileSource([str(file)], field="text"))
+            lengths = awkward.to_numpy(awkward.num(documents))
+            ids = awkward.to_numpy(awkward.flatten(documents)).astype("<u2")
+            tokens.write(np.insert(ids, lengths.cumsum(), end))
+            index.write((lengths + 1).astype("<i4"))
+            index.write(2 * (written + (lengths + 1).cumsum() - lengths - 1))
+            written += len(ids) + len(lengths)
+        for file in (tokens, index):
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def empty_dagster(data, out, tokenizer, workers):
@@ -104,7 +130,9 @@ def empty_dagster(data, out, tokenizer, workers):
     )
 
 
-PEERS = {peer.__name__: peer for peer in (datatrove, datasets_map, bare, empty_dagster)}
+PEERS = {
+    peer.__name__: peer for peer in (datatrove, datasets_map, bare, megatron_fast, empty_dagster)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -2,7 +2,7 @@
 
     PYTHONPATH=. python benchmarks/reading.py [--tokens 64e6] [--folder DIR]
 
-The shards are those of `mixing_scale.py`, with documents of about 50 and of about 1,000 tokens.
+The shards are those of `synthetic.py`, with documents of about 50 and of about 1,000 tokens.
 Each way of reading opens the data set anew. A pass in order is of all of epoch 1, and includes
 checking the index and computing the epoch; the other ways are timed after that is done.
 S3 is moto's server on loopback, with a quarter as many tokens. Linux.
@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from memory import mix, pack
+from synthetic import mix, pack
 
 from tokassets.compute.pool import InlinePool
 from tokassets.reading.ahead import DatasetRow

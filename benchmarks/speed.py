@@ -1,7 +1,7 @@
 """Runs tokassets and its peers side by side on a folder of JSONL files, and prints ratios.
 
-    pip install datatrove==0.10.1
-    python benchmarks/speed.py CORPUS WORK [SECTION ...]
+    python -m venv PEER && PEER/bin/pip install gigatoken==0.10.0 datatrove==0.10.1 orjson
+    python benchmarks/speed.py CORPUS WORK [SECTION ...] --peer-python PEER/bin/python
 
 Rows of CORPUS have a `text` field. WORK takes about 60 times the corpus's size. Every time is the
 wall time of a whole command, start-up included.
@@ -101,7 +101,8 @@ def digest(ids):
 
 
 class Bench:
-    def __init__(self, corpus, work):
+    def __init__(self, corpus, work, peer_python=sys.executable):
+        self.peer_python = peer_python
         self.corpus, self.work, self.project = corpus, work, work / "project"
         self.peer_output = work / "peer"
 
@@ -123,24 +124,32 @@ class Bench:
         if frozen:
             self.build("tokenizer/main")
 
+    def sections(self, data, marker, **source):
+        path = data / "*.jsonl" if data == self.corpus else data
+        return {
+            "sources": {"web": {"path": str(path)} | source},
+            "mixtures": {"all": {"sources": ["web"], "end_document": marker}},
+            "exports": {"train": {"from": "all", "format": "megatron"}},
+        }
+
     def ours(self, data, tokenizer=GPT2, frozen=True, partitions=4, **source):
         """To shuffled Megatron files."""
         marker = "sep" if "bert" in tokenizer else "eos"
         self.start(
-            tokenizer,
-            frozen,
-            partitions=partitions,
-            sources={
-                "web": {"path": str(data / "*.jsonl" if data == self.corpus else data)} | source
-            },
-            mixtures={"all": {"sources": ["web"], "end_document": marker}},
-            exports={"train": {"from": "all", "format": "megatron"}},
+            tokenizer, frozen, partitions=partitions, **self.sections(data, marker, **source)
         )
         warm(data)
         timing = self.build()
         if json.loads(timing.output)["pieces_reused"]:
             raise RuntimeError("a piece was reused, so the time is not that of the whole corpus")
         return timing
+
+    def chats(self):
+        """To shards with masks. A few excerpts of code spell a control token."""
+        sources = {"chats": {"path": str(self.shaped(corpora.chats)), "chat": "messages"}}
+        tokenizer = {"path": SMOL, "special_tokens_in_text": "parse"}
+        self.start(tokenizer, sources=sources, mixtures={"all": {"sources": ["chats"]}})
+        return self.build("tokens/main/chats")
 
     def frozen_file(self):
         return next(self.project.glob("store/tokenizers/*/tokenizer.json"))
@@ -150,18 +159,10 @@ class Bench:
         self.peer_output.mkdir()
         warm(data)
         script = Path(__file__).with_name("peers.py")
-        return measure(script, name, data, self.peer_output, tokenizer, usable_cores())
-
-    def synced(self, size):
-        """What the disk takes for an export of that size."""
-        script = (
-            "import os, sys; block = os.urandom(1 << 22); file = open(sys.argv[1], 'wb')\n"
-            "for _ in range(int(sys.argv[2]) >> 22): file.write(block)\n"
-            "os.fsync(file.fileno())"
+        python = self.peer_python if name in ("megatron_fast", "datatrove") else sys.executable
+        return measure(
+            script, name, data, self.peer_output, tokenizer, usable_cores(), python=python
         )
-        timing = measure("-c", script, target := self.work / "synced", size)
-        target.unlink()
-        return timing
 
     def compare_with_datasets_map(self, markers):
         """Each of our documents, less its end `markers`, against what the peer just wrote."""
@@ -225,32 +226,56 @@ def in_turns(*runs, times=3):
     return [sorted(own, key=lambda t: t.seconds)[times // 2] for own in zip(*rounds, strict=True)]
 
 
-def shapes(bench):
-    table("Hard shapes", "Run", "s", "Largest process, MB", "Ratio", "Seconds by asset")
+def megatron(bench):
+    table("Ten times the corpus, GPT-2", "Run", "s", "Largest process, MB", "Time / Megatron's")
+    data = bench.shaped(corpora.four_files)
 
-    def compared(label, timing, base):
-        assets = json.loads(timing.output or "{}").get("assets", {})
-        stages = ", ".join(f"{k.partition('/')[0]} {a['seconds']:.1f}" for k, a in assets.items())
-        row(label, timing, timing.seconds / base.seconds, stages)
+    def second_mixture():
+        recipe = json.loads((bench.project / "tokassets.yaml").read_text())
+        recipe["mixtures"]["all"]["seed"] = 1
+        bench.write_recipe(GPT2, **recipe)
+        return bench.build()
 
-    for name, make in (("Tenfold", corpora.tenfold), ("Short documents", corpora.short_documents)):
-        data = bench.shaped(make)
-        four, one, bare = in_turns(
-            partial(bench.ours, data),
-            partial(bench.ours, data, partitions=1),
-            lambda data=data: bench.peer("bare", data, bench.frozen_file()),
-        )
-        compared(f"{name}, bare loop", bare, bare)
-        compared(f"{name}, 4 partitions", four, bare)
-        compared(f"{name}, 1 partition", one, bare)
-        size = json.loads(four.output)["assets"]["megatron/train"]["bytes"]
-        compared(f"{name}, only writing and syncing {size / 1e9:.1f} GB", bench.synced(size), bare)
+    ours, again, theirs = in_turns(
+        partial(bench.ours, data),
+        second_mixture,
+        lambda: bench.peer("megatron_fast", data, bench.frozen_file()),
+    )
+    timings = {"Megatron's fast method": theirs, "tokassets": ours, "A second mixture": again}
+    for label, timing in timings.items():
+        row(label, timing, timing.seconds / theirs.seconds)
+
+
+def short(bench):
+    table("Documents of 200 characters", "Run", "s", "Largest process, MB", "Time / the loop's")
+    data = bench.shaped(corpora.short_documents)
+    ours, bare = in_turns(
+        partial(bench.ours, data), lambda: bench.peer("bare", data, bench.frozen_file())
+    )
+    for label, timing in {"Bare loop": bare, "tokassets": ours}.items():
+        row(label, timing, timing.seconds / bare.seconds)
+
+
+def digits(bench):
+    table("The corpus, SmolLM2", "Run", "s", "Largest process, MB", "Ratio")
+
+    def run(loader):
+        bench.start({"path": SMOL, "loader": loader}, **bench.sections(bench.corpus, "eos"))
+        return bench.build()
+
+    without, with_step = in_turns(partial(run, "auto"), partial(run, "file"))
+    for label, timing in {"No `Digits` step": without, "With one": with_step}.items():
+        row(label, timing, timing.seconds / without.seconds)
+
+
+def pages(bench):
+    table("50,000 pages", "Run", "s", "Largest process, MB", "Ratio")
     jsonl, files = in_turns(
         partial(bench.ours, bench.shaped(corpora.pages_as_jsonl)),
         partial(bench.ours, bench.shaped(corpora.pages_as_files), format="files"),
     )
-    compared("50,000 pages as JSONL", jsonl, jsonl)
-    compared("The same as 50,000 files", files, jsonl)
+    for label, timing in {"As one JSONL file": jsonl, "As 50,000 files": files}.items():
+        row(label, timing, timing.seconds / jsonl.seconds)
 
 
 def families(bench):
@@ -276,9 +301,7 @@ def families(bench):
 def chats(bench):
     table("100,000 chats, SmolLM2", "Run", "s", "Largest process, MB", "Time / ours")
     data = bench.shaped(corpora.chats)
-    source = {"path": str(data), "chat": "messages"}
-    bench.start(SMOL, sources={"chats": source}, mixtures={"all": {"sources": ["chats"]}})
-    ours, theirs = bench.build("tokens/main/chats"), bench.peer("datasets_map", data, SMOL)
+    ours, theirs = bench.chats(), bench.peer("datasets_map", data, SMOL)
     row("tokassets, with masks", ours, 1.0)
     row("datasets_map", theirs, theirs.seconds / ours.seconds)
     bench.build()
@@ -327,7 +350,10 @@ def remix(bench):
     )
 
 
-SECTIONS = {section.__name__: section for section in (peers, scale, shapes, families, chats, remix)}
+SECTIONS = {
+    section.__name__: section
+    for section in (megatron, short, digits, peers, scale, pages, families, chats, remix)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -336,8 +362,9 @@ if __name__ == "__main__":
     parser.add_argument("corpus", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("sections", nargs="*", help=f"by default all of: {', '.join(SECTIONS)}")
+    parser.add_argument("--peer-python", default=sys.executable)
     arguments = parser.parse_args()
-    bench = Bench(arguments.corpus.resolve(), arguments.work.resolve())
+    bench = Bench(arguments.corpus.resolve(), arguments.work.resolve(), arguments.peer_python)
     compileall.compile_dir(Path(tokassets.__file__).parent, quiet=1)  # as an install would
     for name in arguments.sections or SECTIONS:
         SECTIONS[name](bench)
