@@ -1,11 +1,10 @@
-"""Check that axolotl's own loader and collator give each epoch of our export, in order.
+"""Check that, given the printed lines, axolotl's loader and collator give each epoch in order.
 
 axolotl pins other versions of TRL and transformers than the tests do, so run this in an
 environment that has it: `python -m benchmarks.axolotl_loader`.
 """
 
 import os
-import re
 import tempfile
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from ruamel.yaml import YAML
 from tokassets_tests.kit import Project, write_byte_tokenizer
 from tokassets_tests.oracles.test_axolotl import build
 
-PAGE = Path(__file__).parents[1] / "docs/trl.md"
-
 
 def check(project: Project) -> None:
     from axolotl.utils.collators import DataCollatorForSeq2Seq
@@ -23,9 +20,8 @@ def check(project: Project) -> None:
     from axolotl.utils.dict import DictDefault
     from transformers import AutoTokenizer
 
-    folder, due = build(project)
-    lines = re.search(r"```yaml\n(datasets:.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
-    config = YAML(typ="safe").load(lines.replace("FOLDER", str(folder)))
+    _, due = build(project)
+    config = YAML(typ="safe").load(project.usage("axolotl/sft"))
     config |= {"batch_size": 2, "val_set_size": 0, "context_parallel_size": 1}
     config |= {"tensor_parallel_size": 1, "dataset_prepared_path": str(project.folder / "prepared")}
     tokenizer = AutoTokenizer.from_pretrained(project.folder / "bytes")

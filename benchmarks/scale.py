@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,12 +26,11 @@ from synthetic import inputs_of, pack, peaks, write_pool
 from tokassets.compute import shuffle
 from tokassets.compute.pool import LocalPool, Pool
 from tokassets.exports.cuts import cut
-from tokassets.exports.folder import ExportJob, write_part
+from tokassets.exports.folder import ExportJob, fetch_parts, write_part
 from tokassets.exports.formats.megatron import Megatron
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.mixtures.mix import build_mixture
 from tokassets.reading.stream import IndexManifest
-from tokassets.shards.damage import damaged_shards
 from tokassets.store.files import Store
 
 METHODS = ("concat", "stratified", "whole", "single")
@@ -55,10 +54,10 @@ def export(store: Store, pool: Pool, index: IndexManifest) -> None:
     )
     parts = cut(origin, "train", 0, EXPORT_FILES, megatron.file_tokens, pool)
     parts = [replace(part, files=tuple(megatron.file_names(part))) for part in parts]
-    if damaged := damaged_shards(store, pool, origin.stream().table.used.values()):
-        raise damaged[0]
     job = ExportJob(origin, megatron, ["input_ids"], store, "export", "none")
-    receipts = pool.map(partial(write_part, job), [(part, None) for part in parts])
+    with ExitStack() as stack:
+        fetched = fetch_parts(origin, pool, parts, stack)
+        receipts = pool.map(partial(write_part, job), [*zip(parts, fetched, strict=True)])
     if sum(receipt.written.tokens for receipt in receipts) != index.split_sizes()["train"].tokens:
         sys.exit("The export has other tokens than the index.")
 

@@ -142,7 +142,7 @@ class Project:
 
     def add_settings(self, section, name, **settings):
         recipe = YAML(typ="safe").load(self.recipe)
-        entry = recipe[section][name]
+        entry = recipe[section].get(name, {})
         recipe[section][name] = ({"path": entry} if isinstance(entry, str) else entry) | settings
         self.recipe.write_text(json.dumps(recipe, indent=1, default=str))
 

@@ -2,17 +2,13 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, TypeVar
 
 import dagster as dg
 
-from tokassets.assets.home import is_ours
-from tokassets.assets.instance import launch, open_instance
 from tokassets.assets.names import Namespace
 from tokassets.assets.records import Recorded
-from tokassets.assets.resource import RecipeResource, graph_of, runner_of
+from tokassets.assets.resource import RecipeResource, graph_of
 from tokassets.base.errors import RecipeError, TokassetsError, explaining_storage
 from tokassets.base.printable import message_of
 from tokassets.recipe.freshness import freshness
@@ -65,40 +61,6 @@ def scheduled_keys(graph: Graph) -> list[str]:
     select = (graph.recipe.schedule and graph.recipe.schedule.select) or []
     wanted = graph.with_upstream(select) if select else list(graph.stages)
     return [key for key in wanted if key in select or not graph.stages[key].is_on_request]
-
-
-def define_update(names: Namespace) -> dg.JobDefinition:
-    """Return `tokassets build` as a job, since Dagster's own choice of stale assets ignores
-    partitions.
-    """
-
-    @dg.op(name=names.name("tokassets_build"), required_resource_keys={names.resource})
-    def build(context: dg.OpExecutionContext) -> None:
-        runner = explained(names, lambda: runner_of(getattr(context.resources, names.resource)))
-        home = Path(context.instance.root_directory)
-        with open_instance(home) if is_ours(home) else nullcontext(context.instance) as instance:
-            runner.expect(keys := [*runner.graph.stages])
-            launched = launch(runner, keys, instance, names.prefix)
-        if not launched.keys:
-            context.log.info("Everything is fresh.")
-            return
-        run = {"run": dg.MetadataValue.dagster_run(launched.run_id)}
-        context.add_output_metadata(run | {"assets": launched.keys})
-        if launched.failures == []:
-            raise dg.DagsterExecutionInterruptedError
-        if launched.failures:
-            messages = (message_of(failure, runner.graph.redact) for failure in launched.failures)
-            raise dg.Failure("\n".join(dict.fromkeys(messages)), run, allow_retries=False)
-
-    @dg.job(
-        name=names.update_job,
-        description="Builds every asset of the recipe that is out of date, and nothing else.",
-        executor_def=dg.in_process_executor,
-    )
-    def update() -> None:
-        build()
-
-    return update
 
 
 def define_refresh(names: Namespace) -> Any:

@@ -9,12 +9,12 @@ from tokassets.assets.automation import (
     define_deps_sensor,
     define_refresh,
     define_schedule,
-    define_update,
 )
 from tokassets.assets.names import Namespace
 from tokassets.assets.resource import RecipeResource, graph_of
 from tokassets.assets.status import define_status_sensor
 from tokassets.assets.steps import define_asset
+from tokassets.assets.update import define_update
 from tokassets.recipe.recipe_file import find_recipe
 
 

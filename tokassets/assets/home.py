@@ -6,6 +6,7 @@ from pathlib import Path
 from tokassets.compute.slurm import SLURM_FOLDER
 from tokassets.store.refs import SITE_FILE
 
+REPORTS_VARIABLE = "TOKASSETS_REPORTS"  # where `tokassets ui` serves reports
 # The level of logs keeps a run from printing each of its events, which the UI shows anyway.
 _SETTINGS = (
     b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"

@@ -10,6 +10,7 @@ from tokassets.recipe.graph import Graph
 from tokassets.store.manifest import fingerprint
 
 UP_TO_DATE = "up_to_date"
+ANSWERED = "questions_answered"
 RECIPE_TAG = "tokassets/recipe"
 
 

@@ -5,15 +5,20 @@ from typing import Any
 
 import dagster as dg
 
-from tokassets.assets.names import UP_TO_DATE, Namespace
+from tokassets.assets.names import ANSWERED, UP_TO_DATE, Namespace
 from tokassets.base.printable import spelled
 from tokassets.recipe.outcome import Outcome
 from tokassets.recipe.pages import Markdown, Metadata, Schema, Table
 from tokassets.recipe.stage import AnyStage, Context
+from tokassets.store.manifest import fingerprint
 
 BUILD_TAG = "tokassets/build"  # the fingerprint, even of a build that lacks other partitions
 WHOLE_TAG = "tokassets/partitions"  # how many there are, once all are recorded with that build
+PARTIAL_TAG = "tokassets/partial"  # the fingerprint, while the store lacks some of its partitions
+PAGE_TAG = "tokassets/page"  # a digest of the settings that only the page shows
 _MOST_REASONS = 5
+# These say how a build went, and not what it holds, so a page has them last.
+_OF_THE_RUN = ("built", "reused", "tokens_per_second", "seconds", "path", "fingerprint")
 
 
 class Recorded:
@@ -34,19 +39,21 @@ class Recorded:
         event = last.asset_materialization if last else None
         return dict(event.tags or {}) if event else {}
 
-    def has(self, key: str, fingerprint: str) -> bool:
+    def has(self, key: str, build: str) -> bool:
         """Say whether every partition shows that build, and no run has failed on one since."""
-        wanted = whole_tags(self._names, fingerprint)
+        wanted = whole_tags(self._names, build)
         if not wanted.items() <= self.tags(key).items():
             return False
-        entry = self._entries[self._names.keys[key]]
-        planned = entry.last_planned_materialization_storage_id or 0
-        return planned < (entry.last_materialization_storage_id or 0)
+        last = self.last(key)
+        return last is not None and (self.planned_by(key) or "") == last.run_id
+
+    def has_page_of(self, stage: AnyStage) -> bool:
+        return self.tags(stage.key).get(PAGE_TAG) == page_tags(stage).get(PAGE_TAG)
 
     def planned_by(self, key: str) -> str | None:
-        """Return the id of the last run that was to materialize it."""
+        """Return the id of the last run that materialized it, or was to."""
         entry = self._entries.get(self._names.keys[key])
-        return entry.last_planned_materialization_run_id if entry else None
+        return entry.last_run_id if entry else None
 
     def verdict(self, key: str) -> dg.AssetCheckEvaluation | None:
         """Return the verdict that the UI shows.
@@ -62,19 +69,32 @@ class Recorded:
         )
         return None if is_before else record.evaluation
 
-    def is_up_to_date(self, key: str, fingerprint: str) -> bool:
+    def is_up_to_date(self, key: str, build: str) -> bool:
         verdict = self.verdict(key)
-        return self.has(key, fingerprint) and verdict is not None and verdict.passed
+        return self.has(key, build) and verdict is not None and verdict.passed
 
 
-def whole_tags(names: Namespace, fingerprint: str) -> dict[str, str]:
-    return {BUILD_TAG: fingerprint, WHOLE_TAG: str(names.graph.partitions)}
+def whole_tags(names: Namespace, build: str) -> dict[str, str]:
+    return {BUILD_TAG: build, WHOLE_TAG: str(names.graph.partitions)}
+
+
+def page_tags(stage: AnyStage) -> dict[str, str]:
+    settings = stage.page_settings
+    return {PAGE_TAG: fingerprint("page", settings=settings)[:12]} if settings else {}
 
 
 def verdict_on(
-    names: Namespace, key: str, state: str, reasons: list[str]
+    names: Namespace,
+    key: str,
+    state: str,
+    reasons: list[str],
+    remedy: str = "",
+    is_grey: bool = False,
 ) -> dg.AssetCheckEvaluation:
-    """Return the check `up_to_date`, in the words of `tokassets status`."""
+    """Return the check `up_to_date`, in the words of `tokassets status`.
+
+    Only an error colours a node of the graph. That `is_grey` if nothing was ever recorded of it.
+    """
     said = "; ".join(reason.rstrip(".") for reason in reasons[:_MOST_REASONS])
     if len(reasons) > _MOST_REASONS:
         said += f"; and {len(reasons) - _MOST_REASONS:,} more"
@@ -82,13 +102,13 @@ def verdict_on(
     metadata = {"state": state}
     if reasons:
         metadata["why"] = names.shown(said)
-        metadata["remedy"] = f"Launch the job {names.update_job}, which builds only what is due."
+        update = f"Launch the job {names.update_job}, which builds only what is due."
+        metadata["remedy"] = remedy or update
     return dg.AssetCheckEvaluation(
         asset_key=names.keys[key],
         check_name=UP_TO_DATE,
         passed=not reasons,
-        # Only an error colours a node of the whole graph, where one that was never built is grey.
-        severity=dg.AssetCheckSeverity.WARN if state == "missing" else dg.AssetCheckSeverity.ERROR,
+        severity=dg.AssetCheckSeverity.WARN if is_grey else dg.AssetCheckSeverity.ERROR,
         description=description,
         metadata=metadata,
     )
@@ -117,11 +137,10 @@ def metadata_by_partition(
         totals |= {
             name: details.pop(name) for name in ("dagster/row_count", "dropped") if name in details
         }
-    if notes := outcome.findings.notes:
-        details = {"noted": notes} | details
-    if warnings := outcome.warnings:
-        details = {"warnings": warnings} | details
-    shared = _for_dagster(totals | {"seconds": round(outcome.seconds, 3)} | details, shown)
+    totals["seconds"] = round(outcome.seconds, 3)
+    of_the_run = {name: totals.pop(name) for name in (*_OF_THE_RUN, "dropped") if name in totals}
+    said = {"warnings": outcome.warnings or None, "noted": outcome.findings.notes or None}
+    shared = _for_dagster(totals | said | details | of_the_run, shown)
     return {
         partition: shared
         | _for_dagster(stage.partition_metadata(outcome.tallies[partition]), shown)
@@ -140,6 +159,23 @@ def materializations(
             tags=tags,
         )
         for partition, entries in metadata.items()
+    ]
+
+
+def events_of_build(
+    names: Namespace, stage: AnyStage, context: Context, outcome: Outcome[Any]
+) -> list[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
+    """Return what records a served build outside its asset's own step, but for `up_to_date`.
+
+    No build is served unless it has passed its checks.
+    """
+    key, build = names.keys[stage.key], outcome.manifest.fingerprint
+    metadata = metadata_by_partition(stage, context, outcome, [*outcome.tallies])
+    tags = whole_tags(names, build) | page_tags(stage)
+    checks = [*(check.__name__ for check in stage.checks), ANSWERED]
+    return [
+        *materializations(names, stage, metadata, tags),
+        *(dg.AssetCheckEvaluation(key, name, passed=True) for name in checks),
     ]
 
 

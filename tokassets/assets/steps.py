@@ -1,5 +1,6 @@
 """Any stage as a Dagster asset, with its checks."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -7,16 +8,21 @@ from typing import Any
 
 import dagster as dg
 
-from tokassets.assets.names import UP_TO_DATE, Namespace
+from tokassets.assets.home import REPORTS_VARIABLE
+from tokassets.assets.names import ANSWERED, UP_TO_DATE, Namespace
 from tokassets.assets.records import (
     BUILD_TAG,
+    PARTIAL_TAG,
     Recorded,
+    events_of_build,
     materializations,
     metadata_by_partition,
+    page_tags,
     verdict_on,
     whole_tags,
 )
 from tokassets.assets.resource import runner_of
+from tokassets.assets.run_log import logging_to
 from tokassets.base.errors import DataError, RecipeError, TokassetsError
 from tokassets.base.findings import QuestionError, listed_questions
 from tokassets.base.printable import message_of
@@ -27,7 +33,6 @@ from tokassets.recipe.stage import AnyStage
 # The executors under which one runner serves every step, so that their tasks can overlap.
 _ONE_PROCESS = ("in_process", "execute_in_process_executor")
 _UP_TO_DATE = "What the store holds is what the recipe and its sources give now."
-ANSWERED = "questions_answered"
 _ANSWERED = "The recipe settles all that the data leaves open to two readings."
 _UNJUDGED = "Not judged, since other partitions are not built."
 
@@ -58,9 +63,9 @@ def define_asset(
     asset = partial(
         dg.asset,
         key=key,
-        description=stage.describe(),
+        description=_description(stage),
         deps=[*map(dependency, names.graph.drawn_inputs[stage.key]), *outside],
-        group_name=names.name("tokassets"),  # one, since the UI folds several out of sight
+        group_name=names.name(stage.group),
         kinds={stage.prefix},  # the graph shows only the last part of a key
         partitions_def=names.partitions if stage.is_partitioned else None,
         code_version=stage.digest,
@@ -71,7 +76,11 @@ def define_asset(
     def materialize(context: dg.AssetExecutionContext) -> Iterator[Any]:
         failures.pop(stage.key, None)
         try:
-            result = _materialize(context, stage.key, names)
+            runner = _runner(context, names)
+            with logging_to(context.log, runner, names):
+                if context.run.parent_run_id:
+                    yield from _outdated_inputs(runner, stage.key, names)
+                result = _materialize(context, runner, stage.key, names)
         except Exception as error:
             failure = failures[stage.key] = error
         else:
@@ -80,16 +89,7 @@ def define_asset(
         if not isinstance(failure, TokassetsError):
             raise failure
         message = message_of(failure, stage.project.redact)
-        if isinstance(failure, CheckError):
-            yield from _check_results(names, failure.problems)
-        if isinstance(failure, QuestionError):
-            lines = [*map(names.shown, listed_questions(failure.questions))]
-            yield dg.AssetCheckResult(
-                check_name=ANSWERED,
-                passed=False,
-                description=" ".join(lines),
-                metadata={"questions": dg.MetadataValue.json(lines)},
-            )
+        yield from failed_checks(names, failure)
         if "`tokassets build" in message:
             message += f" In the UI, launch the job {names.update_job}."
         # Raised out here, so that no cause, which might hold a credential, is logged with it.
@@ -100,10 +100,48 @@ def define_asset(
         return asset(backfill_policy=dg.BackfillPolicy.single_run())(materialize)
 
 
+def _description(stage: AnyStage) -> str:
+    if not stage.has_report:
+        return stage.describe()
+    address = os.environ.get(REPORTS_VARIABLE)
+    report = f"[its report]({address}/{stage.key})" if address else "its report"
+    return f"{stage.describe()}\n\nThe rest is in {report}: `tokassets report {stage.key}`."
+
+
+def failed_checks(names: Namespace, failure: TokassetsError) -> list[dg.AssetCheckResult]:
+    """Return the results of the checks that had run when a build failed."""
+    if isinstance(failure, CheckError):
+        return _check_results(names, failure.problems)
+    if not isinstance(failure, QuestionError):
+        return []
+    lines = [*map(names.shown, listed_questions(failure.questions))]
+    metadata = {"questions": dg.MetadataValue.json(lines)}
+    return [
+        dg.AssetCheckResult(
+            check_name=ANSWERED, passed=False, description=" ".join(lines), metadata=metadata
+        )
+    ]
+
+
+def _outdated_inputs(runner: Runner, key: str, names: Namespace) -> Iterator[Any]:
+    """Build again what was built upstream, if an edit has since outdated it.
+
+    A run that is re-executed leaves out the steps that succeeded, though the remedy that its error
+    gave may be a setting of one of those.
+    """
+    graph = runner.graph
+    for stage in (graph.stages[other] for other in graph.with_upstream([key]) if other != key):
+        try:
+            runner.context.ref(stage)
+        except DataError:
+            if stage.is_on_request or not graph.refs.history(stage.key):
+                return
+            yield from events_of_build(names, stage, runner.context, runner.build(stage.key))
+
+
 def _materialize(
-    context: dg.AssetExecutionContext, key: str, names: Namespace
+    context: dg.AssetExecutionContext, runner: Runner, key: str, names: Namespace
 ) -> dg.MaterializeResult[Any]:
-    runner = _runner(context, names)
     stage = runner.graph.stages[key]
     every = [*range(runner.graph.partitions if stage.is_partitioned else 1)]
     is_keyed = stage.is_partitioned and (
@@ -119,6 +157,8 @@ def _materialize(
     fingerprint = outcome.manifest.fingerprint
     is_whole = outcome.is_complete and shown >= set(every)
     tags = whole_tags(names, fingerprint) if is_whole else {BUILD_TAG: fingerprint}
+    if not outcome.is_complete:
+        tags[PARTIAL_TAG] = fingerprint
     metadata = metadata_by_partition(stage, runner.context, outcome, [*behind, *asked])
     others = {partition: metadata.pop(partition) for partition in behind}
     for event in materializations(names, stage, others, {BUILD_TAG: fingerprint}):
@@ -130,7 +170,7 @@ def _materialize(
     problems[ANSWERED] = None if outcome.is_complete else _UNJUDGED
     return dg.MaterializeResult(
         metadata=None if is_keyed else metadata[asked[-1]],
-        tags=tags,
+        tags=tags | page_tags(stage),
         data_version=dg.DataVersion(fingerprint) if outcome.is_complete else None,
         check_results=[
             _as_result(_verdict(context.instance, runner, stage, names)),
@@ -141,8 +181,6 @@ def _materialize(
 
 def _runner(context: dg.AssetExecutionContext, names: Namespace) -> Runner:
     runner = runner_of(getattr(context.resources, names.resource))
-    runner.context.say = lambda line: context.log.info(names.shown(line))
-    runner.context.pool.log = runner.context.say
     if not runner.outcomes:
         if problem := names.outdated(runner.graph):
             raise RecipeError(problem)
@@ -171,6 +209,9 @@ def _catch_up(
     is_other_build = others and last.get(BUILD_TAG) != outcome.manifest.fingerprint
     if outcome.is_complete or (is_other_build and not stage.follows_partitions):
         outcome = runner.build(stage.key)
+    if last.get(PARTIAL_TAG) == outcome.manifest.fingerprint and not stage.follows_partitions:
+        for tally in (outcome.tallies[n] for n in others if n in outcome.tallies):
+            tally.built, tally.reused = tally.built + tally.reused, 0  # by the runs before this one
     is_news = outcome.is_complete and (
         is_other_build or any(t.built for t in outcome.tallies.values())
     )

@@ -36,3 +36,13 @@ def some(names: list[str], most: int = 8) -> str:
     """Return the first few names, and how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def in_figures(number: float, figures: int = 4) -> str:
+    """Return a number with so many figures, or with more where it would seem round and is not."""
+    if 10**figures <= abs(number) < 1e15:
+        return f"{number:,.0f}"
+    for count in range(figures, 8):
+        if float(text := f"{number:.{count}g}") != float(f"{number:.2g}"):
+            break
+    return text

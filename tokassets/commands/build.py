@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +21,14 @@ from tokassets.continuation.builds import Build, find_build, find_build_or_copy
 from tokassets.continuation.same_data import have_same_data
 from tokassets.reading.stage import IndexStage
 from tokassets.recipe.api import figures_of
+from tokassets.recipe.freshness import gathered
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.runner import Runner
 from tokassets.recipe.stage import of_kind
 from tokassets.shards.stage import ShardsStage
 
 _SAME_SETTINGS = "Its settings are the same, so another release may have read the files otherwise"
+_MOST_REASONS = 8
 _FEW = 8  # assets of one kind that each get a line
 
 
@@ -55,12 +58,8 @@ def run_build(
             _with_sampled(runner, selected, error) for error in launched.failures
         ]
     outcomes = runner.outcomes
-    warnings = {key: outcome.warnings for key, outcome in outcomes.items()}
-    said: set[str] = set()
-    for key, of_asset in warnings.items():
-        for warning in (warning for warning in of_asset if warning not in said):
-            warn(f"{key}: {warning}")
-        said.update(of_asset)
+    for line in gathered({key: outcome.warnings for key, outcome in outcomes.items()}):
+        warn(line)
     if failures is not None:
         _raise_failures(failures)
     if model:
@@ -77,7 +76,9 @@ def run_build(
         print_json(summary | {"materialized": launched.keys, "assets": assets})
     else:
         usages = {key: graph.stages[key].usage(outcomes[key].manifest) for key in selected}
-        _print_summary(graph, assets, summary, usages)
+        asked = {graph.stage(key).asset.key for key in keys}
+        shown = {k: one for k, one in assets.items() if k in asked or not graph.stages[k].is_helper}
+        _print_summary(graph, shown, summary, usages)
 
 
 def _with_sampled(runner: Runner, keys: list[str], error: Exception) -> Exception:
@@ -116,16 +117,23 @@ def _row(label: str, rows_are: str, assets: list[dict[str, Any]]) -> list[str]:
         sum(asset[name] for asset in assets)
         for name in ("rows", "tokens", "bytes", "built", "reused")
     )
-    dropped = sum(amount["rows"] for asset in assets for amount in asset["dropped"].values())
     work = f"{built:,} of {built + reused:,} built" if built and reused else None
     return [
         label,
         _counted(rows, rows_are),
         f"{tokens:,}" if tokens else "",
-        f"{dropped:,}" if dropped else "",
         in_bytes(size),
         work or ("built" if built else "reused"),
+        _left_out(assets),
     ]
+
+
+def _left_out(assets: list[dict[str, Any]]) -> str:
+    """Say how many rows each reason of the ledger left out, the most first."""
+    rows = Counter[str]()
+    for asset in assets:
+        rows.update({reason: amount["rows"] for reason, amount in asset["dropped"].items()})
+    return some([f"{n:,} {reason}" for reason, n in rows.most_common() if n], _MOST_REASONS)
 
 
 def _rows(graph: Graph, assets: dict[str, Any]) -> Iterator[list[str]]:
@@ -134,9 +142,8 @@ def _rows(graph: Graph, assets: dict[str, Any]) -> Iterator[list[str]]:
     Many assets of one kind share a row, above those few of them that were built.
     """
     kinds: dict[str, list[str]] = {}
-    for key in assets:  # a kind stands where its last asset does, and so below its upstream
-        kind = key.rpartition("/")[0]
-        kinds[kind] = [*kinds.pop(kind, []), key]
+    for key in assets:
+        kinds.setdefault(key.rpartition("/")[0], []).append(key)
     for kind, keys in kinds.items():
         rows_are = graph.stages[keys[0]].rows_are
         if len(keys) > _FEW:
@@ -151,8 +158,8 @@ def _rows(graph: Graph, assets: dict[str, Any]) -> Iterator[list[str]]:
 def _print_summary(
     graph: Graph, assets: dict[str, Any], summary: dict[str, Any], usages: dict[str, list[str]]
 ) -> None:
-    header = ["Asset", "Holds", "Tokens", "Left out", "Size", "Work"]
-    tabulate(header, _rows(graph, assets), right=header[2:5])
+    header = ["Asset", "Holds", "Tokens", "Size", "Work", "Left out"]
+    tabulate(header, _rows(graph, assets), right=header[2:4])
     for key, lines in usages.items():
         if lines:  # not indented, so that Python and YAML can be pasted
             print(f"\nTo train on {key}:", *map(spelled, lines), sep="\n")

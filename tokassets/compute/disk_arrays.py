@@ -251,8 +251,10 @@ def sorted_by(
 def stable_order(keys: NDArray[Any]) -> Integers:
     """Return the stable order of the keys.
 
-    Two of NumPy's unstable sorts take less time than its stable one.
+    Two of NumPy's unstable sorts take less time than its stable one, but for keys of 16 bits.
     """
+    if keys.dtype.kind in "iu" and len(keys) and 0 <= keys.min() <= keys.max() < 1 << 16:
+        return keys.astype(np.uint16).argsort(kind="stable")
     order = keys.argsort()
     ascending = keys[order]
     if (is_new := ascending[1:] != ascending[:-1]).all():

@@ -156,16 +156,17 @@ def grouped(items: Sequence[A], weights: Sequence[int], most: int) -> list[list[
 
 WorkUnit = Literal["bytes", "tokens"]
 Listener = Callable[["Progress"], None]
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
+    """Tell `listener` of all progress, as well as those that listen already."""
+    token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _listeners.reset(token)
 
 
 @dataclass(eq=False)
@@ -177,7 +178,7 @@ class Progress:
 
     def advance(self, amount: int) -> None:
         self.done += amount
-        if self.total and (listener := _listener.get()):
+        for listener in _listeners.get() if self.total else ():
             listener(self)
 
 

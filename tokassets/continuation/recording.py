@@ -262,12 +262,14 @@ def _is_alike(store: Store, other: IndexManifest, main: MixtureManifest) -> bool
 def _as_one(label: str, stages: list[StageRead]) -> StageRead:
     """Return the figures of the mixtures of a blend. Later ones' buckets get their numbers."""
     tokens, passes, sources = dict[str, int](), dict[str, float](), Counter[str]()
+    before: dict[str, float] = {}
     for number, stage in enumerate(stages, 1):
         suffix = f" ({number})" if number > 1 else ""
         tokens |= {name + suffix: count for name, count in stage.tokens.items()}
         passes |= {name + suffix: count for name, count in stage.passes.items()}
+        before |= {name + suffix: count for name, count in stage.passes_before.items()}
         sources.update(stage.sources)
-    return StageRead(label, tokens, passes, dict(sources))
+    return StageRead(label, tokens, passes, dict(sources), before)
 
 
 def _in_order(

@@ -35,6 +35,8 @@ class EarlierRun(NamedTuple):
 
 class ReadStage(ContinuationStage[EarlierRun]):
     prefix = "read"
+    group = "mixtures"
+    is_helper = True
     noun = "`after` of mixture"
     manifest_type = UsageManifest
     rows_are = "spans"

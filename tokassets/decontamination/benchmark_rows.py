@@ -20,6 +20,7 @@ from tokassets.tokenizers.encoder import text_encoder
 from tokassets.tokenizers.frozen import Frozen
 
 UNREAD = ("missing_field", "null", "empty", "malformed")  # why a row may give no item
+_SHOWN_CHARACTERS = 600
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,15 @@ def printed_documents(job: ItemsJob) -> Iterator[tuple[int, int, Any]]:
         for batch in reader:
             for row, document in zip(batch.rows, batch.documents, strict=True):
                 yield file, first_row + row, document
+
+
+def item_texts(job: ItemsJob, wanted: set[tuple[str, int]]) -> dict[tuple[str, int], str]:
+    """Return the start of the items at some files and rows."""
+    paths, texts = [*dict.fromkeys(piece.path for piece in job.pieces)], {}
+    for file, row, document in printed_documents(replace(job, corpus=in_parts(job.corpus))):
+        if (paths[file], row) in wanted:
+            texts[paths[file], row] = " | ".join(parts_of(document))[:_SHOWN_CHARACTERS]
+    return texts
 
 
 def item_rows(job: ItemsJob, manifest: ItemsManifest) -> Iterator[ItemRow]:

@@ -2,14 +2,16 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tokassets.base.errors import TokassetsError
 from tokassets.base.findings import NOTABLE_SHARE, Findings, Question
 from tokassets.base.printable import spelled
 from tokassets.base.settings import Settings
-from tokassets.decontamination.benchmark_rows import UNREAD, ItemsJob
+from tokassets.decontamination.benchmark_rows import UNREAD, ItemsJob, item_texts
 from tokassets.decontamination.items import LEAST_LETTERS, index_items
 from tokassets.decontamination.manifest import (
     TOO_SHORT,
@@ -24,7 +26,7 @@ from tokassets.decontamination.manifest import (
 from tokassets.decontamination.scan import BenchmarkHits
 from tokassets.decontamination.scores import ScoreJob, judge_hits
 from tokassets.recipe.outcome import Made, StoredUnit
-from tokassets.recipe.pages import Markdown, Metadata, Table, fenced
+from tokassets.recipe.pages import Markdown, Metadata, Table, code, fenced, wrapped
 from tokassets.recipe.stage import AnyStage, Context, Stage
 from tokassets.shards.annotations import AnnotationStage, LinkedShard, Wanted
 from tokassets.shards.stage import ShardsStage
@@ -44,6 +46,9 @@ Indexing = tuple[ItemsJob, ItemsManifest]  # the manifest has no files yet
 
 class ItemsStage(Stage[ItemsManifest, Indexing]):
     prefix = "items"
+    group = "annotations"
+    is_helper = True
+    counts_tokens = False
     noun = "benchmark"
     manifest_type = ItemsManifest
     rows_are = "items"
@@ -137,6 +142,9 @@ class Scanning(NamedTuple):
 
 class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
     prefix = noun = "overlaps"
+    group = "annotations"
+    is_helper = True
+    counts_tokens = False
     doing = "Scanning"
     manifest_type = OverlapsManifest
     settings: Decontamination
@@ -187,11 +195,33 @@ class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
         return context.pool.map(judge_hits, [job])[0]
 
     def metadata(self, context: Context, manifest: OverlapsManifest) -> Metadata:
-        examples = "\n\n".join(map(highlighted, manifest.details.examples))
-        return super().metadata(context, manifest) | {
-            "overlaps": Table(sightings_table(manifest)),
-            "passages": Markdown(fenced(examples)) if examples else None,
-        }
+        passages = self._passages(context, manifest) if manifest.details.examples else None
+        sightings = {"overlaps": Table(sightings_table(manifest))}
+        return sightings | super().metadata(context, manifest) | {"passages": passages}
+
+    def _passages(self, context: Context, manifest: OverlapsManifest) -> Markdown:
+        """Show some passages that were found, each above its item."""
+        examples, name = manifest.details.examples, f"previews/{manifest.fingerprint}.json"
+        if (texts := self.store.recall(name, list[str])) is None:
+            found: dict[str, dict[tuple[str, int], str]] = {}
+            for benchmark, stage in self.benchmarks.items():
+                if rows := {
+                    (one.item_file, one.item) for one in examples if one.benchmark == benchmark
+                }:
+                    with suppress(TokassetsError):  # its files have changed since
+                        read = partial(item_texts, stage.resolve(context)[0])
+                        [found[benchmark]] = context.pool.map(read, [rows])
+            texts = [found.get(e.benchmark, {}).get((e.item_file, e.item), "") for e in examples]
+            if all(texts):
+                self.store.remember(name, texts)
+        parts = (
+            highlighted(example) + (f"\nThe item: {text}" if text else "")
+            for example, text in zip(examples, texts, strict=True)
+        )
+        count = sum(one.documents for one in manifest.details.sightings)
+        command = code(f"tokassets overlaps {self.key} --json")
+        heading = f"{len(examples):,} of {count:,} passages. {command} has them all."
+        return Markdown(heading + "\n\n" + fenced(wrapped("\n\n".join(parts))))
 
 
 def sightings_table(manifest: OverlapsManifest) -> list[dict[str, str]]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,6 @@ from tokassets.reading.stream import Column, Stream
 from tokassets.store.files import write_behind
 from tokassets.store.manifest import FileRecord, record_of
 
-TAILS_ARE_DROPPED = "# The reader drops what is left of each file after its last whole window."
 _RUN_TOKENS = 1 << 22
 
 
@@ -84,6 +83,17 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(named if len(named) < 7 else [*named[:3], "...", *named[-2:]])
 
 
+def supply_note(manifest: ExportManifest) -> str:
+    """Return a comment that says how many windows one pass over the training files gives."""
+    train = manifest.by_label["train"]
+    if manifest.settings.block_tokens:
+        return f"# One epoch is {sum(part.amount.rows for part in train):,} samples."
+    return (
+        f"# Its {sum(part.tokens for part in train):,} tokens give up to {len(train):,} fewer "
+        "samples than they would fill, since the reader drops the tail of each file."
+    )
+
+
 def other_splits(manifest: ExportManifest, shown: str | None = None) -> list[str]:
     """Return a comment that names the folders which the lines before it leave out."""
     others = listed(f"{label}/" for label in manifest.by_label if label not in ("train", shown))
@@ -125,7 +135,6 @@ class FlatFormat(ExportFormat):
     Its trainer cuts each file into windows of its own. `int32` and uint32 are the same bytes.
     """
 
-    trainer: ClassVar[str]
     dtypes = ("uint16", "int32")
     file_tokens = (1 << 18, 1 << 30)  # the trainer drops each file's tail, so none is tiny
     window_tokens = 1 << 22

@@ -14,12 +14,13 @@ from tokassets.exports.card import CARD, card_of
 from tokassets.exports.cuts import cut, kept_stream
 from tokassets.exports.format import Part, PartWindows
 from tokassets.exports.inputs import INPUTS, InputList
-from tokassets.exports.remote_tokens import RelayedTokens, received, relay_tokens
+from tokassets.exports.relayed_tokens import RelayedTokens, received, relay_tokens
 from tokassets.exports.resolved import ResolvedExport
 from tokassets.exports.span_columns import SPAN_COLUMNS
 from tokassets.reading.gather import Bodies, FileBodies, LocalFile
 from tokassets.reading.spans import Rows, windows
 from tokassets.reading.stream import (
+    GATHER_SPANS,
     Columns,
     IndexAddress,
     IndexManifest,
@@ -35,6 +36,10 @@ from tokassets.store.scratch import scratch_folder
 from tokassets.store.shard_file import Shard, shard_name
 from tokassets.tokenizers.frozen import PRETRAINED, TokenizerManifest
 
+# Among many documents, the spans of one gather lie far apart, and reading them costs more. So a
+# gather grows with the documents, up to the point from which the relay is cheaper.
+_DOCUMENTS_A_GATHER = 1 << 26
+MOST_DOCUMENTS_IN_PLACE = 2 * _DOCUMENTS_A_GATHER
 _MOST_THREADS = 4  # that gather for one file; more would wait for the one that writes
 
 
@@ -63,17 +68,36 @@ def _in_place(table: ShardTable, place: int) -> LocalFile:
     return LocalFile(table.store.location(shard_name(entry.fingerprint)), masks_at)
 
 
+def _documents_in(table: ShardTable) -> int:
+    return sum(entry.documents for entry in table.used.values())
+
+
+def fetch_parts(
+    origin: IndexAddress, pool: Pool, parts: list[Part], stack: ExitStack
+) -> Sequence[RelayedTokens | None]:
+    """Check every shard that is used. Relay its tokens, unless they are better read in place."""
+    store, table = origin.store, origin.stream().table
+    if not store.is_local or _documents_in(table) > MOST_DOCUMENTS_IN_PLACE:
+        scratch = stack.enter_context(scratch_folder(store))
+        return relay_tokens(pool, table, scratch, parts, partial(_chunks_of, origin))
+    if damaged := damaged_shards(store, pool, table.used.values()):
+        raise damaged[0]
+    return [None] * len(parts)
+
+
 def write_part(
     job: ExportJob, task: tuple[Part, RelayedTokens | None], threads: int = 1
 ) -> formats.Receipt:
     part, relayed = task
     stream = kept_stream(job.origin, part.split, part.epoch)
     written, max_id = Amount(), 0
+    scattered = 0 if relayed else _documents_in(stream.table)
+    spans = GATHER_SPANS * (1 + scattered // _DOCUMENTS_A_GATHER)
 
     def gathered(rows: Iterable[Rows], bodies: Bodies) -> Iterator[Columns]:
         nonlocal written, max_id
         rows = windows(rows, job.format.window_tokens)
-        for window, columns in stream.with_columns(rows, bodies, job.columns, threads):
+        for window, columns in stream.with_columns(rows, bodies, job.columns, threads, spans):
             columns |= {n: of(window) for n, of in SPAN_COLUMNS.items() if n in job.columns}
             ids = ids_in(columns)
             written += Amount(len(ids.bounds) - 1, len(ids.values))
@@ -223,7 +247,7 @@ class ExportFolder:
         """Return what writes a part in a worker, and its argument for each of the `missing`
         ones.
         """
-        fetched = self._fetch(pool, missing, stack)
+        fetched = fetch_parts(self._job.origin, pool, missing, stack)
         idle = pool.workers // len(missing) if pool.is_local else 1  # cores, for each file
         write = partial(write_part, self._job, threads=max(1, min(idle, _MOST_THREADS)))
         return write, list(zip(missing, fetched, strict=True))
@@ -248,18 +272,6 @@ class ExportFolder:
             and tuple(receipt.records) == part.files
             and all(sizes.get(name) == record.bytes for name, record in receipt.records.items())
         }
-
-    def _fetch(
-        self, pool: Pool, parts: list[Part], stack: ExitStack
-    ) -> Sequence[RelayedTokens | None]:
-        """Check every shard that is used, and from a remote store relay its tokens."""
-        table = self._job.origin.stream().table
-        if not self._store.is_local:
-            scratch = stack.enter_context(scratch_folder(self._store))
-            return relay_tokens(pool, table, scratch, parts, partial(_chunks_of, self._job.origin))
-        if damaged := damaged_shards(self._store, pool, table.used.values()):
-            raise damaged[0]
-        return [None] * len(parts)
 
     def _manifest(
         self, receipts: dict[Part, formats.Receipt], is_complete: bool

@@ -154,6 +154,8 @@ class ExportFormat(ABC):
     takes_layout: ClassVar[bool] = False  # it can write any columns, and so those of pairs
     reads_eos: ClassVar[bool] = False  # its trainer does, so `export.eos` is set
     dtypes: ClassVar[Sequence[str]] = ()  # for `dtype`; `auto` takes the first that fits
+    trainer: ClassVar[str] = "Its trainer"
+    schemes: ClassVar[Sequence[str] | None] = ()  # of the URLs that it opens; None for any
     media_types: ClassVar[dict[str, str]] = {}  # by suffix
     file_tokens: ClassVar[tuple[int, int]] = (1, 1 << 26)  # the fewest and the most
     window_tokens: ClassVar[int] = 1 << 20
@@ -317,8 +319,12 @@ class ExportManifest(RowsManifest):
         }
 
     @property
+    def holdouts(self) -> list[str]:
+        return [*dict.fromkeys(part.label for part in self.details.parts if part.split != "train")]
+
+    @property
     def first_holdout(self) -> str | None:
-        return next((part.label for part in self.details.parts if part.split != "train"), None)
+        return next(iter(self.holdouts), None)
 
     def stream(self, store: Store, split: str = "train", epoch: int = 0) -> Stream:
         if epoch >= self.settings.epochs:

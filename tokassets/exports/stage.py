@@ -30,6 +30,7 @@ from tokassets.exports.resolved import (
     TokenizerCredit,
     with_digests,
 )
+from tokassets.exports.usage import usage_of
 from tokassets.mixtures.manifest import MixtureManifest, ResolvedMixture
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.usage import UsageManifest
@@ -65,7 +66,8 @@ class ExportStage(
     TokenizerUser[ExportManifest, ExportFolder], ParallelStage[ExportManifest, ExportFolder]
 ):
     noun = "export"
-    section = "exports"
+    section = group = "exports"
+    has_report = True
     manifest_type = ExportManifest
     rows_are = "rows"
     is_costly = True
@@ -205,11 +207,7 @@ class ExportStage(
         return []
 
     def usage(self, manifest: ExportManifest) -> list[str]:
-        """Return the lines that point the trainer at this build."""
-        root, folder = self.root_and_folder(manifest.folder)
-        lines = manifest.format.usage(manifest, root.location(folder))
-        notes = self.format.packing_notes(self._packed_as) + manifest.format.mixture_notes()
-        lines += [f"# {note}" for note in notes]
+        lines = usage_of(manifest, self.location(manifest.folder), self._packed_as)
         return [*map(self.project.redact, lines)]
 
     def _inputs(self, context: Context) -> ExportInputs:

@@ -25,6 +25,9 @@ class CopiesStage(AnnotationStage[CopiesManifest, Compared]):
     """No threshold, filter or preference is a part of it, so that those read no token."""
 
     prefix = noun = "copies"
+    group = "annotations"
+    is_helper = True
+    counts_tokens = False
     doing = "Signing"
     manifest_type = CopiesManifest
     rows_are = "shards"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records
+from tokassets.base.printable import in_figures
 from tokassets.mixtures.examples import Example, ExampleTally
 from tokassets.mixtures.manifest import sums_by
 from tokassets.shards.annotations import ShardKey
@@ -34,6 +35,12 @@ class Distribution:
     percentiles: list[float | None] = field(default_factory=list)
     histogram: list[tuple[float, int]] = field(default_factory=list)  # bins: least number, tokens
     examples: list[Example] = field(default_factory=list)  # along those, or one for each value
+
+    @property
+    def has_shape(self) -> bool:
+        """Whether a plot of it says anything, which one of URLs or ids does not."""
+        listed = sum(self.values.values())
+        return bool(self.percentiles or self.is_whole or listed >= max(1, self.tokens) / 4)
 
     def scaled(self, factor: float) -> Self:
         values = {value: round(tokens * factor) for value, tokens in self.values.items()}
@@ -157,10 +164,10 @@ def summary_of(distribution: Distribution, most: int = SHOWN_VALUES) -> str:
     """Describe a distribution on one line."""
     if points := distribution.percentiles:
         shares = (n for n in (1, 5, 10, 25, 50, 75, 90, 100) if points[n] is not None)
-        return ", ".join(f"top {share}% ≥ {points[share]:.4g}" for share in shares)
+        return ", ".join(f"top {share}% ≥ {in_figures(points[share] or 0)}" for share in shares)
     total, shown = max(1, distribution.tokens), [*distribution.values.items()][:most]
     parts = [f"{value[:40]} {tokens / total:.1%}" for value, tokens in shown]
-    if not distribution.is_whole and sum(tokens for _, tokens in shown) < total / 4:
+    if not distribution.has_shape:
         return f"many values, such as {shown[0][0][:80]}"
     return ", ".join(parts) + (
         ", and others" if len(shown) < len(distribution.values) or not distribution.is_whole else ""

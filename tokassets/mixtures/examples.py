@@ -1,6 +1,5 @@
 """Documents that show what a field's values mean: along its range, and beside a threshold."""
 
-import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, starts_of
-from tokassets.recipe.pages import fenced
+from tokassets.base.printable import in_figures
+from tokassets.recipe.pages import fenced, wrapped
 from tokassets.shards.annotations import ShardKey
 from tokassets.store.files import Store
 from tokassets.store.shard_file import Shard, ShardLink
@@ -60,7 +60,9 @@ class ExampleTally:
             middle = order[sums.searchsorted(np.array(SHARES_BELOW) * sums[-1])]
             places = np.unique(np.concatenate([order[:AT_EACH_END], middle, order[-AT_EACH_END:]]))
             pairs = zip(rows[places].tolist(), numbers[places].tolist(), strict=True)
-            self.absorb(ExampleTally({}, [Example(shard, row, f"{n:.6g}", n) for row, n in pairs]))
+            self.absorb(
+                ExampleTally({}, [Example(shard, row, in_figures(n, 6), n) for row, n in pairs])
+            )
 
     def absorb(self, other: "ExampleTally") -> None:
         self.by_label = other.by_label | self.by_label
@@ -103,5 +105,4 @@ def excerpt_of(store: Store, frozen: Frozen, link: ShardLink, row: int) -> str:
 
 def listed_examples(examples: Iterable[tuple[str, str]]) -> str:
     """Return Markdown with each heading and its text, in lines that fit an asset's page."""
-    parts = (f"--- {heading} ---\n{textwrap.fill(text, 80)}" for heading, text in examples)
-    return fenced("\n".join(parts))
+    return fenced(wrapped("\n".join(f"--- {heading} ---\n{text}" for heading, text in examples)))

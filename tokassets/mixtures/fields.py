@@ -1,9 +1,8 @@
 """The asset `fields/MIXTURE`: the annotations that a mixture's filters and its `by` read."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from tokassets.base.errors import DataError
@@ -14,11 +13,11 @@ from tokassets.copies.counts import CopyCounter, Nearness
 from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.copies_stage import CopiesStage
 from tokassets.mixtures.distribution import Distribution, FieldTally, Presence, summary_of
-from tokassets.mixtures.examples import excerpt_of, listed_examples
+from tokassets.mixtures.examples import Example, excerpt_of
 from tokassets.mixtures.field_origins import FieldOrigins
-from tokassets.mixtures.pages import shortened
+from tokassets.mixtures.field_pages import field_views
 from tokassets.mixtures.settings import Mixture
-from tokassets.recipe.pages import Markdown, Metadata, Table, code, plotted
+from tokassets.recipe.pages import Markdown, Metadata, Table, code
 from tokassets.recipe.stage import AnyStage, Context, View
 from tokassets.shards.annotations import (
     AnnotatedDetails,
@@ -32,13 +31,13 @@ from tokassets.shards.annotations import (
 from tokassets.shards.row_values import FieldAnnotation, FieldValues, lacking_in
 from tokassets.shards.stage import ShardsStage
 from tokassets.sources.attached import AttachedStage
-from tokassets.sources.conditions import values_of
+from tokassets.sources.conditions import Bounds, bounds_of, values_of
 from tokassets.sources.file_settings import COPIES
 from tokassets.store.annotations import AnnotationFile, AnnotationLink
 from tokassets.store.manifest import fingerprint
 
 _MOST_PLOTS = 8
-_PLOTTED_VALUES = 12
+_PAGES_VERSION = 1  # raise it when they would be drawn otherwise
 
 FieldFigures = dict[tuple[str, str], tuple[FieldTally, Presence]]  # by source and field
 
@@ -71,6 +70,7 @@ class FieldsDetails(AnnotatedDetails):
     # Both are by source and field.
     distributions: dict[str, dict[str, Distribution]]
     presence: dict[str, dict[str, Presence]] = field(default_factory=dict)
+    pooled: dict[str, Distribution] = field(default_factory=dict)  # of those that several have
 
 
 @dataclass(kw_only=True)
@@ -133,11 +133,22 @@ def details_of(shards: list[LinkedShard], figures: list[FieldFigures]) -> Fields
         source: {name: tally.distribution() for name, tally in by_field.items()}
         for source, by_field in tallies.items()
     }
-    return FieldsDetails(shards=shards, distributions=distributions, presence=dict(presence))
+    pooled = {}
+    for name, count in Counter(name for by_field in tallies.values() for name in by_field).items():
+        if count > 1:
+            total = FieldTally()
+            for by_field in tallies.values():
+                total.absorb(by_field.get(name, FieldTally()))
+            pooled[name] = total.distribution()
+    return FieldsDetails(
+        shards=shards, distributions=distributions, presence=dict(presence), pooled=pooled
+    )
 
 
 class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
     prefix = noun = "fields"
+    group = "annotations"
+    is_helper = True
     doing = "Fields of"
     manifest_type = FieldsManifest
     rows_are = "pieces"
@@ -209,31 +220,39 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
             _require_values(request, details.distributions.get(request.shards.name, {}))
         return FieldsManifest(fingerprint=self.fingerprint(resolved), details=details)
 
-    def metadata(self, context: Context, manifest: FieldsManifest) -> Metadata:
-        each = [
-            (f"{source}.{field}", distribution)
-            for source, of_source in manifest.details.distributions.items()
-            for field, distribution in of_source.items()
-        ]
-        rows = [{"field": spelled(n), "of its tokens": spelled(summary_of(d))} for n, d in each]
-        name = f"previews/{manifest.fingerprint}.json"
-        if (plots := self.store.recall(name, dict[str, str])) is None:
-            plain = [(n, d) for n, d in each if not summary_of(d).startswith("many values")]
-            plots = {
-                spelled(n): f"{plotted(partial(_draw, n, d))}\n\n{self._texts_along(context, d)}"
-                for n, d in plain[:_MOST_PLOTS]
-            }
-            self.store.remember(name, plots)
-        table = {"distributions": Table(rows)} if rows else {}
-        return table | {name: Markdown(plot) for name, plot in plots.items()}
+    @property
+    def _bounds(self) -> dict[str, list[Bounds]]:
+        bounds: dict[str, list[Bounds]] = defaultdict(list)
+        for rule in self.mixture.settings.rules():
+            bounds[rule.field] += bounds_of(rule.condition)
+        return {name: of_field for name, of_field in bounds.items() if of_field}
 
-    def _texts_along(self, context: Context, distribution: Distribution) -> str:
-        frozen = self.mixture.tokenizer.frozen(context)
-        shards = {e.key: e for one in self.requests for e in one.shards.entries(context, one.view)}
-        return listed_examples(
-            (one.label, excerpt_of(self.store, frozen, shards[one.shard], one.row))
-            for one in distribution.examples
-        )
+    @property
+    def page_settings(self) -> str:
+        return repr(self._bounds) if self._bounds else ""
+
+    def metadata(self, context: Context, manifest: FieldsManifest) -> Metadata:
+        views = field_views(manifest.details.distributions, manifest.details.pooled, self._bounds)
+        name = f"previews/{manifest.fingerprint}.json"
+        sections = self.store.recall(name, dict[str, str]) or {}
+        if sections.pop("", None) != (version := f"{_PAGES_VERSION} {self.page_settings}"):
+            frozen = self.mixture.tokenizer.frozen(context)
+            shards = {
+                e.key: e for one in self.requests for e in one.shards.entries(context, one.view)
+            }
+
+            def excerpt(example: Example) -> str:
+                return excerpt_of(self.store, frozen, shards[example.shard], example.row)
+
+            shaped = [view for view in views if view.pooled.has_shape][:_MOST_PLOTS]
+            sections = {f"by {spelled(view.name)}": view.section(excerpt) for view in shaped}
+            self.store.remember(name, sections | {"": version})
+        rows = [
+            {"field": spelled(view.name), "of the tokens": spelled(summary_of(view.pooled))}
+            for view in views
+        ]
+        table = {"distributions": Table(rows)} if rows else {}
+        return table | {label: Markdown(section) for label, section in sections.items()}
 
 
 def _require_values(request: AnnotationRequest, distributions: dict[str, Distribution]) -> None:
@@ -245,22 +264,6 @@ def _require_values(request: AnnotationRequest, distributions: dict[str, Distrib
                 f"`{name}` is null for every document of source {source.name!r}. Check the "
                 "column's name, and that the keys or the names of the files agree."
             )
-
-
-def _draw(name: str, distribution: Distribution, axes: Any) -> None:
-    axes.set_title(f"Tokens by {shortened(name, 40)}", loc="left")
-    if points := [value for value in distribution.percentiles if value is not None]:
-        axes.plot(points, range(len(points)))
-        axes.set(xlabel="threshold", ylabel="% of tokens at or above it", ylim=(0, 100))
-        axes.grid(color="0.9")
-        return
-    values = [*distribution.values.items()][:_PLOTTED_VALUES]
-    shares = [100 * tokens / max(1, distribution.tokens) for _, tokens in values]
-    axes.barh(range(len(values)), shares, tick_label=[shortened(value) for value, _ in values])
-    axes.invert_yaxis()
-    axes.figure.subplots_adjust(left=0.25)
-    more = len(values) < len(distribution.values) or not distribution.is_whole
-    axes.set(xlabel="% of tokens" + f" (the largest {len(values)} values)" * more)
 
 
 def absent_fields(mixture: Mixture, stated: Mixture, details: FieldsDetails) -> Findings:

@@ -127,6 +127,7 @@ class MixtureDetails:
     left_out: dict[str, int] = field(default_factory=dict)  # by reason, the records in that file
     edges: dict[str, list[EdgeExample]] = field(default_factory=dict)  # by the rule with the bound
     fields: str | None = None  # the folder of the values that its lists judged
+    asked: dict[str, str] = field(default_factory=dict)  # the shares that `when_short` changed
 
 
 @dataclass(kw_only=True)
@@ -188,19 +189,20 @@ class MixtureManifest(IndexManifest):
 
     def stage_read(self, name: str, tokens: Mapping[str, int] | None = None) -> StageRead:
         """Return what is read once so many tokens of each bucket are; by default all of them."""
-        sums: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
+        sums: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
         for label, result in self.details.splits["train"].buckets.items():
             read = result.tokens if tokens is None else tokens[label]
             used = result.counted_in(self.settings.unit) * read / max(1, result.tokens)
-            figures = (read, used + self.details.spent.get(label, 0), self.details.supply[label])
+            figures = (read, self.details.spent.get(label, 0), used, self.details.supply[label])
             declared = label.partition("/")[0]
             sums[declared] = [*map(operator.add, sums[declared], figures)]
-        passes = {
-            label: round(used / max(1, supply), 6) for label, (_, used, supply) in sums.items()
-        }
+        before, passes = {}, {}
+        for label, (_, spent, used, supply) in sums.items():
+            before[label] = round(spent / max(1, supply), 6)
+            passes[label] = round((spent + used) / max(1, supply), 6)
         by_bucket = {label: int(figures[0]) for label, figures in sums.items()}
         by_source = self.details.splits["train"].source_tokens if tokens is None else {}
-        return StageRead(name, by_bucket, passes, by_source)
+        return StageRead(name, by_bucket, passes, by_source, before)
 
     def split_sizes(self) -> dict[str, Amount]:
         return {name: Amount(s.documents, s.tokens) for name, s in self.details.splits.items()}

@@ -167,6 +167,7 @@ def build_mixture(
             thresholds=measured.thresholds,
             handed_on=[*inputs.handed_on],
             edges=measured.edges,
+            asked=asked.wished,
         ),
     )
     supply.ledger.read = Amount(sum(job.pooled.values()), sum(e.tokens for e in inputs.shards))

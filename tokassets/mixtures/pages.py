@@ -12,7 +12,7 @@ from tokassets.base.printable import spelled
 from tokassets.mixtures.examples import excerpt_of, listed_examples
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.usage import StageRead
-from tokassets.recipe.pages import Markdown, Metadata, Table, code
+from tokassets.recipe.pages import Markdown, Metadata, Table, code, plot_labels
 from tokassets.store.files import Store
 
 NAMED_BUCKETS = 8  # in a description or a legend
@@ -28,10 +28,11 @@ def tables_of(manifest: MixtureManifest) -> Metadata:
         achieved = result.counted_in(unit)
         supply = manifest.details.supply[bucket.name]
         spent = manifest.details.spent.get(bucket.name, 0)
+        asked = manifest.details.asked.get(bucket.name, bucket.share)
         shares.append(
             {
                 "bucket": spelled(bucket.name),
-                "requested": f"{float(Fraction(bucket.share)):.3%}",
+                "requested": f"{float(Fraction(asked)):.3%}",
                 "achieved": f"{achieved / splits['train'].counted_in(unit):.3%}",
                 unit: f"{achieved:,}",
             }
@@ -47,7 +48,11 @@ def tables_of(manifest: MixtureManifest) -> Metadata:
         )
     sizes = {f"{name}_tokens": split.tokens for name, split in splits.items()}
     tops = [{"rule": n, "from": f"{least:.6g}"} for n, least in manifest.details.thresholds.items()]
-    tables = {"shares": Table(shares), "supply": Table(supplies)}
+    sources = [
+        {"source": name, "share": f"{n / splits['train'].tokens:.3%}", "tokens": f"{n:,}"}
+        for name, n in Counter(splits["train"].source_tokens).most_common()
+    ]
+    tables = {"shares": Table(shares), "sources": Table(sources), "supply": Table(supplies)}
     return sizes | tables | ({"thresholds": Table(tops)} if tops else {})
 
 
@@ -96,22 +101,25 @@ def draw_shares(manifest: MixtureManifest, axes: Any) -> None:
     shares = 100 * points / points.sum(axis=1, keepdims=True)
     weights = np.array([100 * float(Fraction(bucket.share)) for bucket in buckets])
     if len(buckets) <= NAMED_BUCKETS:
+        labels = plot_labels(bucket.name for bucket in buckets)
         axes.set_title("Shares along the stream", loc="left")
         for place, bucket in enumerate(buckets):
-            [line] = axes.plot(along, shares[:, place], label=shortened(bucket.name))
+            [line] = axes.plot(along, shares[:, place], label=labels[bucket.name])
             axes.axhline(weights[place], color=line.get_color(), linestyle=":")
         axes.set(xlabel="% of the stream (dotted: the weight)", ylabel="% so far", ylim=(0, None))
     else:
         axes.set_title(f"Shares of {len(buckets):,} buckets along the stream", loc="left")
         ratios = np.where(weights > 0, shares / np.maximum(weights, 1e-300), 1)
         axes.fill_between(along, ratios.min(axis=1), ratios.max(axis=1), color="0.85", label="all")
-        for place in np.argsort(-abs(ratios - 1).mean(axis=0))[:_FURTHEST_BUCKETS]:
-            axes.plot(along, ratios[:, place], label=shortened(buckets[place].name), linewidth=1)
+        furthest = np.argsort(-abs(ratios - 1).mean(axis=0))[:_FURTHEST_BUCKETS]
+        labels = plot_labels(buckets[place].name for place in furthest)
+        for place in furthest:
+            axes.plot(along, ratios[:, place], label=labels[buckets[place].name], linewidth=1)
         axes.axhline(1, color="0.3", linestyle=":")
         axes.set(
             xlabel="% of the stream (named: the furthest)", ylabel="so far ÷ weight", ylim=(0, 2)
         )
-    _add_legend(axes)
+    add_legend(axes)
 
 
 def _largest(chain: list[StageRead]) -> list[str]:
@@ -127,12 +135,13 @@ def _mark_stages(chain: list[StageRead], axes: Any) -> list[int]:
     for edge in edges[1:-1]:
         axes.axvline(edge, color="0.2", linewidth=1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    names = " | ".join(shortened(stage.name) for stage in chain[-4:])
+    labels = plot_labels(stage.name for stage in chain)
+    names = " | ".join(labels[stage.name] for stage in chain[-4:])
     axes.set(xlabel=f"tokens read: {'… | ' if len(chain) > 4 else ''}{names}", xlim=(0, edges[-1]))
     return edges
 
 
-def _add_legend(axes: Any) -> None:
+def add_legend(axes: Any) -> None:
     axes.figure.subplots_adjust(right=0.76)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
 
@@ -141,32 +150,28 @@ def draw_stage_shares(chain: list[StageRead], axes: Any) -> None:
     axes.set_title("Shares across stages", loc="left")
     edges, names = _mark_stages(chain, axes), _largest(chain)
     widths, below = np.diff(edges), np.zeros(len(chain))
-    for name in names[:NAMED_BUCKETS]:
+    for name, label in plot_labels(names[:NAMED_BUCKETS]).items():
         shares = 100 * np.array([s.tokens.get(name, 0) for s in chain]) / np.maximum(widths, 1)
-        axes.bar(edges[:-1], shares, widths, below, align="edge", label=shortened(name))
+        axes.bar(edges[:-1], shares, widths, below, align="edge", label=label)
         below += shares
     if names[NAMED_BUCKETS:]:
         axes.bar(edges[:-1], 100 - below, widths, below, align="edge", color="0.85", label="others")
     axes.set(ylabel="% of the stage", ylim=(0, 100))
-    _add_legend(axes)
+    add_legend(axes)
 
 
 def draw_stage_passes(chain: list[StageRead], axes: Any) -> None:
     axes.set_title("Passes across stages", loc="left")
-    edges = _mark_stages(chain, axes)
-    for place, name in enumerate(_largest(chain)):
-        passes = [0.0]
-        for stage in chain:
-            passes.append(stage.passes.get(name, passes[-1]))
-        look = (
-            {"label": shortened(name)} if place < NAMED_BUCKETS else {"color": "0.85", "zorder": 1}
-        )
-        axes.plot(edges, passes, **look)
+    edges, names = _mark_stages(chain, axes), _largest(chain)
+    labels = plot_labels(names[:NAMED_BUCKETS])
+    for name in names:
+        points: list[tuple[int, float]] = []
+        for stage, begin, end in zip(chain, edges, edges[1:], strict=False):
+            if name in stage.passes or points:
+                # Earlier stages may have read a bucket's documents under another name.
+                before = stage.passes_before.get(name, points[-1][1] if points else 0)
+                points += [(begin, before), (end, stage.passes.get(name, before))]
+        look = {"label": labels[name]} if name in labels else {"color": "0.85", "zorder": 1}
+        axes.plot(*zip(*points, strict=True), **look)
     axes.set(ylabel="passes so far", ylim=(0, None))
-    _add_legend(axes)
-
-
-def shortened(name: str, most: int = 16) -> str:
-    """Return a name that is fit for a plot, where `$` would start a formula."""
-    name = spelled(name).replace("$", "\N{FULLWIDTH DOLLAR SIGN}")
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+    add_legend(axes)

@@ -73,6 +73,8 @@ from tokassets.tokenizers.frozen import Frozen
 
 class MixtureStage(LinkedMixture[MixtureInputs]):
     prefix = noun = "mixture"
+    group = "mixtures"
+    has_report = True
     section = "mixtures"
     manifest_type = MixtureManifest
 
@@ -459,12 +461,22 @@ class MixtureStage(LinkedMixture[MixtureInputs]):
         texts = {"beside_thresholds": pages.texts_beside_thresholds(self.store, manifest)}
         return pages.tables_of(manifest) | super().metadata(context, manifest) | texts
 
+    @property
+    def _stage_names(self) -> list[str]:
+        return [stage.name for stage in (*self.forerunners[::-1], self)]
+
+    @property
+    def page_settings(self) -> str:
+        return " ".join(self._stage_names) if self.continuation else ""
+
     def charts(self, manifest: MixtureManifest) -> dict[str, Chart]:
         charts: dict[str, Chart] = {"lengths": partial(pages.draw_lengths, manifest)}
         if len(manifest.settings.buckets) > 1:
             charts["shares_along_stream"] = partial(pages.draw_shares, manifest)
         if manifest.details.chain:
             chain = [*manifest.details.chain, manifest.stage_read(self.name)]
+            if len(names := self._stage_names) == len(chain):  # they may have been renamed since
+                chain = [replace(one, name=name) for one, name in zip(chain, names, strict=True)]
             charts["shares_across_stages"] = partial(pages.draw_stage_shares, chain)
             charts["passes_across_stages"] = partial(pages.draw_stage_passes, chain)
         return charts

@@ -56,6 +56,7 @@ class Targets:
     shares: list[Fraction]  # that the amounts follow
     amounts: list[int]
     notes: list[str] = field(default_factory=list)
+    wished: dict[str, str] = field(default_factory=dict)  # the shares, before any was shared out
 
 
 class Demand:
@@ -163,7 +164,8 @@ class Demand:
             f"{moved:,} {self.mixture.unit_name} that some buckets lack went to the others, by "
             f"weight: {some(named, _MOST_NAMED)}."
         )
-        return Targets(shares, amounts, [note])
+        wished = {leaf.name: str(s) for leaf, s in zip(self.leaves, asked.shares, strict=True)}
+        return Targets(shares, amounts, [note], wished)
 
     def training(
         self, supplies: Sequence[int], reserves: Sequence[Reserve], hint: str = ""

@@ -40,6 +40,7 @@ class StageRead:
     tokens: dict[str, int]
     passes: dict[str, float]  # along the chain, at its end
     sources: dict[str, int] = field(default_factory=dict)  # tokens; format 3 does not say
+    passes_before: dict[str, float] = field(default_factory=dict)  # at its start; likewise
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from tokassets.base.errors import DataError
 from tokassets.base.markdown import as_markdown
 from tokassets.base.settings import SettingError, as_list
 from tokassets.compute.pool import InlinePool
-from tokassets.mixtures.pages import shortened
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.models import items as scoring
 from tokassets.models.child import (
@@ -36,7 +35,7 @@ from tokassets.models.items import Figures, Items, Scores
 from tokassets.models.model import ModelStage, fetch, folder_of, sole_use, workspace
 from tokassets.models.questions import QuestionReader
 from tokassets.models.settings import Evaluation
-from tokassets.recipe.pages import Markdown, Metadata, markdown_image
+from tokassets.recipe.pages import Markdown, Metadata, markdown_image, shortened
 from tokassets.recipe.stage import AnyStage, Context, SourceUse, View
 from tokassets.shards.originals import listed_sources
 from tokassets.sources.listing.inventory import take_inventory
@@ -264,6 +263,7 @@ def _score_shards(
 
 class EvaluationStage(ChildStage[EvaluationManifest]):
     prefix = noun = "evaluation"
+    group = "evaluations"
     section = "evaluations"
     is_costly = True
     manifest_type = EvaluationManifest

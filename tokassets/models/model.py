@@ -323,6 +323,7 @@ def _call(function: str, *arguments: Any) -> Details:
 
 class ModelStage(ChildStage[ModelManifest]):
     prefix = noun = "model"
+    group = "models"
     section = "models"
     is_costly = True
     manifest_type = ModelManifest

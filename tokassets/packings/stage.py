@@ -37,6 +37,8 @@ Planning = tuple[MixtureManifest, ResolvedPacking]
 
 class PackingStage(IndexStage[packings.PackingManifest, Planning]):
     prefix = "packed"
+    group = "packings"
+    has_report = True
     noun = "packing"
     section = "packings"
     manifest_type = packings.PackingManifest

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.base.arrays import Integers, Records, starts_of
+from tokassets.compute.disk_arrays import stable_order
 from tokassets.store.manifest import Amount
 
 _SPAN_FIELDS = [
@@ -53,7 +54,7 @@ def ranges(starts: NDArray[Any], counts: NDArray[Any]) -> Integers:
 
 def sums_before(groups: NDArray[Any], values: NDArray[Any], totals: Integers) -> Integers:
     """Return, for each value, its group's total plus earlier values. Add the values to `totals`."""
-    order = np.argsort(groups, kind="stable")
+    order = stable_order(groups)
     starts = starts_of(values[order])
     at_edges = starts[starts_of(np.bincount(groups, minlength=len(totals)))]
     before: Integers = (totals - at_edges[:-1])[groups]

@@ -17,7 +17,7 @@ from tokassets.base.printable import spelled
 from tokassets.reading.spans import PADDING
 from tokassets.reading.stream import IndexAddress, IndexManifest, Stream, trace_spans
 from tokassets.recipe.outcome import StoredUnit
-from tokassets.recipe.pages import Chart, Markdown, Metadata, fenced, plotted
+from tokassets.recipe.pages import Chart, Markdown, Metadata, fenced, plotted, wrapped
 from tokassets.recipe.stage import Context, Resolved
 from tokassets.tokenizers.stage import TokenizerUser
 
@@ -26,7 +26,7 @@ _SAMPLE_TOKENS = 400
 _LEAST_BUCKET_TOKENS = 40
 _ROWS_AT_ONCE = 1 << 12
 _MOST_ROWS_SEARCHED = 1 << 18
-_PREVIEWS = {"version": "2"}  # raise it when they would be drawn otherwise
+_PREVIEWS_VERSION = 3  # raise it when they would be drawn otherwise
 
 
 class IndexStage(TokenizerUser[Index, Resolved]):
@@ -51,7 +51,8 @@ class IndexStage(TokenizerUser[Index, Resolved]):
         """
         name = f"previews/{manifest.fingerprint}.json"
         markdown = self.store.recall(name, dict[str, str]) or {}
-        if not _PREVIEWS.items() <= markdown.items():
+        version = f"{_PREVIEWS_VERSION} {self.page_settings}"
+        if markdown.pop("version", None) != version:
             with closing(context.pool.start(_sample, [manifest.address(self.store)])) as sampling:
                 context.start_others()
                 # Drawn here: in a worker, matplotlib's memory would add to the engine's.
@@ -61,8 +62,8 @@ class IndexStage(TokenizerUser[Index, Resolved]):
                     [(_, markdown["sample"])] = sampling
                 except DamagedError as damage:  # the export that needs the file will rebuild it
                     return {"sample": str(damage)}
-            self.store.remember(name, markdown | _PREVIEWS)
-        return {label: Markdown(text) for label, text in markdown.items() if label not in _PREVIEWS}
+            self.store.remember(name, markdown | {"version": version})
+        return {label: Markdown(text) for label, text in markdown.items()}
 
 
 def _sample(index: IndexAddress) -> str:
@@ -97,4 +98,4 @@ def _shown(stream: Stream, spans: Records, bucket: str = "") -> str:
     for span in trace_spans(stream.table, spans):
         label = f"{span.source}/{span.file}, row {span.row}" if span.source else "marker"
         lines.append(f"--- {bucket}{spelled(label)} ---\n{span.text}")
-    return "\n".join(lines)
+    return wrapped("\n".join(lines))

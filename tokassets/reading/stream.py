@@ -28,7 +28,7 @@ from tokassets.tokenizers.frozen import Frozen, TokenizerManifest
 IGNORED_LABEL = -100
 SHARD_TABLE = "shards.json"
 # About the most that is gathered at once. The more spans, the closer they lie in the shards.
-_GATHER_SPANS = 1 << 18
+GATHER_SPANS = 1 << 18
 _GATHER_TOKENS = 3 << 23
 _SHORT_SPAN_TOKENS = 512
 _CHUNK_TOKENS = 1 << 20
@@ -204,14 +204,19 @@ class Stream(ABC):
         return columns
 
     def with_columns(
-        self, windows: Iterable[Rows], bodies: gather.Bodies, names: list[str], threads: int = 1
+        self,
+        windows: Iterable[Rows],
+        bodies: gather.Bodies,
+        names: list[str],
+        threads: int = 1,
+        spans: int = GATHER_SPANS,
     ) -> Iterator[tuple[Rows, Columns]]:
         """Yield each window with its columns.
 
-        Those of short documents are gathered several at once.
+        Those of short documents are gathered several at once, up to about so many `spans`.
         """
         gathered = partial(self._gathered, bodies=bodies, names=names)
-        for _, columns in in_threads(gathered, _batches(windows), threads):
+        for _, columns in in_threads(gathered, _batches(windows, spans), threads):
             yield from columns
 
     def _gathered(
@@ -225,14 +230,14 @@ class Stream(ABC):
         return _by_window(windows, ids, mask, names)
 
 
-def _batches(windows: Iterable[Rows]) -> Iterator[list[Rows]]:
+def _batches(windows: Iterable[Rows], most_spans: int) -> Iterator[list[Rows]]:
     batch: list[Rows] = []
     spans = tokens = 0
     for window in windows:
         batch.append(window)
         spans += len(window.spans)
         tokens += int(window.spans["length"].sum())
-        if spans >= _GATHER_SPANS or tokens >= min(_GATHER_TOKENS, spans * _SHORT_SPAN_TOKENS):
+        if spans >= most_spans or tokens >= min(_GATHER_TOKENS, spans * _SHORT_SPAN_TOKENS):
             yield batch
             batch, spans, tokens = [], 0, 0
     if batch:

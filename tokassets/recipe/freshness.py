@@ -1,11 +1,13 @@
 """Whether each stage is up to date. The answer is the same for every kind, and builds nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokassets.base.errors import TokassetsError
+from tokassets.base.findings import OpenQuestion, listed_questions
+from tokassets.base.printable import some
 from tokassets.compute.pool import LocalPool
 from tokassets.recipe.graph import Graph
 from tokassets.recipe.outcome import M, Made, Outcome, tallies_of
@@ -18,12 +20,31 @@ from tokassets.store.refs import Ref
 State = Literal["fresh", "stale", "partial", "missing"]
 _FIRST = "first build"
 _MOST_CAUSES = 8
+_MOST_KEYS = 100
 
 
 @dataclass(frozen=True)
 class Freshness:
     state: State
     reasons: list[str]
+    questions: list[OpenQuestion] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # of its build, while that is current
+
+
+def notices(states: Mapping[str, Freshness]) -> list[str]:
+    """Return the open questions and the warnings of a whole recipe, a line each."""
+    questions = [question for state in states.values() for question in state.questions]
+    warnings = gathered({key: state.warnings for key, state in states.items()})
+    return [*listed_questions(questions), *(f"Warning: {line}" for line in warnings)]
+
+
+def gathered(warnings: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return each distinct warning once, after the keys of the assets that have it."""
+    keys: dict[str, list[str]] = {}
+    for key, of_asset in warnings.items():
+        for warning in dict.fromkeys(of_asset):
+            keys.setdefault(warning, []).append(key)
+    return [f"{some(of_warning, _MOST_KEYS)}: {warning}" for warning, of_warning in keys.items()]
 
 
 def freshness(graph: Graph, keys: Iterable[str] | None = None) -> dict[str, Freshness]:
@@ -55,14 +76,18 @@ def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> F
     if ref := stage.ref():
         if (manifest := stage.find(ref.folder)) is None:
             return Freshness("partial", ["some of its files are missing, or it failed a check"])
-        reasons = [*inherited] or _reasons(context, stage, ref, manifest)
-        return Freshness("stale" if reasons else "fresh", reasons)
+        if inherited:
+            return Freshness("stale", [*inherited])
+        return _judge_build(context, stage, ref, manifest)
+    questions: list[OpenQuestion] = []
+    with suppress(TokassetsError):  # its tokenizer is not built either
+        questions = stage.still_open(stage.foreseen_questions(context))
     if history := stage.project.refs.history(stage.key):
         edits = _edits_since(stage, history[0])
-        return Freshness("stale", [*edits, *inherited] or ["settings changed upstream"])
+        return Freshness("stale", [*edits, *inherited] or ["settings changed upstream"], questions)
     if not inherited and (progress := stage.unfinished(context)):
         return Freshness("partial", [progress])
-    return Freshness("missing", ["never built"])
+    return Freshness("missing", ["never built"], questions)
 
 
 def _edits_since(stage: AnyStage, ref: Ref) -> list[str]:
@@ -89,19 +114,22 @@ def cause_of(stage: AnyStage, resolved: Any, ref: Ref, last: LoggedBuild | None)
     return project.redact("; ".join(causes))
 
 
-def _reasons(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> list[str]:
-    """Say why a stage's last build is not current, though those of its inputs are."""
+def _judge_build(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> Freshness:
+    """Judge a stage's last build, when those of its inputs are current."""
     if not ref.questions and (changes := changes_since(context, stage, ref, manifest)):
-        return changes
+        return Freshness("stale", changes)
     resolved = stage.resolve(context)
     if differences := stage.differences(resolved, manifest):
-        return differences
+        return Freshness("stale", differences)
     asked = (
         stage.foreseen_questions(context) + stage.findings(context, resolved, manifest).questions
     )
-    if questions := stage.still_open(asked):
-        return [f"{stage.key} asks: {one.question.problem}" for one in questions]
-    return [f"the questions of {stage.key} are newly answered"] if ref.questions else []
+    questions = stage.still_open(asked)
+    reasons = [f"{stage.key} asks: {one.question.problem}" for one in questions]
+    if ref.questions and not questions:
+        reasons = [f"the questions of {stage.key} are newly answered"]
+    state: State = "stale" if reasons else "fresh"
+    return Freshness(state, reasons, questions, stage.warnings(resolved, manifest))
 
 
 def changes_since(context: Context, stage: AnyStage, ref: Ref, manifest: Manifest) -> list[str]:

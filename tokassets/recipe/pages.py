@@ -3,9 +3,14 @@
 import base64
 import io
 import re
-from collections.abc import Callable
+import textwrap
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from rich.cells import cell_len
 
 from tokassets.base.printable import spelled
 from tokassets.base.redaction import without_credentials
@@ -13,6 +18,8 @@ from tokassets.store.manifest import Ledger
 
 Metadata = dict[str, Any]  # numbers, text and JSON stand for themselves
 Chart = Callable[[Any], None]  # draws on matplotlib's axes
+SVG = "svg+xml"
+_PAGE_COLUMNS = 64
 
 
 @dataclass(frozen=True)
@@ -59,23 +66,72 @@ def fenced(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def markdown_image(label: str, png: bytes) -> str:
-    return f"![{label}](data:image/png;base64,{base64.b64encode(png).decode()})"
+def wrapped(text: str) -> str:
+    """Return the text in lines that fit an asset's page, where nothing wraps by itself."""
+    lines = []
+    for line in text.split("\n"):
+        width = _PAGE_COLUMNS * len(line) // max(1, len(line), cell_len(line))
+        lines += textwrap.wrap(line, max(1, width), replace_whitespace=False) or [""]
+    return "\n".join(lines)
+
+
+def markdown_image(label: str, content: bytes, kind: str = "png") -> str:
+    return f"![{label}]({data_address(content, kind)})"
+
+
+def data_address(image: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
 def plotted(chart: Chart) -> str:
     """Return a chart as a Markdown image."""
-    return markdown_image(*drawn(chart))
+    title, svg = drawn(chart)
+    return markdown_image(re.sub(r"[^\w ,.%-]", "", title), svg, SVG)
 
 
-def drawn(chart: Chart, dpi: int = 90) -> tuple[str, bytes]:
-    """Return a chart's title, and the chart as a PNG."""
+def drawn(chart: Chart) -> tuple[str, bytes]:
+    """Return a chart's title, and the chart as SVG.
+
+    Its labels stay text, so that the browser finds a font for any script.
+    """
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 2.8), dpi=dpi)
-    figure.subplots_adjust(left=0.13, right=0.97, bottom=0.17, top=0.89)
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    chart(axes)
-    figure.savefig(image := io.BytesIO(), format="png")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=(6.0, 2.7))
+        figure.subplots_adjust(left=0.13, right=0.97, bottom=0.17, top=0.89)
+        axes = figure.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        chart(axes)
+        figure.savefig(
+            image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None}
+        )
     return axes.get_title("left"), image.getvalue()
+
+
+def shortened(name: str, most: int = 16) -> str:
+    """Return a name that is fit for a plot, where `$` would start a formula."""
+    name = spelled(name).replace("$", "\N{FULLWIDTH DOLLAR SIGN}")
+    if cell_len(name) > len(name):  # wide letters
+        most = most * len(name) // cell_len(name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def plot_labels(names: Iterable[str]) -> dict[str, str]:
+    """Return a short label for each name. Where two would be alike, they show where they differ."""
+    names, alike = [*dict.fromkeys(names)], defaultdict(list)
+    for name in names:
+        alike[shortened(name)].append(name)
+    labels: dict[str, str] = {}
+    for group in alike.values():
+        start = max(0, _letters_in_common(group) - 3) if len(group) > 1 else 0
+        for name in group:
+            label = shortened(f"…{name[start:]}" if start else name)
+            labels[name] = f"{label} ({len(labels) + 1})" if label in labels.values() else label
+    return {name: labels[name] for name in names}
+
+
+def _letters_in_common(names: list[str]) -> int:
+    columns = enumerate(zip(*names, strict=False))
+    return next((n for n, letters in columns if len(set(letters)) > 1), min(map(len, names)))

@@ -149,11 +149,15 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
     prefix: str  # of its key
     noun: ClassVar[str]  # as messages call its kind
     section: ClassVar[str] = ""  # of the recipe
+    group: ClassVar[str]  # in the UI's graph
+    is_helper: ClassVar[bool] = False  # only a step towards another, so summaries leave it out
+    has_report: ClassVar[bool] = False  # `tokassets report` takes its key
     manifest_type: type[M]
     rows_are: ClassVar[str] = "documents"
     is_partitioned: ClassVar[bool] = True
     follows_partitions: ClassVar[bool] = False  # else each partition needs all of its inputs
     has_ledger: ClassVar[bool] = True
+    counts_tokens: ClassVar[bool] = True  # in that ledger
     is_listing: ClassVar[bool] = False  # it lists files that may change before they are read
     is_costly: ClassVar[bool] = False  # so it is never made while a question before it is open
     is_on_request = False  # a schedule builds it only where `select` names it
@@ -394,6 +398,11 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
         drops = {reason: vars(amount) for reason, amount in manifest.ledger.dropped.items()}
         return ledger_metadata(manifest.ledger) | {"dropped": drops}
 
+    @property
+    def page_settings(self) -> str:
+        """What its page shows of the recipe, though no byte of the object depends on it."""
+        return ""
+
     def totals(self, outcome: Outcome[M]) -> Metadata:
         """Return the figures of a complete outcome, whose tallies must cover every partition."""
 
@@ -401,10 +410,10 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
             return sum(getattr(tally, name) for tally in outcome.tallies.values())
 
         figures = {"dagster/row_count": total("rows"), self.rows_are: total("rows")}
-        if self.has_ledger:
+        if counts_tokens := self.has_ledger and self.counts_tokens:
             figures["tokens"] = total("tokens")
         figures |= {name: total(name) for name in ("bytes", "built", "reused")}
-        if self.has_ledger:
+        if counts_tokens:
             figures["tokens_per_second"] = total("work") and round(total("work") / outcome.seconds)
         return figures
 
@@ -413,7 +422,9 @@ class Stage(Generic[M, Resolved], metaclass=_Sealing):
         if not self.is_partitioned:
             return {}
         figures = {"dagster/partition_row_count": tally.rows, "partition_bytes": tally.bytes}
-        return figures | ({"partition_tokens": tally.tokens} if self.has_ledger else {})
+        if self.has_ledger and self.counts_tokens:
+            figures["partition_tokens"] = tally.tokens
+        return figures
 
     @contextmanager
     def naming(self) -> Iterator[None]:

@@ -1,18 +1,16 @@
 """A report as parts, and those as one HTML file or as Markdown. All their text stays text."""
 
-from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
 from tokassets.base.markdown import as_markdown, markdown_table
 from tokassets.base.printable import harmless
-from tokassets.recipe.pages import Chart, drawn, plotted
+from tokassets.recipe.pages import SVG, Chart, data_address, drawn, plotted
 
 GENERATOR = '<meta name="generator" content="tokassets">'
 _COLOURS = ("#3b6fb6", "#e1812c", "#3a923a", "#c03d3e", "#8564b0", "#845b53", "#d684bd", "#2aa9b8")
 _REST_COLOUR = "#9aa0a6"
-_PICTURE_DPI = 130
 _LONGEST_CELL = 300  # characters
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 60rem; margin: 2rem auto;
@@ -28,7 +26,7 @@ th { background: #f6f8fa; overflow-wrap: normal }
   margin: 0 .3rem 0 .9rem } .stages td { border: 0 } .stages .plot { width: 62% }
 .open { background: #fff8dc; border-left: 4px solid #d4a72c; padding: .4rem .8rem }
 .excerpts { table-layout: fixed } .excerpts th { width: 13% } .excerpts th + th + th { width: 74% }
-img { max-width: 100% } .text { font: 12.5px/1.45 ui-monospace, monospace }
+img { width: min(100%, 46rem) } .text { font: 12.5px/1.45 ui-monospace, monospace }
 """
 
 
@@ -151,8 +149,8 @@ class Picture:
     chart: Chart
 
     def html(self) -> str:
-        title, png = drawn(self.chart, _PICTURE_DPI)
-        return f'<img alt="{_text(title)}" src="data:image/png;base64,{b64encode(png).decode()}">'
+        title, svg = drawn(self.chart)
+        return f'<img alt="{_text(title)}" src="{data_address(svg, SVG)}">'
 
     def markdown(self) -> str:
         return plotted(self.chart)

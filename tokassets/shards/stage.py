@@ -61,6 +61,8 @@ class ShardsStage(
     TokenizerUser[ShardsManifest, Tokenizing], ParallelStage[ShardsManifest, Tokenizing]
 ):
     prefix = noun = "tokens"
+    group = "tokens"
+    has_report = True
     manifest_type = ShardsManifest
     follows_partitions = is_costly = True
 

@@ -45,6 +45,7 @@ class AttachedStage(SourceStage):
     """Its files are listed as a source's are. The mixtures that name its columns join them."""
 
     prefix = "attached"
+    is_helper = True
     noun = "`fields`"
     section = ""
 

@@ -97,6 +97,7 @@ class SourceManifest(Manifest):
 
 class SourceStage(Stage[SourceManifest, Listing]):
     prefix = "raw"
+    group = "sources"
     noun = "source"
     section = "sources"
     manifest_type = SourceManifest

@@ -108,6 +108,8 @@ class CandidateStage(MixtureStage):
 
 class CandidatesStage(Family[CandidatesManifest, _Planned]):
     prefix = "candidates"
+    group = "sweeps"
+    is_helper = True
     noun = "sweep"
     manifest_type = CandidatesManifest
     member_kind = MixtureStage

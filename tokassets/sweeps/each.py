@@ -193,7 +193,7 @@ class EachCandidate(Family[MembersManifest, list[_ResolvedMember]]):
 
 
 class PackEach(EachCandidate):
-    noun, section = PackingStage.noun, PackingStage.section
+    noun, section, group = PackingStage.noun, PackingStage.section, PackingStage.group
     member_kind = PackingStage
     origin_field = "mixture"
 
@@ -204,7 +204,7 @@ class PackEach(EachCandidate):
 
 
 class ExportEach(EachCandidate):
-    noun, section = ExportStage.noun, ExportStage.section
+    noun, section, group = ExportStage.noun, ExportStage.section, ExportStage.group
     member_kind = ExportStage
     origin_field = "origin"
     is_costly = True

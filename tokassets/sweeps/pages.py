@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tokassets.mixtures.pages import shortened
+from tokassets.recipe.pages import plot_labels
 from tokassets.sweeps.evidence import SHIFT, SweepEvidence
 from tokassets.sweeps.manifest import SweepDetails
 
@@ -51,19 +51,22 @@ def metric_rows(evidence: SweepEvidence) -> list[dict[str, str]]:
     ]
 
 
-def _label(metric: str) -> str:
-    return shortened(metric.removeprefix("validation_"))
+def _metric_labels(evidence: SweepEvidence) -> dict[str, str]:
+    names = {f.name: f.name.removeprefix("validation_") for f in (*evidence.metrics, evidence.mean)}
+    labels = plot_labels(names.values())
+    return {name: labels[short] for name, short in names.items()}
 
 
 def draw_predictions(evidence: SweepEvidence, axes: Any) -> None:
     """Plot each metric less its mean, so that all of them fit one pair of axes."""
     axes.set_title("Predicted against measured, for runs left out", loc="left")
     fits = evidence.metrics if 1 < len(evidence.metrics) <= _MOST_IN_LEGEND else []
+    labels = _metric_labels(evidence)
     for fit in (*fits, evidence.mean):
         centre = np.mean(fit.measured)
         look = {"color": "black", "s": 16} if fit is evidence.mean else {"alpha": 0.6, "s": 9}
         points = np.array([fit.measured, fit.predicted]) - centre
-        axes.scatter(*points, label=_label(fit.name), **look)
+        axes.scatter(*points, label=labels[fit.name], **look)
     axes.axline((0, 0), slope=1, color="0.7", linewidth=0.8, zorder=0)
     axes.set(xlabel="measured, less the metric's mean", ylabel="predicted")
     axes.figure.subplots_adjust(right=0.76)
@@ -79,8 +82,9 @@ def draw_effects(details: SweepDetails, evidence: SweepEvidence, axes: Any) -> N
     axes.imshow(effects, cmap="RdBu", vmin=-1.6 * reach, vmax=1.6 * reach, aspect="auto")
     for (row, column), effect in np.ndenumerate(effects):
         axes.text(column, row, f"{effect:+.2g}", ha="center", va="center", fontsize=7)
-    labels = [shortened(details.buckets[place]) for place in shown]
+    buckets, metrics = plot_labels(details.buckets[n] for n in shown), _metric_labels(evidence)
+    labels = [buckets[details.buckets[place]] for place in shown]
     axes.set_xticks(range(len(shown)), labels, rotation=30, ha="right", fontsize=8)
-    axes.set_yticks(range(len(fits)), [_label(fit.name) for fit in fits], fontsize=8)
+    axes.set_yticks(range(len(fits)), [metrics[fit.name] for fit in fits], fontsize=8)
     axes.figure.set_figheight(1.6 + 0.28 * len(fits))
     axes.figure.set_layout_engine("constrained")

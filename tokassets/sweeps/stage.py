@@ -57,6 +57,8 @@ class _Sweeping:
 
 class SweepStage(WeighingStage[SweepManifest, _Sweeping]):
     prefix = SWEEP_PREFIX
+    group = "sweeps"
+    has_report = True
     section = "sweeps"
     manifest_type = SweepManifest
     rows_are = "candidates"

@@ -237,6 +237,7 @@ class ResolvedTokenizer:
 
 class TokenizerStage(Stage[TokenizerManifest, ResolvedTokenizer]):
     prefix = noun = "tokenizer"
+    group = "tokenizers"
     section = "tokenizers"
     manifest_type = TokenizerManifest
     rows_are = "ids"

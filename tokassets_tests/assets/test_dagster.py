@@ -106,7 +106,7 @@ def test_corpus_text_cannot_leave_its_code_block(project):
     assert "<img src=x> ![a](b) ````\\x1b[2J</s>" in inside
     assert [row.data["achieved"] for row in mixed["shares"].records] == ["50.000%"] * 2
     for plot in (mixed["lengths"], mixed["shares_along_stream"], packed["fill"]):
-        assert "data:image/png;base64,iVBOR" in plot
+        assert "data:image/svg+xml;base64,PD94" in plot
     assert packed["blocks_above_bound"] == 0
 
 

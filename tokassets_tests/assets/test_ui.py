@@ -1,8 +1,10 @@
 """The states that the UI shows, from the real webserver and daemon, through their GraphQL API."""
 
 import json
+import re
 import socket
 from contextlib import contextmanager
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
@@ -141,7 +143,8 @@ def test_the_graph_says_what_is_stale_and_one_job_redoes_only_that(ui, project):
     project.write_rows("a/0.jsonl", ["changed"])
     assert ui.agrees() == dict.fromkeys(["raw/a", *BELOW], "stale: a/0.jsonl changed")
     assert ui.launch("tokassets_update")["status"] == "SUCCESS"
-    redone = {"/".join(asset["key"]["path"]) for run in ui.runs() for asset in run["assets"]}
+    [run] = ui.runs()
+    redone = {"/".join(asset["key"]["path"]) for asset in run["assets"]}
     assert (redone, ui.agrees()) == ({"raw/a", *BELOW}, {})
 
     write_recipe(project, weight=3)
@@ -152,6 +155,20 @@ def test_the_graph_says_what_is_stale_and_one_job_redoes_only_that(ui, project):
     [last] = ui.nodes()["megatron/train"]["assetMaterializations"]
     shown = {entry["label"]: entry.get("text") for entry in last["metadataEntries"]}
     assert (shown["fingerprint"], ui.agrees()) == (project.path("megatron/train").name, {})
+
+    [link] = re.findall(r"\((http://127.0.0.1.*?)\)", ui.nodes()["megatron/train"]["description"])
+    with urlopen(link) as report:
+        assert "Training content of megatron/train" in report.read().decode()
+    with pytest.raises(HTTPError, match="404"):
+        urlopen(re.sub(r"/\w{16}/", "/", link))
+
+    recipe = project.recipe.read_text()
+    project.recipe.write_text(recipe.replace("sources", "sorces", 1))
+    until(lambda: "sorces" in ui.shown()["raw/a"], "the typo")
+    ui.ask("mutation { reloadWorkspace { __typename } }")
+    assert ui.nodes() == {}
+    project.recipe.write_text(recipe)
+    assert ui.agrees() == {}
 
 
 def test_a_mended_row_and_single_partitions_come_through(ui, project):
@@ -170,3 +187,20 @@ def test_a_mended_row_and_single_partitions_come_through(ui, project):
     assert (again["status"], ui.agrees()) == ("SUCCESS", {})
     shards = project.graph().stage(BELOW[0]).built().details.shards
     assert [shard.tokens for shard in shards if shard.path == "0.jsonl"] == [len("mended")]
+
+    (project.folder / "a/0.jsonl").write_text('{"text": "kept"}\n{"text": broken\n')
+    failed = ui.materialize("raw/a", *BELOW)
+    project.add_settings("sources", "a", on_bad_row="skip")
+    again = ui.finished(ui.ask(AGAIN, p={"parentRunId": failed["id"], "strategy": "FROM_FAILURE"}))
+    assert (failed["status"], again["status"], ui.agrees()) == ("FAILURE", "SUCCESS", {})
+
+    (project.folder / "quiz.jsonl").write_text('{"text": broken\n')
+    project.add_settings("sources", "quiz", path="quiz.jsonl")
+    project.add_settings("mixtures", "all", decontaminate=["quiz"])
+    until(lambda: "overlaps/all" in ui.nodes(), "a reload")
+    failed = ui.materialize("raw/quiz", "items/bytes/quiz", "overlaps/all", *BELOW[1:])
+    project.write_rows(
+        "quiz.jsonl", ["Which planet of the solar system has the most moons of all?"]
+    )
+    again = ui.finished(ui.ask(AGAIN, p={"parentRunId": failed["id"], "strategy": "FROM_FAILURE"}))
+    assert (failed["status"], again["status"], ui.agrees()) == ("FAILURE", "SUCCESS", {})

@@ -258,8 +258,8 @@ def test_the_chain_is_lineage_in_dagster_and_is_plotted(data):
         shown = stage.metadata(context, manifest)
     assert [read.name for read in manifest.details.chain] == ["one", "two@run1"]
     assert manifest.details.chain[0].tokens == {"all": 900}
-    assert "image/png" in shown["shares_across_stages"].text
-    assert "image/png" in shown["passes_across_stages"].text
+    assert "image/svg" in shown["shares_across_stages"].text
+    assert "image/svg" in shown["passes_across_stages"].text
     specs = build_definitions(data.recipe).resolve_all_asset_specs()
     edges = {(d.asset_key.to_user_string(), s.key.to_user_string()) for s in specs for d in s.deps}
     chain = ["mixture/one", "read/two", "mixture/two", "read/three", "mixture/three"]

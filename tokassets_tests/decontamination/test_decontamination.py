@@ -16,7 +16,7 @@ from tokassets.decontamination import items as indexing
 from tokassets.decontamination import scan, scores
 from tokassets.decontamination.letters import folded
 from tokassets.recipe.freshness import freshness
-from tokassets.recipe.pages import fenced
+from tokassets.recipe.pages import fenced, wrapped
 from tokassets.recipe.stage import Context
 from tokassets.store.annotations import annotation_name
 from tokassets_tests.decontamination.planting import chinese, decontaminated, dropped, page, words
@@ -293,8 +293,10 @@ def test_corpus_text_stays_text(project):
         "quiz       web         1 of 5                  1               0",
     ]
     shown = project.graph().stage("overlaps/m").metadata(Context(InlinePool()), manifest)
-    assert shown["passages"].text == fenced(f"--- {heading} ---\n{passage}img>\u202e")
-    assert shown["passages"].text.startswith("````text")
+    count, block = shown["passages"].text.split("\n\n", 1)
+    assert count.startswith("1 of 1 passages.") and block.startswith("````text")
+    lines = f"--- {heading} ---\n{passage}img>\u202e\nThe item: {QUESTIONS[0]}"
+    assert block == fenced(wrapped(lines))
 
 
 @pytest.mark.slow

@@ -150,7 +150,7 @@ def test_the_example_builds_once_and_follows_its_inputs(
         return run.graph.stages[key].metadata(run.context, manifests[key])
 
     large, small = metadata("model/cpt_5b"), metadata("model/cpt_1b")
-    assert large["loss_curve"].text.startswith("![Loss by step](data:image/png")
+    assert large["loss_curve"].text.startswith("![Loss by step](data:image/svg")
     assert len(large["losses"]["loss"]) == large["steps"] > 3 * small["steps"]
     assert large["losses"]["validation_loss"][0] == small["losses"]["validation_loss"][0]
     own = metadata("model/sft")

@@ -8,7 +8,7 @@ import pytest
 from tokassets.base.errors import DataError, TokassetsError
 from tokassets.commands.gc import collect
 from tokassets.store.files import Store
-from tokassets_tests.kit import SHORTEST, pieces_tokenized, texts
+from tokassets_tests.kit import SHORTEST, pieces_tokenized, texts, warnings_of
 from tokassets_tests.operations.rig import PIECES, data_of, every_stage, exported
 
 pytestmark = pytest.mark.slow
@@ -36,9 +36,22 @@ def test_sources_store_and_destination_on_s3_give_the_local_bytes(full, undistur
     assert {path.split("/")[3] for verb, path in s3.requests if verb == "PUT"} == {"leases"}
 
 
+def test_the_ways_of_a_large_build_give_the_same_bytes(full, undisturbed, monkeypatch):
+    """Every shuffle has its second level, and the relay serves a local store too."""
+    monkeypatch.setattr("tokassets.compute.shuffle.MOST_UNMERGED_TASKS", 1)
+    monkeypatch.setattr("tokassets.compute.shuffle.TASK_RECORDS", (40, 40))
+    monkeypatch.setattr("tokassets.exports.folder.MOST_DOCUMENTS_IN_PLACE", 0)
+    monkeypatch.setattr("tokassets.exports.relayed_tokens._GROUP_BYTES", (1, 1))
+    full.build("mixture/text")
+    shard = min(full.folder.glob("store/shards/*/*.shard"))
+    shard.write_bytes(b"\xff" + shard.read_bytes()[1:])
+    assert "was damaged or missing, and was rebuilt" in "".join(warnings_of(full.build()))
+    assert exported(full) == undisturbed
+
+
 def test_an_exports_requests_do_not_grow_with_its_documents(project, s3, monkeypatch):
     monkeypatch.setattr(
-        "tokassets.exports.remote_tokens._GROUP_BYTES", (1, 1)
+        "tokassets.exports.relayed_tokens._GROUP_BYTES", (1, 1)
     )  # a group for each shard
     counts = []
     for documents, length in ((20, 2000), (2000, 20)):

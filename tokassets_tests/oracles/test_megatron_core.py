@@ -1,6 +1,7 @@
 """megatron-core reads the exports, and `trace --step` names the rows of its samples."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -273,3 +274,22 @@ def test_each_buckets_holdout_is_a_validation_set_of_its_own(project, tmp_path):
         read += tokens_of(dataset[2])
         held = project.ids("mixture/all", f"validation_{name}")
         assert sorted(read) == sorted(token for ids in held for token in ids)
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_the_printed_number_of_samples_repeats_none(project, group, tmp_path, partitions):
+    project.write_rows("data/a.jsonl", texts(1, 500, 1000, 4000))
+    project.write_recipe(**SHORTEST, partitions=partitions)
+    tokens = project.build()["megatron/train"].manifest.ledger.written.tokens
+    spare = int(re.search(r"Train on (\d+) samples fewer", project.usage("megatron/train"))[1])
+    blend = json.loads((project.path("megatron/train") / "data_args.json").read_text())["train"]
+    count = tokens // 1024 - spare
+    dataset = build(blend, tmp_path / "cache", (count, 0, 0), length=1024)[0]
+    read = [dataset[n]["tokens"].tolist() for n in range(count)]
+    starts = [
+        bytes(sample[place + 1 : place + 41])
+        for sample in read
+        for place, id in enumerate(sample[:-41])
+        if id == EOS
+    ]
+    assert len(set(starts)) == len(starts) > 450

@@ -182,7 +182,8 @@ def test_streaming(built, readers, tmp_path):
 
     def read(origin, split=None):
         config = YAML(typ="safe").load(usage(built, f"mds/mds_{origin}"))["train_loader"]["dataset"]
-        dataset = LocalDataset(config["local"], split or config["split"])
+        [stream] = config["streams"].values()
+        dataset = LocalDataset(stream["local"], split or stream["split"])
         return [dataset[n] for n in range(len(dataset))]
 
     for origin in ("docs", "blocks"):

@@ -151,7 +151,7 @@ def test_its_page_and_its_report_have_both_plots(swept):
     with swept.runner() as runner:
         stage = runner.graph.stage("sweep/mix")
         page = stage.metadata(runner.context, stage.built())
-    assert all("data:image/png" in page[name].text for name in ("predictions", "effects"))
+    assert all("data:image/svg" in page[name].text for name in ("predictions", "effects"))
     assert "Rank correlation" in swept.command(
         "report", "sweep/mix", "--out", swept.folder / "r.html"
     )

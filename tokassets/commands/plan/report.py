@@ -8,6 +8,7 @@ from tokassets.commands.terminal import in_bytes, in_time, print_json, scaled, t
 from tokassets.compute.pool import LocalPool
 from tokassets.mixtures.distribution import Distribution, summary_of
 from tokassets.recipe.graph import Graph
+from tokassets.sources.stage import SourceStage
 
 _MOST_BUCKETS = 64
 
@@ -22,11 +23,52 @@ def _notable(buckets: dict[str, Any]) -> dict[str, Any]:
     return {name: bucket for name, bucket in buckets.items() if name in hardest[:_MOST_BUCKETS]}
 
 
+def _print_sources(sources: dict[str, Any], with_licences: bool) -> None:
+    header = ["Source", "Files", "To read", "Documents", "Tokens", *["Licence"] * with_licences]
+    rows = (
+        [
+            key,
+            f"{source['files']:,}",
+            in_bytes(source["bytes_to_read"]),
+            _ranged(*source["documents_range"]),
+            _ranged(*source["tokens_range"]),
+            str(source["license"] or "not stated"),
+        ]
+        for key, source in sources.items()
+    )
+    tabulate(header, (row[: len(header)] for row in rows), right=header[1:5])
+
+
+def _print_buckets(buckets: dict[str, Any], with_limits: bool) -> None:
+    header = ["Bucket", "Weight", "Supply", "Need", "Passes", "Enough"]
+    header += ["A limit that would do"] * with_limits
+    shown = _notable(buckets)
+    rows = (
+        [
+            label,
+            f"{bucket['weight']:.1%}",
+            _ranged(*bucket["supply_range"]),
+            scaled(bucket["need"]),
+            f"{bucket['passes']:.2f}",
+            "yes" if bucket["enough"] else "maybe" if bucket["may_be_enough"] else "NO",
+            ", ".join(
+                f"{source}: {in_bytes(limit) if limit else 'all of it'}"
+                for source, limit in bucket["limit_bytes"].items()
+            ),
+        ]
+        for label, bucket in shown.items()
+    )
+    tabulate(header, (row[: len(header)] for row in rows), right=header[1:5])
+    if hidden := len(buckets) - len(shown):
+        print(f"and {hidden:,} more that need fewer passes, which --json lists.")
+
+
 def _print_fields(mixture: dict[str, Any]) -> None:
     rows = [
         [f"{source}.{field}", summary_of(Distribution(**spread))]
         for source, of_source in mixture["fields"].items()
         for field, spread in of_source.items()
+        if Distribution(**spread).has_shape
     ]
     rows += [[rule, f"takes {least:.6g} and up"] for rule, least in mixture["thresholds"].items()]
     if rows:
@@ -41,50 +83,18 @@ def print_plan(graph: Graph, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    header = ["Source", "Files", "To read", "Documents", "Tokens", "Licence"]
-    rows = (
-        [
-            key,
-            f"{source['files']:,}",
-            in_bytes(source["bytes_to_read"]),
-            _ranged(*source["documents_range"]),
-            _ranged(*source["tokens_range"]),
-            str(source["license"] or "not stated"),
-        ]
-        for key, source in report["sources"].items()
-    )
-    tabulate(header, rows, right=header[1:5])
+    sources = [stage.settings for stage in graph.entries(SourceStage).values()]
+    _print_sources(report["sources"], any(source.license for source in sources))
     for name, mixture in report["mixtures"].items():
-        print(
-            f"\nmixture/{name}: about {scaled(mixture['tokens'])} tokens, or {mixture['steps']:,} "
-            f"steps of {mixture['step_tokens']:,}. In {mixture['unit'].replace('_', ' ')}:"
-        )
-        shown = _notable(mixture["buckets"])
-        header = ["Bucket", "Weight", "Supply", "Need", "Passes", "Enough", "A limit that would do"]
-        rows = (
-            [
-                label,
-                f"{bucket['weight']:.1%}",
-                _ranged(*bucket["supply_range"]),
-                scaled(bucket["need"]),
-                f"{bucket['passes']:.2f}",
-                "yes" if bucket["enough"] else "maybe" if bucket["may_be_enough"] else "NO",
-                ", ".join(
-                    f"{source}: {in_bytes(limit) if limit else 'all of it'}"
-                    for source, limit in bucket["limit_bytes"].items()
-                ),
-            ]
-            for label, bucket in shown.items()
-        )
-        tabulate(header, rows, right=header[1:5])
-        if hidden := len(mixture["buckets"]) - len(shown):
-            print(f"and {hidden:,} more that need fewer passes, which --json lists.")
+        unit = mixture["unit"].replace("_", " ")
+        print(f"\nmixture/{name}: about {scaled(mixture['tokens'])} tokens. In {unit}:")
+        _print_buckets(mixture["buckets"], any(source.hub or source.limit for source in sources))
         if unknown := mixture["known_once_tokenized"]:
             print(f"What is left out as {', '.join(unknown)} is known once tokenized.")
         _print_fields(mixture)
     print()
     for name, packing in report["packings"].items():
-        print(f"packed/{name}: about {packing['blocks']:,} blocks, a step for each global batch.")
+        print(f"packed/{name}: about {packing['blocks']:,} blocks.")
     print(
         f"From an empty store: {in_bytes(report['bytes_to_read'])} to read, "
         f"{in_bytes(report['bytes_to_store'])} to store, and "

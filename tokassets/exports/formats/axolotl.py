@@ -17,7 +17,8 @@ from tokassets.reading.stream import IGNORED_LABEL, Column, Columns
 
 
 class Axolotl(HuggingFace):
-    name = "axolotl"
+    name = trainer = "axolotl"
+    schemes = ()
     takes_layout = False
     own_columns = ("input_ids", "labels", "position_ids")
 
@@ -42,17 +43,22 @@ class Axolotl(HuggingFace):
                 raise ValueError("its positions or labels do not restart with each document")
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
-        epochs = [
-            label
-            for label, label_parts in manifest.by_label.items()
-            if label_parts[0].split == "train"
-        ]
+        def entries(labels: Iterable[str]) -> list[str]:
+            return [f'- {{path: {json.dumps(folder)}, split: {one}, type: ""}}' for one in labels]
+
+        held, packing = manifest.holdouts, self.export.packing
         return [
-            "# axolotl's config; docs/trl.md has the settings that keep the order",
+            "# axolotl's config",
             "datasets:",
-            *(f'- {{path: {json.dumps(folder)}, split: {label}, type: ""}}' for label in epochs),
+            *entries(label for label in manifest.by_label if label not in held),
+            *(["test_datasets:", *entries(held), "eval_strategy: epoch"] if held else []),
+            *([f"sequence_len: {packing.seq_len}"] if packing else []),
+            "num_epochs: 1",
+            "shuffle_merged_datasets: false",
+            "curriculum_sampling: true  # keeps their order",
             "skip_prepare_dataset: true",
             "sample_packing: false",
+            "dataloader_drop_last: false",
         ]
 
 

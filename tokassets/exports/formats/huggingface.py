@@ -33,6 +33,7 @@ _COLUMNS = {
 
 class HuggingFace(ExportFormat):
     name = "huggingface"
+    schemes: ClassVar[Sequence[str] | None] = None
     keeps_mask = takes_layout = True
     media_types: ClassVar = {".parquet": parquet.MEDIA_TYPE}
     window_tokens = 1 << 21

@@ -19,6 +19,7 @@ _UNREADABLE = (EOFError, gzip.BadGzipFile, zlib.error, KeyError, TypeError, Over
 
 class JsonLines(ExportFormat):
     name = "jsonl"
+    schemes = None
     keeps_mask = takes_layout = True
     media_types: ClassVar = {".gz": "application/gzip"}
 

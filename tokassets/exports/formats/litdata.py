@@ -26,6 +26,7 @@ _UNSET = (
 
 class Litdata(flat.FlatFormat):
     name = trainer = "litdata"
+    schemes = ("s3", "gs")
     file_tokens = item_files.FILE_TOKENS
 
     @property
@@ -93,6 +94,7 @@ class Litdata(flat.FlatFormat):
             f"loader = TokensLoader(block_size={size or 'length + 1'})",
             f"dataset = StreamingDataset({f'{folder}/train'!r}, item_loader=loader)",
             f"# litgpt: {flags}" + (f" --train.max_seq_length {size - 1}" if size else ""),
-            *([flat.TAILS_ARE_DROPPED] if not size else []),
+            *([] if held else ["# With no holdout, litgpt validates on the training data."]),
+            flat.supply_note(manifest),
             *flat.other_splits(manifest, held),
         ]

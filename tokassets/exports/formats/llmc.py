@@ -17,6 +17,8 @@ from tokassets.packings.settings import Packing
 from tokassets.reading.stream import Columns, Stream
 from tokassets.store.manifest import FileRecord
 
+# By the bytes of an id: the script that reads such files, and how many ids its model has.
+_PROGRAMS = {2: ("train_gpt2.py", 50_257), 4: ("train_llama3.py", 128_256)}
 _SPEEDRUN_DELIMITER = 50256
 _SPEEDRUN_VALIDATION_TOKENS = 10_485_760
 
@@ -85,10 +87,11 @@ class Llmc(flat.FlatFormat):
     def mixture_notes(self) -> list[str]:
         mixture = self.export.mixture
         if mixture.begin is None:
+            delimiter = "eos" if self.id_bytes == 2 else "bos"  # GPT-2's, and Llama 3's
             return [
                 "llm.c's files have the delimiter before each document, and this mixture puts none "
                 "there; a reader that finds documents by it will misplace or miss them. Give the "
-                "mixture `begin_document: eos` and `end_document: null`."
+                f"mixture `begin_document: {delimiter}` and `end_document: null`."
             ]
         if mixture.begin == mixture.end:
             return [
@@ -104,38 +107,56 @@ class Llmc(flat.FlatFormat):
         return []
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
-        splits = manifest.by_label
-        globs = {label: f"{folder}/{self._prefix(label)}_??????.bin" for label in splits}
-        held = manifest.first_holdout or "train"
-        train, val = shlex.quote(globs["train"]), shlex.quote(globs[held])
-        if self._is_automodels:
-            lines = ["# NeMo Automodel's NanogptDataset", f"--dataset.file_pattern {train}"]
-            if held != "train":
-                lines.append(f"--validation_dataset.file_pattern {val}")
-        else:
-            program = "train_gpt2.py" if self.id_bytes == 2 else "train_llama3.py"
-            lines = [f"python {program} --input_bin {train}"]
-            if held != "train":
-                lines[0] += f" --input_val_bin {val}"
-            lines += self._other_readers(splits["train"], splits[held] if held != "train" else [])
-        if not self.export.block_tokens:
-            lines.append(flat.TAILS_ARE_DROPPED)
-        others = [self._prefix(label) for label in splits if label not in ("train", held)]
-        return lines + (
-            [f"# Beside them: {flat.listed(f'{o}_*' for o in others)}"] if others else []
+        held = manifest.first_holdout
+        train, val = (
+            f"{folder}/{self._prefix(label)}_??????.bin" for label in ("train", held or "train")
         )
+        if self._is_automodels:
+            lines = ["# NeMo Automodel's NanogptDataset"]
+            lines.append(f"--dataset.file_pattern {shlex.quote(train)}")
+            if held:
+                lines.append(f"--validation_dataset.file_pattern {shlex.quote(val)}")
+        else:
+            lines = self._own_lines(train, val if held else None)
+            if self.id_bytes == 2:
+                lines += self._speedrun_lines(manifest, train, val)
+        lines.append(flat.supply_note(manifest))
+        others = [self._prefix(one) for one in manifest.by_label if one not in ("train", held)]
+        if others:
+            lines.append(f"# Beside them: {flat.listed(f'{other}_*' for other in others)}")
+        return lines
 
-    def _other_readers(self, train: list[Part], validation: list[Part]) -> list[str]:
+    def _own_lines(self, train: str, val: str | None) -> list[str]:
+        program, ids = _PROGRAMS[self.id_bytes]
+        # By default it trains on its first batch for ever, and never validates.
+        words = ["python", program, "--input_bin", train, "--overfit_single_batch", "0"]
+        if val:
+            words += ["--input_val_bin", val, "--val_loss_every", "250"]
+        lines = [shlex.join(words)]
+        if (max_id := self.export.tokenizer.max_id) >= ids:
+            lines.append(f"# Its model has {ids:,} ids. Raise its `vocab_size` to {max_id + 1:,}.")
         if self.id_bytes > 2:
-            return ["# The C trainers read no 32-bit ids, and Automodel needs `header: automodel`."]
+            lines.append(
+                "# The C trainers read no 32-bit ids, and Automodel needs `header: automodel`."
+            )
+        return lines
+
+    def _speedrun_lines(self, manifest: ExportManifest, train: str, val: str) -> list[str]:
+        validation = manifest.by_label.get(manifest.first_holdout or "", [])
         needs = {
             f"the delimiter {_SPEEDRUN_DELIMITER} before each document": (
                 self.export.mixture.begin == _SPEEDRUN_DELIMITER
             ),
-            "two training files": len(train) > 1,
+            "two training files": len(manifest.by_label["train"]) > 1,
             f"a holdout above {_SPEEDRUN_VALIDATION_TOKENS:,} tokens": (
                 sum(part.tokens for part in validation) > _SPEEDRUN_VALIDATION_TOKENS
             ),
         }
-        unmet = ", ".join(need for need, is_met in needs.items() if not is_met)
-        return [f"# modded-nanogpt would also need {unmet}."] if unmet else []
+        if unmet := ", ".join(need for need, is_met in needs.items() if not is_met):
+            return [f"# modded-nanogpt would also need {unmet}."]
+        return [
+            "# modded-nanogpt has no flag for files. In `Hyperparameters` of its train_gpt.py:",
+            f"#   train_files: str = {train!r}",
+            f"#   val_files: str = {val!r}",
+            "# It trains only on the start of each document, up to its longest sequence.",
+        ]

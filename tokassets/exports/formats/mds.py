@@ -34,6 +34,8 @@ _UNREADABLE = (orjson.JSONDecodeError, AttributeError, TypeError, OverflowError)
 
 class Mds(ExportFormat):
     name = "mds"
+    trainer = "llm-foundry"
+    schemes = ("s3", "gs")
     keeps_mask = reads_eos = True
     dtypes = ("int32", "uint16")  # llm-foundry's own files are int32
     file_tokens = item_files.FILE_TOKENS
@@ -140,29 +142,37 @@ class Mds(ExportFormat):
         }
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
-        place = [f"local: {json.dumps(folder)}"]
+        place = f"local: {json.dumps(folder)}"
         if "://" in folder:  # it trusts whatever is in `local`, so no other build may share that
-            place = [f"remote: {json.dumps(folder)}", f"local: mds-{manifest.fingerprint}"]
+            place = f"remote: {json.dumps(folder)}, local: mds-{manifest.fingerprint}"
+        lines = ["# llm-foundry's config", *self._loader("train_loader", place, "train")]
+        if held := manifest.first_holdout:
+            lines += self._loader("eval_loader", place, held)
+        if self._has_turns:
+            lines.append(
+                "# It cuts a chat at max_seq_len. Where a chat's last trained id is not "
+                f"{self.export.eos}, the EOS, it adds one and trains on it."
+            )
+        return lines + flat.other_splits(manifest, held)
+
+    def _loader(self, name: str, place: str, split: str) -> list[str]:
         length = self.export.packing.seq_len if self.export.packing else "${max_seq_len}"
-        settings = [*place, "split: train", f"max_seq_len: {length}"]
+        # With `local` alone, `finetuning` would look for a Hugging Face data set.
+        settings = [f"streams: {{data: {{{place}, split: {split}}}}}", f"max_seq_len: {length}"]
         if self._has_turns:
             settings += [
                 "decoder_only_format: true",
                 "target_prompts: none",
                 "target_responses: all  # by default it trains only on a chat's last reply",
+                *(["packing_ratio: auto  # or each chat is padded"] if split == "train" else []),
             ]
-        notes = [
-            "# It cuts a chat at max_seq_len. Where a chat's last trained id is not "
-            f"{self.export.eos}, the EOS, it adds one and trains on it."
-        ]
         return [
-            "# llm-foundry's config",
-            "train_loader:",
+            f"{name}:",
             f"  name: {'finetuning' if self._has_turns else 'text'}",
+            "  drop_last: false",
+            "  num_workers: 1",
             "  dataset:",
             *(f"    {setting}" for setting in settings),
-            *notes * self._has_turns,
-            *flat.other_splits(manifest),
         ]
 
 

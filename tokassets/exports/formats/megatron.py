@@ -1,7 +1,7 @@
 """Megatron's indexed data set. Each row is one sequence and one document."""
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tokassets.base.arrays import starts_of
 from tokassets.base.redaction import without_credentials
 from tokassets.compute.disk_arrays import Spill
 from tokassets.compute.pool import Pool
-from tokassets.exports.flat import HashedFile, read_runs
+from tokassets.exports.flat import HashedFile, listed, read_runs
 from tokassets.exports.format import ExportFormat, ExportManifest, Part
 from tokassets.layouts.megatron import checked_index, index_parts, lengths_in
 from tokassets.packings.settings import Packing
@@ -48,6 +48,8 @@ def _check(root: Store, folder: str, task: tuple[Part, int]) -> str | None:
 
 class Megatron(ExportFormat):
     name = "megatron"
+    trainer = "Megatron"
+    schemes = ("s3",)
     dtypes = ("uint16", "int32")
     # Megatron cannot sample from a prefix shorter than its context.
     file_tokens = (1 << 18, 1 << 30)
@@ -109,6 +111,43 @@ class Megatron(ExportFormat):
         return {DATA_ARGS: True}
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
-        flag = f"--per-split-data-args-path {shlex.quote(f'{folder}/{DATA_ARGS}')}"
-        flag += " --data-cache-path ./megatron-cache"  # `trace` and `after` need its files
-        return [flag + ("  # copy that file to a disk first" if "://" in folder else "")]
+        data_args, lines = f"{folder}/{DATA_ARGS}", []
+        flags = ["--data-cache-path ./megatron-cache"]  # `trace` and `after` need its files
+        if "://" in folder:
+            lines.append(f"# Copy {data_args} to ./{manifest.fingerprint}.json first.")
+            data_args = f"./{manifest.fingerprint}.json"
+            flags.append("--object-storage-cache-path ./megatron-indexes --no-mmap-bin-files")
+        if len(manifest.holdouts) > 1:
+            flags.append("--multiple-validation-sets")
+        # Without the first, it stops when it has read the validation once.
+        flags.append("--full-validation" if manifest.holdouts else "--eval-iters 0")
+        flags.append("--eval-interval 1000")  # it fails without, even with nothing to evaluate
+        lines.append(" ".join(["--per-split-data-args-path", shlex.quote(data_args), *flags]))
+        return lines + _remarks(manifest)
+
+
+def spare_samples(train: Sequence[Part]) -> int:
+    """Return by how many samples a run must fall short of the tokens, to repeat none.
+
+    Each file loses a part of a sample, and the blend may draw one more from it than its share.
+    """
+    tokens = [part.tokens for part in train]
+    return -(-2 * sum(tokens) // min(tokens))
+
+
+def _remarks(manifest: ExportManifest) -> list[str]:
+    train = manifest.by_label["train"]
+    remarks = [
+        f"# Train on {spare_samples(train):,} samples fewer than its "
+        f"{sum(part.tokens for part in train):,} tokens fill, or a second epoch begins."
+    ]
+    if len(manifest.holdouts) > 1:
+        sets = (part.split for part in manifest.details.parts if part.split != "train")
+        remarks.append(f"# The validation sets are, in order: {listed(sets)}")
+    if earlier := manifest.settings.earlier_stages:
+        remarks.append(
+            f"# It follows {earlier[-1].name}. Add its first step to "
+            "--phase-transition-iterations, and give --train-samples: Megatron fails with "
+            "--train-iters."
+        )
+    return remarks

@@ -28,6 +28,7 @@ _COLUMNS = {
 
 class MegatronSft(ExportFormat):
     name = "megatron_sft"
+    trainer = "Megatron-Bridge"
     keeps_mask = reads_eos = True
     own_columns = tuple(_COLUMNS)
     media_types: ClassVar = {".parquet": parquet.MEDIA_TYPE}
@@ -137,7 +138,8 @@ class MegatronSft(ExportFormat):
             *(f"    {setting}," for setting in settings),
             ")",
             "# Give it to GPTSFTDatasetConfig as offline_packing_specs, with "
-            f"enable_offline_packing=True, do_validation={bool(held)} and do_test=False.",
+            f"enable_offline_packing=True, do_validation={bool(held)}, do_test=False, the same "
+            "seq_length, and an empty folder as dataset_root.",
             "# Leave answer_only_loss on, or the mask is not used.",
             *([f"# The tokenizer's eos_id must be {self._pad}."] if self._pad is not None else []),
             *flat.other_splits(manifest, held),

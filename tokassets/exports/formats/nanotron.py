@@ -24,6 +24,7 @@ from tokassets.store.manifest import FileRecord
 
 class Nanotron(flat.FlatFormat):
     name = trainer = "nanotron"
+    schemes = ("s3",)
     reads_eos = True
 
     def file_names(self, part: Part) -> list[str]:
@@ -88,15 +89,35 @@ class Nanotron(flat.FlatFormat):
 
     def usage(self, manifest: ExportManifest, folder: str) -> list[str]:
         name, size = json.dumps(self._tokenizer_name(folder)), self.export.block_tokens
-        is_far = "://" in folder and self.tokenizer_files()
-        return [
-            "# nanotron's config",
-            f"tokenizer: {{tokenizer_name_or_path: {name}}}"
-            + ("  # copy that folder to where the job starts" if is_far else ""),
-            f"tokens: {{sequence_length: {size - 1}}}" if size else flat.TAILS_ARE_DROPPED,
+        is_far, earlier = "://" in folder, self.export.earlier_stages
+        dataset = [f"dataset_folder: [{json.dumps(f'{folder}/train')}]"]
+        if is_far:  # it reads the metadata only from a disk
+            dataset += [
+                f"tokenizer_name: {name}",
+                f"vocab_size: {self.export.tokenizer.max_id + 1}",
+                f"token_size_in_bytes: {self.id_bytes}",
+            ]
+        dataset.append("use_old_brrr_dataloader: true  # its newer one fails with datatrove 0.10.1")
+        lines = ["# nanotron's config", f"tokenizer: {{tokenizer_name_or_path: {name}}}"]
+        if is_far and self.tokenizer_files():
+            lines[-1] += f"  # copy {folder}/{TOKENIZER_FOLDER} to where the job starts"
+        lines += [f"tokens: {{sequence_length: {size - 1}}}"] if size else []
+        lines += [
             "data_stages:",
-            "- name: train",
-            "  start_training_step: 1",
-            f"  data: {{dataset: {{dataset_folder: [{json.dumps(f'{folder}/train')}]}}}}",
-            *flat.other_splits(manifest),
+            f"- name: {json.dumps(self.export.name)}",
+            "  start_training_step: " + ("STEP  # one after the checkpoint's" if earlier else "1"),
+            "  data:",
+            "    seed: 42",
+            "    dataset:",
+            *(f"      {setting}" for setting in dataset),
         ]
+        if earlier:
+            lines.append(
+                f"# It follows {earlier[-1].name}. Keep the earlier stages above this one, each "
+                "with `dataset: null`: only the last is read, and their tokenizers' paths differ."
+            )
+        if "s3" not in folder:
+            lines.append(
+                '# nanotron stops unless "s3" is in the folder\'s path. Name a link to it so.'
+            )
+        return [*lines, flat.supply_note(manifest), *flat.other_splits(manifest)]

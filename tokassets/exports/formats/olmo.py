@@ -24,6 +24,7 @@ DATASET = "dataset.json"
 class Olmo(flat.FlatFormat):
     name = "olmo"
     trainer = "OLMo-core"
+    schemes = ("s3", "gs")
     keeps_mask = reads_eos = True
     media_types: ClassVar = {".gz": "application/gzip"}
 
@@ -82,8 +83,11 @@ class Olmo(flat.FlatFormat):
         kind = "NumpyPackedFSLDatasetConfig" if is_packed else "NumpyFSLDatasetConfig"
         ids = f"{folder}/train/{olmo.data_name('*')}"
         masks = olmo.mask_of(ids)
+        length: int | str = "length"
+        if packing:
+            length = 1 << (packing.seq_len - 1).bit_length() if is_packed else packing.seq_len
         settings = [
-            f"tokenizer=tokenizer, sequence_length={packing.seq_len if packing else 'length'}",
+            f"tokenizer=tokenizer, sequence_length={length}",
             *([f"label_mask_paths=[{masks!r}]"] if is_masked else []),
             *(["use_array_if_local=False"] if is_packed else []),
             f"dtype=NumpyDatasetDType.uint{8 * self.id_bytes}, work_dir=work_dir",
@@ -93,11 +97,8 @@ class Olmo(flat.FlatFormat):
             f"dataset = {kind}.glob(",
             *(f"    {setting}," for setting in (repr(ids), *settings)),
             ").build()",
-            *(
-                ["# It truncates a document that is longer than sequence_length."]
-                if is_packed
-                else []
-            ),
-            *([flat.TAILS_ARE_DROPPED] if not is_packed and not self.export.block_tokens else []),
+            "# sequence_length must be a power of 2, and a longer document is truncated."
+            if is_packed
+            else flat.supply_note(manifest),
             *flat.other_splits(manifest),
         ]

@@ -39,6 +39,7 @@ class RawRows(ExportFormat):
     """The format `rows`. Its windows are Arrow tables, which `exports/raw_folder.py` makes."""
 
     name = "rows"
+    schemes = None
     settings_type = RowsExport
     holds_tokens = False
     media_types: ClassVar = {".parquet": "application/x-parquet"}

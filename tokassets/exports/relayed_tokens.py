@@ -1,6 +1,6 @@
-"""Gathering an export's tokens from object storage, through the relay.
+"""Gathering an export's tokens through the relay: from object storage, or among many documents.
 
-Each group of shards is downloaded once and checked. A parcel's first section is ids, and its second
+Each group of shards is read once and checked. A parcel's first section is ids, and its second
 is their masks, if the mixture has any.
 """
 
@@ -16,18 +16,20 @@ import numpy as np
 
 from tokassets.base.arrays import Integers, Records, starts_of
 from tokassets.base.errors import DamagedError, DataError
-from tokassets.compute.disk_arrays import Spill, chunks
+from tokassets.compute.disk_arrays import Spill
 from tokassets.compute.pool import Pool, grouped
 from tokassets.exports.format import Part
 from tokassets.reading import gather
 from tokassets.reading.relay import Answers, Delivery, Requests, relay
-from tokassets.reading.spans import Rows, sums_before, windows
+from tokassets.reading.spans import Rows, sums_before
 from tokassets.reading.stream import ShardEntry, ShardTable
 from tokassets.store.files import Store
 from tokassets.store.shard_file import Shard, shard_name
 
 _GROUP_BYTES = (64 << 20, 4 << 30)  # of shards on a worker's disk: the least and the most
+_LEAST_DOCUMENT_BYTES = 1 << 10  # so that the spans of a window lie close, however short
 _WINDOW_TOKENS = 1 << 23
+_WINDOW_SPANS = 1 << 18
 
 ShardGroup = list[tuple[int, ShardEntry]]  # each with its place
 _RowsOf = Callable[[Part], Iterable[Rows]]
@@ -47,7 +49,7 @@ def relay_tokens(
 ) -> list[RelayedTokens]:
     """Store the tokens of each part apart from all others. `rows_of` runs in the workers."""
     used = list(table.used.items())
-    sizes = [entry.size for _, entry in used]
+    sizes = [max(entry.size, entry.documents * _LEAST_DOCUMENT_BYTES) for _, entry in used]
     groups = grouped(used, sizes, int(np.clip(sum(sizes) // (2 * pool.workers), *_GROUP_BYTES)))
     firsts = np.array([group[0][0] for group in groups])
     deliveries, _ = relay(
@@ -85,8 +87,10 @@ def _answer(
     answers: Answers,
 ) -> None:
     def spans_between(first: int, last: int) -> Iterator[Records]:
-        rows = map(Rows.of_documents, map(wanted.read, chunks(last - first, first)))
-        return (window.spans for window in windows(rows, _WINDOW_TOKENS))
+        for start in range(first, last, _WINDOW_SPANS):
+            spans = wanted.read(slice(start, min(start + _WINDOW_SPANS, last)))
+            windows = np.cumsum(spans["length"], dtype=np.int64) // _WINDOW_TOKENS
+            yield from np.split(spans, np.flatnonzero(np.diff(windows)) + 1)
 
     needed = {place for spans in wanted for place in np.unique(spans["shard"]).tolist()}
     with tempfile.TemporaryDirectory(prefix="tokassets-") as folder:
@@ -104,7 +108,10 @@ def _answer(
 def _fetch(store: Store, entry: ShardEntry, copy: Path) -> gather.LocalFile:
     name = shard_name(entry.fingerprint)
     try:
-        store.download(name, copy)
+        if store.is_local:
+            copy = Path(store.location(name)).resolve(strict=True)
+        else:
+            store.download(name, copy)
     except FileNotFoundError:
         raise DamagedError(f"The shard {store.location(name)} is missing.", name) from None
     shard = Shard.open(store, entry, copy)
