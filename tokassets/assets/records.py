@@ -6,6 +6,7 @@ from typing import Any
 import dagster as dg
 
 from tokassets.assets.names import ANSWERED, UP_TO_DATE, Namespace
+from tokassets.base.markdown import as_markdown, markdown_table
 from tokassets.base.printable import spelled
 from tokassets.recipe.outcome import Outcome
 from tokassets.recipe.pages import Markdown, Metadata, Schema, Table
@@ -17,6 +18,10 @@ WHOLE_TAG = "tokassets/partitions"  # how many there are, once all are recorded 
 PARTIAL_TAG = "tokassets/partial"  # the fingerprint, while the store lacks some of its partitions
 PAGE_TAG = "tokassets/page"  # a digest of the settings that only the page shows
 _MOST_REASONS = 5
+# On a laptop, a page has room for so many letters beside its keys. What is wider needs the dialog
+# that Dagster opens for Markdown, which it does only from a certain length.
+_INLINE_LETTERS = 31
+_DIALOG_LETTERS = 1000
 # These say how a build went, and not what it holds, so a page has them last.
 _OF_THE_RUN = ("built", "reused", "tokens_per_second", "seconds", "path", "fingerprint")
 
@@ -139,7 +144,11 @@ def metadata_by_partition(
         }
     totals["seconds"] = round(outcome.seconds, 3)
     of_the_run = {name: totals.pop(name) for name in (*_OF_THE_RUN, "dropped") if name in totals}
-    said = {"warnings": outcome.warnings or None, "noted": outcome.findings.notes or None}
+    said = {
+        name: Markdown("\n".join(f"- {as_markdown(shown(line))}" for line in lines))
+        for name, lines in (("warnings", outcome.warnings), ("noted", outcome.findings.notes))
+        if lines
+    }
     shared = _for_dagster(totals | said | details | of_the_run, shown)
     return {
         partition: shared
@@ -182,13 +191,16 @@ def events_of_build(
 def _for_dagster(metadata: Metadata, shown: Callable[[str], str]) -> Metadata:
     def convert(value: Any) -> Any:
         match value:
+            case Table(rows) if _width(rows) > _INLINE_LETTERS:
+                cells = ([*map(str, row.values())] for row in _with_texts(rows, shown))
+                return convert(Markdown(markdown_table([*rows[0]], cells)))
             case Table(rows):
                 schema = dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
                 return dg.MetadataValue.table(
                     [*map(dg.TableRecord, _with_texts(rows, shown))], schema
                 )
             case Markdown(text):
-                return dg.MetadataValue.md(text)
+                return dg.MetadataValue.md(text.ljust(_DIALOG_LETTERS))
             case Schema(types):
                 return dg.TableSchema([dg.TableColumn(*column) for column in types.items()])
             case dict() | list():
@@ -196,6 +208,10 @@ def _for_dagster(metadata: Metadata, shown: Callable[[str], str]) -> Metadata:
         return _with_texts(value, shown)
 
     return {name: convert(value) for name, value in metadata.items() if value is not None}
+
+
+def _width(rows: list[dict[str, Any]]) -> int:
+    return sum(2 + max(len(name) - 1, *(len(str(row[name])) for row in rows)) for name in rows[0])
 
 
 def _with_texts(value: Any, shown: Callable[[str], str]) -> Any:

@@ -163,7 +163,8 @@ def _as_number(label: str) -> float:
 def summary_of(distribution: Distribution, most: int = SHOWN_VALUES) -> str:
     """Describe a distribution on one line."""
     if points := distribution.percentiles:
-        shares = (n for n in (1, 5, 10, 25, 50, 75, 90, 100) if points[n] is not None)
+        listed = {points[n]: n for n in (1, 5, 10, 25, 50, 75, 90, 100) if points[n] is not None}
+        shares = listed.values()  # of equal values, the largest share
         return ", ".join(f"top {share}% ≥ {in_figures(points[share] or 0)}" for share in shares)
     total, shown = max(1, distribution.tokens), [*distribution.values.items()][:most]
     parts = [f"{value[:40]} {tokens / total:.1%}" for value, tokens in shown]

@@ -49,12 +49,15 @@ class FieldView:
         return "\n\n".join([*parts, listed_examples(texts)])
 
     def _table(self) -> str:
+        points, tokens = self.pooled.percentiles, self.pooled.tokens
+        shares = {least: share for share, least in enumerate(points)}  # of equal ones, the last
+        listed = dict.fromkeys(points[share] for share in _LISTED_SHARES)
         rows = (
-            [in_figures(least), f"{share}%", f"{self.pooled.tokens * share // 100:,}"]
-            for share in _LISTED_SHARES
-            if (least := self.pooled.percentiles[share]) is not None
+            [in_figures(least), f"{shares[least]}%", f"{tokens * shares[least] // 100:,}"]
+            for least in listed
+            if least is not None
         )
-        return markdown_table(["From", "The top", "Tokens"], rows)
+        return markdown_table(["From", "The top", "Tokens, about"], rows)
 
     def _draw_curve(self, axes: Any) -> None:
         axes.set_title(f"Tokens by {shortened(self.name, 40)}", loc="left")

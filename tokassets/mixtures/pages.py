@@ -34,12 +34,12 @@ def tables_of(manifest: MixtureManifest) -> Metadata:
                 "bucket": spelled(bucket.name),
                 "requested": f"{float(Fraction(asked)):.3%}",
                 "achieved": f"{achieved / splits['train'].counted_in(unit):.3%}",
-                unit: f"{achieved:,}",
             }
         )
         supplies.append(
             {
                 "bucket": spelled(bucket.name),
+                unit: f"{achieved:,}",
                 "supply": f"{supply:,}",
                 "passes": f"{(achieved + spent) / max(1, supply):.2f}",
                 "unused": f"{max(0, supply - spent - result.first_pass):,}",

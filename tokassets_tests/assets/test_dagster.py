@@ -101,7 +101,7 @@ def test_corpus_text_cannot_leave_its_code_block(project):
     )
     project.cli("build")
     mixed, packed = recorded(project, "mixture/all")["0"], recorded(project, "packed/blocks")["0"]
-    first, *inside, last = mixed["sample"].splitlines()
+    first, *inside, last = mixed["sample"].strip().splitlines()
     assert (first, last) == ("`````text", "`````")
     assert "<img src=x> ![a](b) ````\\x1b[2J</s>" in inside
     assert [row.data["achieved"] for row in mixed["shares"].records] == ["50.000%"] * 2
