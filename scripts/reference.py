@@ -49,34 +49,44 @@ def _findings() -> Iterator[str]:
     yield from (f"| `{name}` | {meaning} |\n" for name, meaning in ACCEPTABLE.items())
 
 
-def _sections(
+def _sections(group: type[Settings], path: str, seen: set[type[Settings]]) -> Iterator[str]:
+    """A table for the recipe, and one for each of its sections."""
+    yield f"\n## {f'`{path}`' if path else 'Top level'}\n\n{group.__doc__}\n\n"
+    yield "| Key | Default | Meaning |\n|---|---|---|\n"
+    if path:
+        yield from _rows(group, "", seen)
+        for name, format in FORMATS.items() if group is Export else ():
+            yield from _rows(format.settings_type, "", seen, f"With `format: {name}`. ")
+        return
+    fields = group.declared_fields()
+    yield from (_row(key, field) for key, field in fields.items())
+    for key, field in fields.items():
+        for inner in groups_in(field.annotation):
+            yield from _sections(inner, _below(key, field), seen)
+
+
+def _rows(
     group: type[Settings], path: str, seen: set[type[Settings]], case: str = ""
 ) -> Iterator[str]:
-    """A group that may stand in several places is described at the first."""
-    if group in seen:
-        return
+    """Each setting is followed by those inside it. One that has several places is at the first."""
     described = {name for base in seen & {*group.__mro__} for name in base.model_fields}
     seen.add(group)
-    yield f"\n## {f'`{path}`' if path else 'Top level'}{case}\n\n{group.__doc__}\n\n"
-    yield "| Key | Default | Meaning |\n|---|---|---|\n"
-    fields = {
-        f.alias or name: f for name, f in group.declared_fields().items() if name not in described
-    }
-    for key, field in fields.items():
-        choices = ", ".join(
-            f"`{choice}`" for choice in _choices(field.annotation) or _listed(field)
-        )
-        meaning = f"{field.description} One of {choices}." if ", " in choices else field.description
-        yield f"| `{key}` | {_default(field)} | {meaning} |\n"
-    for key, field in fields.items():
-        inners = list(groups_in(field.annotation))
-        for inner in inners:
-            entry = ".NAME" if str(field.annotation).startswith("dict[") else ""
-            told_by = f", with `{next(iter(inner.model_fields))}`" if inner in inners[1:] else ""
-            yield from _sections(inner, f"{path}.{key}{entry}".lstrip("."), seen, told_by)
-    for name, format in FORMATS.items():
-        if group is Export and format.settings_type is not Export:
-            yield from _sections(format.settings_type, path, seen, f", with `format: {name}`")
+    for name, field in group.declared_fields().items():
+        if name not in described:
+            key = path + (field.alias or name)
+            yield _row(key, field, case)
+            for inner in groups_in(field.annotation):
+                yield from _rows(inner, f"{_below(key, field)}.", seen)
+
+
+def _below(key: str, field: FieldInfo) -> str:
+    return f"{key}.NAME" if str(field.annotation).startswith("dict[") else key
+
+
+def _row(key: str, field: FieldInfo, case: str = "") -> str:
+    choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation) or _listed(field))
+    meaning = f"{field.description} One of {choices}." if ", " in choices else field.description
+    return f"| `{key}` | {_default(field)} | {case}{meaning} |\n"
 
 
 def _listed(field: FieldInfo) -> list[str]:

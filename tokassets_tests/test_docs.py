@@ -45,8 +45,16 @@ def test_the_checkouts_recipe_is_the_demo():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def leads_somewhere(link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not (anchor and target.exists()):
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+        return anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8"))
+    assert [link for link in links if not leads_somewhere(link)] == []
 
 
 def recipes_in_docs():

@@ -12,11 +12,14 @@ READERS = Path(sys.prefix) / "readers"
 
 @pytest.fixture
 def documented(tmp_path, monkeypatch):
-    """Runs a page's Python block with the given names, and returns the names that it leaves."""
+    """Runs a Python block of PAGE or PAGE#HEADING with some names. Returns those it leaves."""
     monkeypatch.chdir(tmp_path)
 
     def run(page, block=0, **names):
-        code = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+        file, _, heading = page.partition("#")
+        text = (DOCS / file).read_text("utf-8")
+        text = text[text.index(f"# {heading}\n") :] if heading else text
+        code = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
         exec(compile(code[block], page, "exec"), names)
         return names
 

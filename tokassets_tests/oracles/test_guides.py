@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -96,7 +97,7 @@ class Reader:
             if words[0] == "tokassets":
                 printed += self.project.command(*words[1:])
             elif words[0] == "python":
-                self.launched = dict(zip(words[2::2], words[3::2], strict=True))
+                self.launched = dict(pairwise(words))
             else:
                 subprocess.run(line, shell=True, check=True)
         return printed

@@ -39,9 +39,12 @@ def build(blend, cache, sizes=(60, 0, 0), split="100,0,0", length=128):
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.utils import get_blend_from_list
 
+    if split:
+        blends = {"blend": get_blend_from_list([str(word) for word in blend]), "split": split}
+    else:
+        blends = {"blend_per_split": [*map(get_blend_from_list, blend)]}
     config = GPTDatasetConfig(
-        blend=get_blend_from_list([str(word) for word in blend]),
-        split=split,
+        **blends,
         sequence_length=length,
         random_seed=7,
         path_to_cache=cache and str(cache),
@@ -122,15 +125,17 @@ def test_offsets_past_2_to_the_31_are_those_of_megatrons_writer(tmp_path):
     assert np.frombuffer(ours, "<i8", 4, 50).tolist() == [0, 2**32 - 4, 2**33 - 4, 3 * 2**32 - 4]
 
 
-def test_data_args_feed_a_blend_whose_steps_are_traced(project, group, documented, tmp_path):
+def test_data_args_feed_a_blend_whose_steps_are_traced(project, group, tmp_path):
     project.write_rows("data/a.jsonl", texts(1, 1200, 1, 200))
     project.write_rows("data/b.jsonl", texts(2, 300, 1000, 4000))
     mixtures = {"all": {"sources": ["web"], "holdout": 5000}}
     project.write_recipe(**SHORTEST | {"mixtures": mixtures}, partitions=3)
     project.build()
     folder, cache = project.path("megatron/train"), tmp_path / "cache"
-    names = documented("megatron.md", folder=folder, cache=str(cache), tokenizer=TOKENIZER)
-    train, valid = names["train"], names["valid"]
+    data_args = json.loads((folder / "data_args.json").read_text())
+    train, valid, _ = build(
+        [data_args[s] for s in ("train", "valid", "test")], cache, (400, 20, 0), None
+    )
     assert type(train).__name__ == "BlendedDataset"
     drawn = Counter(int(train[n]["dataset_id"]) for n in range(400))
     assert [drawn[n] for n in range(3)] == pytest.approx([400 / 3] * 3, abs=4)

@@ -40,7 +40,7 @@ def small_model(tokenizer_name):
 
 def open_store(documented, folder, model):
     hook = {"hook_name": "transformer.h.0", "d_in": 8}
-    return documented("saelens.md", folder=str(folder), model=model, **hook)["store"]
+    return documented("trainers.md#SAELens", folder=str(folder), model=model, **hook)["store"]
 
 
 def test_a_local_tokenizer_is_found_also_after_the_store_has_moved(project, documented, tmp_path):
@@ -88,6 +88,6 @@ def test_blocks_of_chats_are_read_and_an_activation_is_traced(project, documente
     model = small_model(project.folder / "bytes")
     batch = open_store(documented, project.path("huggingface/sae"), model).get_batch_tokens(4)
     assert batch.tolist() == project.ids("packed/blocks")[:4]
-    hits = documented("saelens.md", 1, recipe=project.recipe)["hits"]
+    hits = documented("trainers.md#SAELens", 1, recipe=project.recipe)["hits"]
     assert [hit["token"] for hit in hits] == batch[[0, 0, 3], [5, 90, 17]].tolist()
     assert {(hit["file"], hit["is_verbatim"]) for hit in hits} == {("chats.jsonl", False)}

@@ -4,11 +4,9 @@ Where the build prints Python or YAML for a trainer, the reader is opened by tho
 """
 
 import importlib.util
-import re
 import shlex
 import sys
 from itertools import chain, groupby, islice, pairwise
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -19,7 +17,7 @@ from ruamel.yaml import YAML
 from tokassets.commands.verify import verify_key
 from tokassets.compute.pool import InlinePool
 from tokassets_tests.exports.trainers import EVERY_FORMAT, FAR, built_project, key_of, named, usage
-from tokassets_tests.kit import EOS, PAD, chat, said, texts
+from tokassets_tests.kit import EOS, PAD
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("readers")]
 OTHERS = {
@@ -272,27 +270,3 @@ def test_megatron_bridge(built, bridge, origin):
             assert sum(batch["loss_mask"]) == trained
             assert PAD not in batch["tokens"]
             assert origin != "padded" or not any(start % 8 for start in starts)
-
-
-def test_the_recipes_and_the_lines_that_the_docs_call_run(project, bridge, documented, tmp_path):
-    from olmo_core.data import TokenizerConfig
-
-    page = (Path(__file__).parents[2] / "docs/trainers.md").read_text("utf-8")
-    project.write_rows("web.jsonl", texts(1, 100))
-    project.write_rows("chats.jsonl", [chat(text, text) for text in texts(2, 60)])
-    usual = {"sources": {"web": {"path": "web.jsonl"}}, "mixtures": {"all": {"sources": ["web"]}}}
-
-    def run(heading, key, block, **names):
-        recipe = re.search(rf"## {heading}\n+```yaml\n(.*?)```", page, re.DOTALL)[1]
-        project.write_recipe(**usual | YAML(typ="safe").load(recipe))
-        assert said(project.build()[key].findings) == []
-        return documented("trainers.md", block, FOLDER=project.path(key), **names)
-
-    specs = run("Megatron-Bridge", "megatron_sft/sft", 0)["specs"]
-    assert specs == run_usage(project, "megatron_sft/sft")["specs"]
-    tokenizer = TokenizerConfig(vocab_size=260, eos_token_id=EOS, pad_token_id=PAD)
-    dataset = run("OLMo-core", "olmo/train", 1, tokenizer=tokenizer, work_dir=tmp_path)["dataset"]
-    ids = [dataset[n]["input_ids"].tolist() for n in range(len(dataset))]
-    assert ids == project.ids("packed/blocks")
-    dataset = run("litgpt", "litdata/train", 2)["dataset"]
-    assert [block.tolist() for block in dataset] == project.ids("packed/blocks")

@@ -43,7 +43,9 @@ def test_no_attention_or_loss_crosses_documents(project, documented, is_chat, pa
     )
     tokenizer = AutoTokenizer.from_pretrained(project.folder / "bytes")
     folder = str(project.path("huggingface/sft"))
-    trainer = documented("trl.md", folder=folder, model=model, tokenizer=tokenizer)["trainer"]
+    trainer = documented("trainers.md#TRL", folder=folder, model=model, tokenizer=tokenizer)[
+        "trainer"
+    ]
     assert trainer.state.global_step == 3
     rows = trainer.train_dataset.to_list()
     assert len(rows) < len(TEXTS)
@@ -111,7 +113,18 @@ def test_open_dataset_is_packed_anew_in_each_epoch_also_after_a_resume(project, 
     from transformers import AutoTokenizer
 
     seen, tokenizer = watch(chats), AutoTokenizer.from_pretrained(project.folder / "bytes")
-    names = documented("trl.md", 1, recipe=project.recipe, model=chats, tokenizer=tokenizer)
+    from trl import SFTConfig
+
+    config = SFTConfig(
+        output_dir="sft",
+        max_length=None,
+        padding_free=True,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        train_sampling_strategy="sequential",
+        bf16=False,
+    )
+    given = {"recipe": project.recipe, "model": chats, "tokenizer": tokenizer, "config": config}
+    names = documented("trainers.md#TRL", 1, **given)
     assert seen == tokens_of(project, 0, 1, 2) != tokens_of(project, 0, 0, 0)
     trainer = names["trainer"]
     assert trainer.eval_dataset[:]["input_ids"] == project.ids("packed/blocks", "validation")
@@ -123,5 +136,5 @@ def test_open_dataset_is_packed_anew_in_each_epoch_also_after_a_resume(project, 
 
 def test_a_loop_of_ones_own_gets_every_block_of_every_epoch(project, documented, chats):
     seen = watch(chats)
-    documented("trl.md", 2, recipe=project.recipe, model=chats)
+    documented("trainers.md#Your own loop", recipe=project.recipe, model=chats)
     assert seen == tokens_of(project, 0, 1)

@@ -13,7 +13,7 @@ pytestmark = [
     pytest.mark.usefixtures("datasets_cache"),
     pytest.mark.filterwarnings("ignore"),
 ]
-PAGE = Path(__file__).parents[2] / "docs/rows.md"
+PAGE = Path(__file__).parents[2] / "docs/preferences.md"
 TEXTS = texts(1, 10, 5, 14)
 
 
@@ -25,20 +25,29 @@ def turn(role, text):
 def trained(project, documented):
     """Builds one export of the page's recipe, and runs its lines."""
     import torch
+    import trl
+    from datasets import load_dataset
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    recipe = re.search(r"```yaml\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
+    recipe = re.search(r"## Raw rows.*?```yaml\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
     project.write_recipe(**YAML(typ="safe").load(recipe))
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=260, num_hidden_layers=1, **sizes, **ids))
 
-    def run(name, block):
+    def run(name):
         project.build(f"rows/{name}")
         model.save_pretrained(folder := project.folder / "bytes")
         names = {"folder": str(project.path(f"rows/{name}")), "model": str(folder)}
-        trainer = documented("rows.md", block, **names)["trainer"]
+        if name == "grpo":
+            trainer = documented("preferences.md#Raw rows", **names)["trainer"]
+        else:
+            rows, kind = load_dataset(names["folder"]), name.upper()
+            config = getattr(trl, f"{kind}Config")(output_dir=name, max_steps=1, bf16=False)
+            splits = {"train_dataset": rows["train"], "eval_dataset": rows.get("validation")}
+            trainer = getattr(trl, f"{kind}Trainer")(names["model"], args=config, **splits)
+            trainer.train()
         assert trainer.state.global_step == 1
         assert not torch.equal(trainer.model.lm_head.weight, model.lm_head.weight)
         return trainer
@@ -52,7 +61,7 @@ def test_kto_gets_each_reply_with_its_verdict(project, trained):
         for n, t in enumerate(TEXTS)
     ]
     project.write_rows("verdicts.jsonl", rows)
-    prepared = trained("kto", 0).train_dataset
+    prepared = trained("kto").train_dataset
     assert {(*row["completion_ids"], row["label"]) for row in prepared} == {
         (*t[::-1].encode(), EOS, n % 2 == 0) for n, t in enumerate(TEXTS)
     }
@@ -66,7 +75,7 @@ def test_dpo_gets_both_replies_also_where_turns_are_kept_as_json(project, traine
     ]
     rows[0]["rejected"][0]["name"] = "other"
     project.write_rows("pairs.jsonl", rows)
-    trainer = trained("dpo", 1)
+    trainer = trained("dpo")
     assert len(trainer.eval_dataset) == 2
     prepared = [*trainer.train_dataset, *trainer.eval_dataset]
     assert sorted((row["chosen_ids"], row["rejected_ids"]) for row in prepared) == sorted(
@@ -77,5 +86,5 @@ def test_dpo_gets_both_replies_also_where_turns_are_kept_as_json(project, traine
 def test_grpo_rewards_by_the_rows_own_answer(project, trained):
     # A random model writes U+FFFD in some replies and not in others, so the rewards differ.
     project.write_rows("problems.jsonl", [{"prompt": t, "answer": "\ufffd" * 3} for t in TEXTS])
-    [logged, *_] = trained("grpo", 2).state.log_history
+    [logged, *_] = trained("grpo").state.log_history
     assert 0 < logged["rewards/is_right/mean"] < 1
