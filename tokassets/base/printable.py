@@ -42,7 +42,7 @@ def in_figures(number: float, figures: int = 4) -> str:
     """Return a number with so many figures, or with more where it would seem round and is not."""
     if 10**figures <= abs(number) < 1e15:
         return f"{number:,.0f}"
-    for count in range(figures, 8):
+    for count in range(figures, 16):
         if float(text := f"{number:.{count}g}") != float(f"{number:.2g}"):
             break
     return text

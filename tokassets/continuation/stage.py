@@ -35,7 +35,7 @@ class EarlierRun(NamedTuple):
 
 class ReadStage(ContinuationStage[EarlierRun]):
     prefix = "read"
-    group = "mixtures"
+    group = "already_read"
     is_helper = True
     noun = "`after` of mixture"
     manifest_type = UsageManifest

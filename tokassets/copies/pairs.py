@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tokassets.base.arrays import Records, repeats_previous
 from tokassets.base.arrow import to_numpy
+from tokassets.compute.pool import in_threads
 from tokassets.compute.shuffle import Dealer, Group, range_of
 from tokassets.copies.signatures import BANDS, LEAST_SIMILARITY, SHINGLE, shingles_in
 from tokassets.reading import spans
@@ -21,6 +22,8 @@ from tokassets.store.scratch import Slice, write_records
 
 _ALL_PAIRED = 4  # texts with one key. Of more, each is paired with the first, to stay linear
 _CACHED_SHINGLES = 2 << 20
+_REQUESTS_AT_ONCE = 16
+FETCHED_AHEAD = 32  # pairs, or texts
 
 # One copy of a text. `shard` is its place among those that are compared.
 TEXT = np.dtype(
@@ -46,19 +49,30 @@ class ShingleSets:
     def __init__(self, store: Store, shards: Sequence[ShardEntry]) -> None:
         self._shard = CheckedBodies(store, shards.__getitem__).shard
         self._cached: dict[int, NDArray[np.uint64]] = {}  # by hash, the last used last
-        self._size = 0
+        self._size, self._is_remote = 0, not store.is_local
 
     def of(self, text: tuple[int, ...]) -> NDArray[np.uint64]:
         """Return the sorted shingles of one record of `TEXT`."""
-        name, offset, shard, length, _ = text
-        if (shingles := self._cached.pop(name, None)) is None:
-            shingles = np.sort(shingles_in(self._shard(shard).ids(offset, offset + length)))
-            shingles = shingles[np.append(True, shingles[1:] != shingles[:-1])]
-            self._size += len(shingles)
+        if (shingles := self._cached.pop(text[0], None)) is None:
+            self._size += len(shingles := self._read(text))
         while self._cached and self._size > _CACHED_SHINGLES:
             self._size -= len(self._cached.pop(next(iter(self._cached))))
-        self._cached[name] = shingles
+        self._cached[text[0]] = shingles
         return shingles
+
+    def fetch(self, texts: Records) -> None:
+        """Read some that will soon be asked for, at once where each takes a request."""
+        if self._is_remote:
+            lacking = {text[0]: text for text in texts.tolist() if text[0] not in self._cached}
+            for text, shingles in in_threads(self._read, lacking.values(), _REQUESTS_AT_ONCE):
+                self._cached[text[0]] = shingles
+                self._size += len(shingles)
+
+    def _read(self, text: tuple[int, ...]) -> NDArray[np.uint64]:
+        _, offset, shard, length, _ = text
+        shingles = np.sort(shingles_in(self._shard(shard).ids(offset, offset + length)))
+        distinct: NDArray[np.uint64] = shingles[np.append(True, shingles[1:] != shingles[:-1])]
+        return distinct
 
 
 def count_shared(one: NDArray[np.uint64], other: NDArray[np.uint64]) -> int:
@@ -121,7 +135,10 @@ def score_pairs(store: Store, shards: Sequence[ShardEntry], task: tuple[str, Gro
     """Write the pairs of a group that are near to a scratch file."""
     name, group = task
     pairs, sets, scores = _distinct(group.read()), ShingleSets(store, shards), []
-    for a, b, _ in pairs.tolist():
+    for place, (a, b, _) in enumerate(pairs.tolist()):
+        if place % FETCHED_AHEAD == 0:
+            ahead = pairs[place : place + FETCHED_AHEAD]
+            sets.fetch(np.concatenate([ahead["a"], ahead["b"]]))
         one, other = sets.of(a), sets.of(b)
         is_possible = min(len(one), len(other)) >= LEAST_SIMILARITY * max(len(one), len(other)) - 1
         shared = count_shared(one, other) if is_possible else 0

@@ -15,6 +15,7 @@ from tokassets.compute.shuffle import Group, shuffle
 from tokassets.copies.components import whole_clusters
 from tokassets.copies.manifest import MEMBER, MEMBER_PAIR, MEMBERS, PAIRS, SHINGLES, CopiesManifest
 from tokassets.copies.pairs import (
+    FETCHED_AHEAD,
     KEYED_TEXT,
     TEXT_PAIR,
     ShingleSets,
@@ -104,10 +105,12 @@ def _write(
     stem, group = task
     (members, pairs), sets = _members_and_pairs(group.read()), ShingleSets(store, shards)
     edges = [*np.flatnonzero(~repeats_previous(members["cluster"])).tolist(), len(members)]
-    sizes, differing = [], []
+    sizes, differing, fetched = [], [], 0
     with store.writing(f"{folder}/{stem}{SHINGLES}", durable=True) as path:
         with path.open("wb") as file:
             for start, stop in pairwise(edges):
+                if stop > fetched:
+                    sets.fetch(members["text"][start : (fetched := start + FETCHED_AHEAD)])
                 texts = members["text"][start:stop].tolist()
                 voters = [*map(sets.of, texts[:_VOTERS])]
                 shingles, votes = np.unique(np.concatenate(voters), return_counts=True)

@@ -46,7 +46,7 @@ Indexing = tuple[ItemsJob, ItemsManifest]  # the manifest has no files yet
 
 class ItemsStage(Stage[ItemsManifest, Indexing]):
     prefix = "items"
-    group = "annotations"
+    group = "decontamination"
     is_helper = True
     counts_tokens = False
     noun = "benchmark"
@@ -142,7 +142,7 @@ class Scanning(NamedTuple):
 
 class OverlapsStage(AnnotationStage[OverlapsManifest, Scanning]):
     prefix = noun = "overlaps"
-    group = "annotations"
+    group = "decontamination"
     is_helper = True
     counts_tokens = False
     doing = "Scanning"

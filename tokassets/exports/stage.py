@@ -30,7 +30,7 @@ from tokassets.exports.resolved import (
     TokenizerCredit,
     with_digests,
 )
-from tokassets.exports.usage import usage_of
+from tokassets.exports.usage import folded, usage_of
 from tokassets.mixtures.manifest import MixtureManifest, ResolvedMixture
 from tokassets.mixtures.stage import MixtureStage
 from tokassets.mixtures.usage import UsageManifest
@@ -389,7 +389,7 @@ class ExportStage(
         types = {name: _COLUMN_TYPES.get(name, ids) for name in manifest.details.columns}
         if not self.format.holds_tokens:
             types = column_types(*self.root_and_folder(manifest.folder), manifest)
-        lines = "\n".join(self.usage(manifest))
+        lines = "\n".join(map(folded, self.usage(manifest)))
         schema_entry = {"dagster/column_schema": Schema(types)}
         usage = {"usage": Markdown(fenced(lines))} if lines else {}
         return super().metadata(context, manifest) | schema_entry | usage

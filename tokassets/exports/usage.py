@@ -1,5 +1,8 @@
 """The lines that point a trainer at an export, at an address that the trainer can open."""
 
+import shlex
+import textwrap
+
 from tokassets.exports.format import ExportManifest
 from tokassets.packings.settings import Packing
 
@@ -22,3 +25,17 @@ def _lines(manifest: ExportManifest, folder: str) -> list[str]:
         return [f"{cannot} Give the export a `to` on {places}, and build again."]
     copy = f"./{format.name}-{manifest.fingerprint}"
     return [f"{cannot} Copy {folder} to {copy} first.", *format.usage(manifest, copy)]
+
+
+def folded(line: str) -> str:
+    """Return a comment or a command in lines that fit a page, with the same meaning."""
+    if line.startswith("#   "):  # code to paste
+        return line
+    if line.startswith("# "):
+        return textwrap.fill(
+            line, 80, subsequent_indent="# ", break_long_words=False, break_on_hyphens=False
+        )
+    if line.startswith(("--", "python ")):
+        first, *words = map(shlex.quote, shlex.split(line))
+        return first + "".join(f" \\\n  {w}" if w.startswith("--") else f" {w}" for w in words)
+    return line

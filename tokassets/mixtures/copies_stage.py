@@ -25,7 +25,7 @@ class CopiesStage(AnnotationStage[CopiesManifest, Compared]):
     """No threshold, filter or preference is a part of it, so that those read no token."""
 
     prefix = noun = "copies"
-    group = "annotations"
+    group = "near_copies"
     is_helper = True
     counts_tokens = False
     doing = "Signing"

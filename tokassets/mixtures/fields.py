@@ -147,7 +147,7 @@ def details_of(shards: list[LinkedShard], figures: list[FieldFigures]) -> Fields
 
 class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
     prefix = noun = "fields"
-    group = "annotations"
+    group = "fields"
     is_helper = True
     doing = "Fields of"
     manifest_type = FieldsManifest

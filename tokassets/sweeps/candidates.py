@@ -108,7 +108,7 @@ class CandidateStage(MixtureStage):
 
 class CandidatesStage(Family[CandidatesManifest, _Planned]):
     prefix = "candidates"
-    group = "sweeps"
+    group = "candidates"
     is_helper = True
     noun = "sweep"
     manifest_type = CandidatesManifest

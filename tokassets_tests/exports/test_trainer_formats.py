@@ -10,6 +10,7 @@ import pytest
 from tokassets.base.errors import DataError, RecipeError
 from tokassets.commands.verify import verify_folder
 from tokassets.compute.pool import InlinePool
+from tokassets.exports.usage import folded
 from tokassets.store.files import Store
 from tokassets_tests.exports.trainers import (
     EVERY_FORMAT,
@@ -218,4 +219,4 @@ def test_the_build_prints_each_trainers_lines_and_dagster_shows_them(project):
     with open_instance(project.folder / ".tokassets") as instance:
         [asset] = [own for own in instance.all_asset_keys() if own.path[-1] == "olmo_blocks"]
         shown = instance.get_latest_materialization_event(asset).asset_materialization.metadata
-    assert usage(project, keys[0]) in shown["usage"].value
+    assert "\n".join(map(folded, usage(project, keys[0]).splitlines())) in shown["usage"].value

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from ruamel.yaml import YAML
 
-from tokassets.exports.usage import usage_of
+from tokassets.exports.usage import folded, usage_of
 from tokassets_tests.kit import texts
 
 MIXTURES = {
@@ -77,3 +77,10 @@ def test_on_s3_megatron_and_nanotron_get_what_they_cannot_read_there(lines):
     config = YAML(typ="safe").load("\n".join(lines("nanotron", "held", "s3://bucket/export")))
     dataset = config["data_stages"][0]["data"]["dataset"]
     assert (dataset["vocab_size"], dataset["token_size_in_bytes"]) == (260, 2)
+
+
+def test_a_line_that_is_folded_for_a_page_means_the_same(lines):
+    command, *comments = lines("megatron", "later", "/data/a --b")
+    assert shlex.split(folded(command).replace("\\\n", "")) == shlex.split(command)
+    short = [line for comment in comments for line in folded(comment).splitlines()]
+    assert all(line.startswith("# ") and len(line) <= 80 for line in short)
