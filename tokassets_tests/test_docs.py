@@ -24,7 +24,7 @@ def blocks(page, language):
 def test_the_reference_and_the_schema_are_those_of_the_settings():
     page = (ROOT / "docs" / reference.PAGE).read_text("utf-8")
     assert page == reference.page(page)
-    assert "| `max_passes` | `1` |" in page
+    assert "| `buckets.NAME.max_passes` | `1` |" in page
     assert (ROOT / "docs" / reference.SCHEMA).read_text("utf-8") == reference.schema()
 
 
@@ -93,6 +93,7 @@ def stand_ins_for(given):
     origins = {*names("packings", "from"), *names("exports", "from")} - set(
         given.get("packings", {})
     )
+    origins -= set(given.get("sweeps", {}))
     tokenizers = [*names("mixtures", "tokenizer"), *names("models", "remap", "tokenizer")] or [
         "main"
     ]
@@ -100,6 +101,10 @@ def stand_ins_for(given):
         name: {"sources": [first], "tokenizer": next(iter(given.get("tokenizers", tokenizers)))}
         for name in origins or ["stand_in"]
     }
+    for name in {*names("sweeps", "from"), *names("mixtures", "extends")} - set(mixtures):
+        buckets = {bucket: {"weight": 1, "sources": [bucket]} for bucket in ("web", "code")}
+        sources += buckets
+        mixtures[name] = {"buckets": buckets, "holdout": 1000}
     return {
         "tokenizers": dict.fromkeys(tokenizers, "some/tokenizer"),
         "sources": {name: {"path": "data"} for name in [first, *sources]},

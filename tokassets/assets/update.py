@@ -4,6 +4,7 @@ It is one step that records what it builds. It plans no asset, so to cancel it f
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
@@ -18,7 +19,7 @@ from tokassets.assets.steps import failed_checks
 from tokassets.base.errors import TokassetsError
 from tokassets.base.findings import QuestionError
 from tokassets.base.printable import message_of
-from tokassets.recipe.freshness import gathered
+from tokassets.recipe.freshness import freshness, gathered
 from tokassets.recipe.runner import Runner
 
 
@@ -58,6 +59,8 @@ def _update(context: dg.OpExecutionContext, runner: Runner, names: Namespace) ->
         except TokassetsError as error:
             failures[key] = error
             yield from _failed(names, key, error)
+    if failures:
+        yield from _verdicts_on_the_rest(runner, names)
     for line in gathered({key: outcome.warnings for key, outcome in runner.outcomes.items()}):
         context.log.warning(names.shown(line))
     errors = [error for error in failures.values() if not isinstance(error, QuestionError)]
@@ -69,6 +72,14 @@ def _update(context: dg.OpExecutionContext, runner: Runner, names: Namespace) ->
     if not due:
         context.log.info("Everything is fresh.")
     yield dg.Output(None, metadata={"assets": due})
+
+
+def _verdicts_on_the_rest(runner: Runner, names: Namespace) -> Iterator[dg.AssetCheckEvaluation]:
+    """Say of what could not be built what `tokassets status` would."""
+    with suppress(TokassetsError):  # the failure says it
+        for key, state in freshness(runner.graph).items():
+            if state.state in ("stale", "partial"):
+                yield verdict_on(names, key, state.state, state.reasons, "See the run's error.")
 
 
 def _failed(names: Namespace, key: str, error: TokassetsError) -> Iterator[dg.AssetCheckEvaluation]:

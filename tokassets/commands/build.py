@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tokassets.assets.home import dagster_home
@@ -19,6 +20,7 @@ from tokassets.commands.progress import showing_progress
 from tokassets.commands.terminal import in_bytes, in_time, print_json, tabulate, warn
 from tokassets.continuation.builds import Build, find_build, find_build_or_copy
 from tokassets.continuation.same_data import have_same_data
+from tokassets.packings.stage import PackingStage
 from tokassets.reading.stage import IndexStage
 from tokassets.recipe.api import figures_of
 from tokassets.recipe.freshness import gathered
@@ -42,7 +44,7 @@ def run_build(
     if model:
         graph = Graph(graph.file, rebuild=rebuild_of(graph, model))
     home = dagster_home(graph.file)
-    with Runner(graph, graph.open_pool(workers)) as runner, showing_progress():
+    with _interruptible(), Runner(graph, graph.open_pool(workers)) as runner, showing_progress():
         if model:
             require_inputs(graph, model, runner.context.pool)
         runner.expect(selected)
@@ -79,6 +81,15 @@ def run_build(
         asked = {graph.stage(key).asset.key for key in keys}
         shown = {k: one for k, one in assets.items() if k in asked or not graph.stages[k].is_helper}
         _print_summary(graph, shown, summary, usages)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """End as an interrupted run does, though Dagster has not yet begun one."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        _raise_failures([])
 
 
 def _with_sampled(runner: Runner, keys: list[str], error: Exception) -> Exception:
@@ -124,16 +135,17 @@ def _row(label: str, rows_are: str, assets: list[dict[str, Any]]) -> list[str]:
         f"{tokens:,}" if tokens else "",
         in_bytes(size),
         work or ("built" if built else "reused"),
-        _left_out(assets),
+        _left_out(assets, in_tokens=rows_are == PackingStage.rows_are),
     ]
 
 
-def _left_out(assets: list[dict[str, Any]]) -> str:
-    """Say how many rows each reason of the ledger left out, the most first."""
-    rows = Counter[str]()
+def _left_out(assets: list[dict[str, Any]], in_tokens: bool) -> str:
+    """Say how much each reason of the ledger left out, the most first."""
+    amounts, unit = Counter[str](), "tokens" if in_tokens else "rows"
     for asset in assets:
-        rows.update({reason: amount["rows"] for reason, amount in asset["dropped"].items()})
-    return some([f"{n:,} {reason}" for reason, n in rows.most_common() if n], _MOST_REASONS)
+        amounts.update({reason: amount[unit] for reason, amount in asset["dropped"].items()})
+    parts = [f"{n:,} {'tokens: ' * in_tokens}{why}" for why, n in amounts.most_common() if n]
+    return some(parts, _MOST_REASONS)
 
 
 def _rows(graph: Graph, assets: dict[str, Any]) -> Iterator[list[str]]:

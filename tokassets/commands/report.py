@@ -111,6 +111,7 @@ def _report_sweep(build: Build, file: Path | None, as_json: bool) -> None:
             header = [name.capitalize() for name in rows[0]]
             tabulate(header, ([*row.values()] for row in rows), right=header[1:])
             print()
+        print("Those metrics are the fit's predictions. The measured ones are in metrics.csv.")
         print(spelled(pages.verdict(name, evidence)))
     print(f"\nWrote {spelled(str(file))}.")
 

@@ -46,7 +46,7 @@ _ENVIRONMENT = WORKER_ENVIRONMENT | {
 def _written_like(pattern: str, example: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.IGNORECASE):
-            raise ValueError(f"{text!r} is not what Slurm takes; write it like {example}")
+            raise ValueError(f"{text!r} is not understood; write it like {example}")
         return text
 
     return AfterValidator(check)
@@ -171,7 +171,7 @@ class SlurmPool(DaskPool):
             elif self._jobs:  # there may be a limit on how many wait, so try again later
                 return
             else:
-                said = " ".join(done.stderr.split()).rstrip(".")
+                said = "; ".join(done.stderr.strip().splitlines()).rstrip(".")
                 raise RecipeError(f"Slurm refuses the job of `compute.slurm`. {said}.")
 
     def _queue(self) -> dict[str, tuple[str, str]] | None:
@@ -204,9 +204,12 @@ class SlurmPool(DaskPool):
         if len(self._ended) > 2 * self._settings.jobs + 1:
             raise self._never_worked()
         if live and all(_HOPELESS.search(why) for _, why in live.values()):
+            asked = self._settings
             raise RecipeError(
                 f"Slurm will never start the jobs of `compute.slurm`. Its reason is "
-                f"{next(iter(live.values()))[1]}: see the partition's and the account's limits."
+                f"{next(iter(live.values()))[1]}: each asks for {asked.cores:,} cores and "
+                f"{asked.memory} for {asked.walltime}. Compare `scontrol show partition`, and the "
+                "account's limits."
             )
         self._submit()
         states = Counter(

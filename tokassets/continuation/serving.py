@@ -53,6 +53,13 @@ def _of_run(project: Project, name: str, run: str) -> Build:
                 f"project's. If it is this one's, write {key}@{run}. To tell projects apart, give "
                 "each recipe a `name:`."
             )
+        if refs.unnamed and (earlier := pin_among(refs.unnamed.own_pins(), key, run)):
+            build_name = f"{key}@{earlier.folders[key].rpartition('/')[2]}"
+            raise RecipeError(
+                f"The run {run!r} was begun by a recipe at this path that had no `name`. To go on "
+                f"with its build, run `tokassets pin {build_name} {run}`. Otherwise choose another "
+                "name for the run."
+            )
         with holding(project.store, "build"):  # so that no collection takes it meanwhile
             wanted = pin_of(project, current_build(project, name), run)
             _require_one_run([*refs.pins().values()], wanted)

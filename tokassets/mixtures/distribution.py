@@ -21,6 +21,7 @@ SHOWN_VALUES = 24
 _COUNTED_VALUES = 1000
 _BINS = 14  # of a histogram, at most about
 _LOGARITHMIC_RATIO = 100  # of the ends of a range that is drawn by powers of two
+_SKEW = 8  # if its upper end is so many times its median too
 _POINTS = 2048  # numbers that stand for all
 
 
@@ -136,7 +137,8 @@ def _histogram(numbers: NDArray[np.float64], weights: Integers) -> list[tuple[fl
     low, high = numbers[sums.searchsorted(np.array([0.001, 0.999]) * sums[-1])].tolist()
     if not high - low > 0:
         low, high = float(numbers[0]), float(numbers[-1])
-    if low > 0 and high > _LOGARITHMIC_RATIO * low:
+    is_skewed = numbers[sums.searchsorted(sums[-1] / 2)] < high / _SKEW
+    if low > 0 and high > _LOGARITHMIC_RATIO * low and is_skewed:
         powers = np.arange(math.floor(math.log2(low)), math.log2(high) + 1)
         edges = 2.0 ** powers[:: 1 + len(powers) // (2 * _BINS)]
     else:

@@ -68,7 +68,7 @@ class Answers:
         self._ends[output] = file.seek(edges[-1])
 
 
-class _Download:
+class _Parcels:
     """The bytes of a shuffle's group, of which a caller takes so many at a time."""
 
     def __init__(self, group: Group) -> None:
@@ -98,7 +98,7 @@ class Delivery:
 
         Return the size of the first section that each group sent.
         """
-        download, first_sizes = _Download(self.parcels), {}
+        download, first_sizes = _Parcels(self.parcels), {}
         with tempfile.TemporaryFile(prefix="tokassets-") as seconds:
             while download.left:
                 if download.left < _HEADER.itemsize:

@@ -19,6 +19,7 @@ from tokassets.store.refs import Ref
 
 State = Literal["fresh", "stale", "partial", "missing"]
 _FIRST = "first build"
+_NEWLY_NAMED = "built before the recipe had a `name`; a build will reuse that"
 _MOST_CAUSES = 8
 _MOST_KEYS = 100
 
@@ -77,7 +78,7 @@ def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> F
         if (manifest := stage.find(ref.folder)) is None:
             return Freshness("partial", ["some of its files are missing, or it failed a check"])
         if inherited:
-            return Freshness("stale", [*inherited])
+            return Freshness("stale", [*inherited | dict.fromkeys(_edited_files(stage, ref))])
         return _judge_build(context, stage, ref, manifest)
     questions: list[OpenQuestion] = []
     with suppress(TokassetsError):  # its tokenizer is not built either
@@ -87,7 +88,16 @@ def _judge(context: Context, stage: AnyStage, states: dict[str, Freshness]) -> F
         return Freshness("stale", [*edits, *inherited] or ["settings changed upstream"], questions)
     if not inherited and (progress := stage.unfinished(context)):
         return Freshness("partial", [progress])
+    before = stage.project.refs.unnamed
+    if before and before.get(stage.key, stage.digest):
+        return Freshness("missing", [_NEWLY_NAMED], questions)
     return Freshness("missing", ["never built"], questions)
+
+
+def _edited_files(stage: AnyStage, ref: Ref) -> list[str]:
+    with suppress(TokassetsError):  # the build will say what is wrong with one
+        return stage.edited_files(ref)
+    return []
 
 
 def _edits_since(stage: AnyStage, ref: Ref) -> list[str]:
@@ -107,6 +117,7 @@ def cause_of(stage: AnyStage, resolved: Any, ref: Ref, last: LoggedBuild | None)
     for key, folder in before.upstream.items():
         if ref.upstream.get(key, folder) != folder and (logged := project.history.last(key)):
             causes += [cause for cause in logged.cause.split("; ") if cause != _FIRST]
+    causes += _edited_files(stage, before) if causes else []
     with suppress(TokassetsError):
         if not causes and (manifest := stage.find(last.folder)):
             causes = stage.differences(resolved, manifest)

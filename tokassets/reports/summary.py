@@ -25,6 +25,7 @@ _REASONS = {
     "partly_read": "Begun by an earlier stage, and not cut",
     "short_remainder": "Remainder below the least length",
     "duplicate": "Copy of another document",
+    "near_duplicate": "Near copy of another document",
     "contaminated": "Holds an item of a benchmark",
     "excluded": "Text of an excluded source or split",
     "copy_of_holdout": "Text of the validation",
@@ -56,7 +57,8 @@ def _overview(run: RunFigures) -> Iterator[PagePart]:
     yield Paragraph(
         f"The run has {run.tokens:,} tokens of {run.documents:,} documents, repeats included, in "
         f"{len(run.stages):,} {'stages' if run.stages[1:] else 'stage'}. Each stage counts as far "
-        "as it was read." + (f" Counted to the end: {some(whole)}." if whole else "")
+        "as it was read, and a document each time that any of it was."
+        + (f" Counted to the end: {some(whole)}." if whole else "")
     )
     rows = [
         [
@@ -83,11 +85,12 @@ def _shares(
     tokens: Mapping[str, int],
     run: RunFigures,
     passes: Mapping[str, float] | None = None,
+    others: str = "(all others)",
 ) -> PageTable:
     """Return a table of the first values, and one row for all the other tokens of the run."""
     shown = [*tokens.items()][:_MOST_ROWS]
     if rest := run.tokens - sum(count for _, count in shown):
-        shown.append(("(all others)", rest))
+        shown.append((others, rest))
     rows = [[_label(name), f"{count:,}", _share(count, run)] for name, count in shown]
     for row, (name, _) in zip(rows, shown, strict=True) if passes is not None else ():
         row.append(f"{passes[name]:.2f}" if passes and name in passes else "")
@@ -166,7 +169,7 @@ def _data_sources(run: RunFigures) -> Iterator[PagePart]:
             yield Heading(4, "The largest domains")
             yield Paragraph(f"By {_from_field(run, 'url')}, whoever crawled them.")
             named = {name: n for name, n in run.domains.items() if name not in (NULL_LABEL, OTHER)}
-            yield _shares("Domain", named, run)
+            yield _shares("Domain", named, run, others="(other domains, or no URL)")
 
 
 def _origin_and_licence(source: dict[str, Any]) -> tuple[str, str]:
@@ -187,6 +190,7 @@ def _processing(run: RunFigures) -> Iterator[PagePart]:
         "Which of the filters below, and which before them, serve to remove illegal content."
     )
     yield Heading(4, "What was left out")
+    yield Paragraph("These figures are of each whole mixture, however far it was read.")
     dropped = [(f"source {name}", one["dropped"]) for name, one in run.sources.items()]
     dropped += [(stage["name"], stage["dropped"]) for stage in run.stages]
     rows = [

@@ -19,7 +19,7 @@ _MOST_IN_A_PREFIX = 128
 _NAMES_A_REQUEST = 1000
 
 
-class _Listing:
+class _ShardListing:
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._folder = folder
@@ -45,7 +45,7 @@ class _Listing:
         return self._sizes
 
 
-Listings = dict[tuple[Store, str], _Listing]
+Listings = dict[tuple[Store, str], _ShardListing]
 _listings: ContextVar[Listings | None] = ContextVar("listings", default=None)
 
 
@@ -59,9 +59,9 @@ def keeping(listings: Listings) -> Iterator[None]:
         _listings.reset(token)
 
 
-def _listing(store: Store, folder: str) -> _Listing:
+def _listing(store: Store, folder: str) -> _ShardListing:
     listings = {} if (kept := _listings.get()) is None else kept
-    return listings.setdefault((store, folder), _Listing(store, folder))
+    return listings.setdefault((store, folder), _ShardListing(store, folder))
 
 
 def sizes_among(store: Store, folder: str, names: Sequence[str]) -> dict[str, int]:

@@ -127,6 +127,12 @@ class Refs:
         """Whether a recipe with no name has built from this very path, and may be another."""
         return not self._name and bool(self._others)
 
+    @cached_property
+    def unnamed(self) -> "Refs | None":
+        """The references that this recipe had before it got its `name`, if it had any."""
+        before = Refs(self._store, self._recipe, None)
+        return before if self._name and before.registration else None
+
     def put(self, key: str, settings: str, ref: Ref) -> None:
         self._store.write_json(f"{self.folder}/{key}/{settings}.json", ref, durable=True)
 

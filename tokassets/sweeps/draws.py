@@ -8,6 +8,7 @@ from tokassets.base.randomness import derive_seed, random_keys
 _CONCENTRATIONS = (0.1, 5.0)  # of the Dirichlet distribution, spaced evenly in their logarithms
 _LEAST_LOG_RATIO = -30.0  # of a share to its prior. Buckets below it share a rest by their priors
 _TRIES = 20  # for a draw that is unlike the earlier ones
+_LEAST_UNIFORM_DISTANCE = 0.01  # from the natural shares, which otherwise stand for it
 _DIGITS = 9  # so that the last bits of a library's functions decide nothing
 
 
@@ -61,7 +62,7 @@ def drawn_candidates(prior: Floats, caps: Floats, count: int, seed: int) -> Floa
                 tried = _draw(prior, caps, derive_seed(seed, "candidate", number, attempt))
             if (nearest := distances(tried, rows[:number]).min()) > farthest:
                 shares, farthest = tried, nearest
-            if nearest > 0.1 / number:
+            if nearest > (_LEAST_UNIFORM_DISTANCE if tried is fixed[1] else 0.1 / number):
                 break
         rows[number] = shares.round(_DIGITS)
     return rows

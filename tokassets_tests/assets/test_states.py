@@ -30,6 +30,7 @@ class Deployment:
 
     def tick(self):
         """Run the sensor, and record its events as the daemon does."""
+        time.sleep(1)  # Dagster keeps the time of a check in whole seconds
         context = dg.build_sensor_context(instance=self.instance)
         result = self.defs.resolve_sensor_def("tokassets_status")(context)
         for event in result.asset_events:
@@ -133,7 +134,6 @@ def test_a_build_that_is_gone_is_red_and_one_never_made_is_not(web):
     web.tick()
     assert {web.verdict(key).severity for key in KEYS} == {dg.AssetCheckSeverity.WARN}
     web.update()
-    time.sleep(1)  # Dagster keeps the time of a check in whole seconds
     shutil.rmtree(web.project.folder / "store")
     web.tick()
     assert {(web.verdict(key).passed, web.verdict(key).severity) for key in KEYS} == {
@@ -190,3 +190,12 @@ def test_assets_are_in_groups_by_stage(web):
         "mixtures",
         "exports",
     ]
+
+
+def test_a_failed_update_leaves_nothing_green_that_is_stale(web):
+    web.update()
+    (web.project.folder / "data/0.jsonl").write_text('{"text": broken\n')
+    assert not web.update().success
+    states = web.project.json("status")["assets"]
+    assert [web.verdict(key).passed for key in KEYS] == [True, True, False, False, False]
+    assert all(web.verdict(key).metadata["state"].value == states[key]["state"] for key in KEYS)

@@ -79,7 +79,7 @@ def test_an_exclusion_is_seen_in_a_sample_and_counted_in_shards(project):
     assert 0 < low < supply < high < size_of(TEXTS[:400])
     [warning] = plan["warnings"]
     assert "plan again after `tokassets build tokens/bytes/web tokens/bytes/test`" in warning
-    assert " maybe " in project.command("plan")
+    assert " maybe\n" in project.command("plan")
     assert not builds(project)
     assert (planned(project)["supply"], planned(project)["may_be_enough"]) == (supply, False)
     write(supply)

@@ -138,4 +138,5 @@ def test_the_pages_show_the_texts_on_both_sides_of_a_threshold(built):
     )
     least = mixture.built().details.thresholds["best.keep:meta.score"]
     assert f"--- {least:.6g} passes" in shown and f"--- {least - 0.1:.6g} is left out" in shown
-    assert "--- 29.8 ---\n1.298" in fields.metadata(context, fields.built())["web.meta.score"].text
+    page = fields.metadata(context, fields.built())
+    assert "--- 29.8, in web ---\n1.298" in page["by web.meta.score"].text

@@ -1,5 +1,6 @@
 """A pinned build stays, can be compared, and can be made again."""
 
+import re
 import shutil
 
 import pytest
@@ -107,3 +108,26 @@ def test_building_like_a_copy_gives_the_same_bytes_in_an_empty_store(project, te
         DataError, match=r"a/0.jsonl is gone\n  a/1.jsonl changed\n.*list.txt changed"
     ):
         project.command("build", "--like", PINNED)
+
+
+def test_a_run_keeps_its_build_when_the_recipe_gets_a_name(project):
+    first = pinned(project)
+    project.write_recipe(**recipe(), name="lab")
+    assert "before the recipe had a `name`" in project.command("status")
+    project.write_recipe(**recipe(weight=2), name="lab")
+    project.build()
+    with pytest.raises(RecipeError, match="had no `name`") as refusal:
+        project.command("path", "megatron/train", "--run", "run1")
+    project.command(*re.search("`tokassets (pin .*?)`", str(refusal.value))[1].split())
+    assert project.command("path", "megatron/train", "--run", "run1").strip() == str(first)
+
+
+def test_a_takedown_is_a_cause_beside_a_new_file(project):
+    (listed := project.folder / "banned.txt").write_text("one\n")
+    pinned(project, drop={"text": {"file": "banned.txt"}})
+    listed.write_text("one\ntwo\n")
+    project.write_rows("a/2.jsonl", ["new"])
+    causes = ["a/2.jsonl is new", "banned.txt changed"]
+    assert project.json("status")["assets"]["megatron/train"]["reasons"] == causes
+    project.build()
+    assert project.json("log", "megatron/train")[0]["cause"] == "; ".join(causes)

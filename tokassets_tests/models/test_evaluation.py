@@ -137,7 +137,7 @@ def test_shards_change_nothing_and_finished_ones_are_kept(tmp_path, old_tokenize
         models = {"tiny": stored(store, "tiny", local)}
         settings = Evaluation(models=["tiny"], text="t", shards=shards, max_length=48)
         manifest = EvaluationManifest(fingerprint="table")
-        evaluation.evaluate(store, manifest, settings, print, models=models, items=ITEMS)
+        evaluation.evaluate(store, manifest, settings, print, models=models, items=ITEMS, counts={})
         return store.read(f"{manifest.needs[0]}/scores.json"), store.read(
             f"{manifest.folder}/results.json"
         )

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import tokassets
-from tokassets.recipe.pages import Table
 from tokassets_tests.kit import EOS, SHORTEST, read_megatron, texts
 
 
@@ -80,4 +79,4 @@ def test_every_bucket_has_a_sample_and_tables_stay_narrow(project):
     for seed, name in enumerate(names):
         heading, _, text = metadata["sample"].text.partition(f"--- {name}: ")[2].partition("\n")
         assert heading.startswith(f"{name}/{name}.jsonl, row") and text.startswith(f"{seed}.")
-    assert max(len(t.rows[0]) for t in metadata.values() if isinstance(t, Table)) <= 5
+    assert [*metadata["shares"].rows[0]] == ["bucket", "requested", "achieved"]

@@ -85,3 +85,8 @@ def test_a_column_beside_the_losses_is_not_taken_for_one(tmp_path):
         tokassets.fit_weights(ratios, metrics)
     fit = tokassets.fit_weights(ratios, metrics, minimize=["loss"])
     assert fit.predict({"r0": 1, "r1": 0}) == pytest.approx([3 + np.exp(-1)], abs=1e-3)
+
+
+def test_the_second_candidate_is_uniform_though_the_natural_one_is_near_it():
+    rows = drawn_candidates(np.array([0.418, 0.26, 0.322]), np.ones(3), 4, seed=0)
+    assert rows[1] == pytest.approx([1 / 3] * 3)

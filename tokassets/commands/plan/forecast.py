@@ -35,7 +35,7 @@ _UNEVEN_FACTORS = {"tokens": 1.3, "trained_tokens": 2.0, "documents": 2.0}
 
 
 @dataclass(frozen=True)
-class Spread:
+class Estimated:
     low: int = 0
     likely: int = 0
     high: int = 0
@@ -44,8 +44,8 @@ class Spread:
     def exactly(cls, amount: int) -> Self:
         return cls(amount, amount, amount)
 
-    def __add__(self, other: "Spread") -> "Spread":
-        return Spread(self.low + other.low, self.likely + other.likely, self.high + other.high)
+    def __add__(self, other: "Estimated") -> "Estimated":
+        return Estimated(self.low + other.low, self.likely + other.likely, self.high + other.high)
 
 
 class EncodedSample:
@@ -108,7 +108,7 @@ class EncodedSample:
             sizes += entries["first"] != framing.begin
         return sizes + (framing.end is not None)
 
-    def total(self, unit: Unit, framing: Framing) -> Spread:
+    def total(self, unit: Unit, framing: Framing) -> Estimated:
         """Return the size of the whole source.
 
         Its error is a ratio's, with the parts as the sample.
@@ -116,12 +116,12 @@ class EncodedSample:
         by_part = sums_by(self._parts, self.sizes(unit, framing), len(self._covered))
         seen = int(by_part.sum())
         if self.is_whole:
-            return Spread.exactly(seen)
+            return Estimated.exactly(seen)
         residuals = by_part - self._covered * seen / max(1, self._covered.sum())
         error = _SIGMAS * math.sqrt(residuals @ residuals * len(by_part) / max(1, len(by_part) - 1))
         factor = _EVEN_FACTOR if self._is_even else _UNEVEN_FACTORS[unit]
         low, high = min(seen - error, seen / factor), max(seen + error, seen * factor)
-        return Spread(
+        return Estimated(
             max(seen, int(low * self.scale)), *(round(n * self.scale) for n in (seen, high))
         )
 
@@ -140,7 +140,7 @@ class SourceForecast:
     def framed(self, framing: Framing) -> Framing:
         return framing if self.kind.takes_markers else replace(framing, begin=None, end=None)
 
-    def amount(self, unit: Unit, framing: Framing, passing: Flags | None = None) -> Spread:
+    def amount(self, unit: Unit, framing: Framing, passing: Flags | None = None) -> Estimated:
         """Return the source's size after the filters.
 
         `passing` says which sampled documents a mixture's filters keep, if it has any.
@@ -148,20 +148,20 @@ class SourceForecast:
         framing, sample = self.framed(framing), self.sample
         seen = int(sample.sizes(unit, framing).sum(where=True if passing is None else passing))
         if sample.is_whole:
-            return Spread.exactly(seen)
+            return Estimated.exactly(seen)
         base = self.unfiltered or sample
         whole = base.total(unit, framing)
         if built := self.built:
             each = built.documents * (unit != "documents")
             least = built.counted_in(unit) + each * (framing.end is not None)
             most = least + each * (framing.begin is not None)  # a text may start with it already
-            whole = Spread(least, most, most)
+            whole = Estimated(least, most, most)
         if passing is None and self.unfiltered is None:
             return whole
         share = min(1, seen * sample.scale / max(1, base.total(unit, framing).likely))
         low, high = _share_bounds(share, base.looks)
         amounts = (whole.low * low, whole.likely * share, whole.high * high)
-        return Spread(*(max(seen, round(amount)) for amount in amounts))
+        return Estimated(*(max(seen, round(amount)) for amount in amounts))
 
 
 def _share_bounds(share: float, looks: int) -> tuple[float, float]:

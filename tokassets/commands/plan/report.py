@@ -7,10 +7,13 @@ from tokassets.commands.plan.estimate import estimate_build
 from tokassets.commands.terminal import in_bytes, in_time, print_json, scaled, tabulate, warn
 from tokassets.compute.pool import LocalPool
 from tokassets.mixtures.distribution import Distribution, summary_of
+from tokassets.mixtures.settings import Mixture
+from tokassets.mixtures.stage import MixtureStage
 from tokassets.recipe.graph import Graph
 from tokassets.sources.stage import SourceStage
 
 _MOST_BUCKETS = 64
+_MOST_VALUES = 12
 
 
 def _ranged(low: int, high: int) -> str:
@@ -63,12 +66,18 @@ def _print_buckets(buckets: dict[str, Any], with_limits: bool) -> None:
         print(f"and {hidden:,} more that need fewer passes, which --json lists.")
 
 
-def _print_fields(mixture: dict[str, Any]) -> None:
+def _shaping_fields(mixture: Mixture) -> set[str]:
+    """Return the fields whose spread decides a supply. Those that only a list judges do not."""
+    fields = {rule.field for rule in mixture.rules() if not rule.files}
+    return fields | {field for bucket in mixture.strata.values() for field in bucket.by or []}
+
+
+def _print_fields(mixture: dict[str, Any], shaping: set[str]) -> None:
     rows = [
-        [f"{source}.{field}", summary_of(Distribution(**spread))]
+        [f"{source}.{field}", summary_of(Distribution(**spread), _MOST_VALUES)]
         for source, of_source in mixture["fields"].items()
         for field, spread in of_source.items()
-        if Distribution(**spread).has_shape
+        if field in shaping
     ]
     rows += [[rule, f"takes {least:.6g} and up"] for rule, least in mixture["thresholds"].items()]
     if rows:
@@ -91,7 +100,7 @@ def print_plan(graph: Graph, as_json: bool) -> None:
         _print_buckets(mixture["buckets"], any(source.hub or source.limit for source in sources))
         if unknown := mixture["known_once_tokenized"]:
             print(f"What is left out as {', '.join(unknown)} is known once tokenized.")
-        _print_fields(mixture)
+        _print_fields(mixture, _shaping_fields(graph.entries(MixtureStage)[name].stated))
     print()
     for name, packing in report["packings"].items():
         print(f"packed/{name}: about {packing['blocks']:,} blocks.")

@@ -11,7 +11,7 @@ import numpy as np
 from tokassets.base.arrays import Integers
 from tokassets.base.errors import DamagedError, DataError
 from tokassets.base.findings import Question
-from tokassets.commands.plan.forecast import SourceForecast, Spread
+from tokassets.commands.plan.forecast import Estimated, SourceForecast
 from tokassets.compute.pool import InlinePool, Pool
 from tokassets.mixtures.distribution import Distribution
 from tokassets.mixtures.field_origins import FieldOrigins, is_gathered
@@ -38,8 +38,8 @@ from tokassets.tokenizers.frozen import TokenizerManifest
 class BucketForecast:
     """What one bucket is expected to supply, in the mixture's unit."""
 
-    supply: Spread  # after the filters
-    left: Spread  # for training, after the holdout
+    supply: Estimated  # after the filters
+    left: Estimated  # for training, after the holdout
     held: int
     shortest: float  # it has a document no larger than this
     spent: Sequence[int] = ()  # of each pass, by earlier stages
@@ -175,7 +175,7 @@ def _scaled(
     sums: dict[str, Counter[Unit]] = defaultdict(Counter)
     supplies, shortest = [], []
     for place, (leaf, bucket) in enumerate(zip(demand.leaves, demand.buckets, strict=True)):
-        supply = Spread()
+        supply = Estimated()
         for name in bucket.sources:
             passing = leaf_of[name] == place if inputs.filters or bucket.by else None
             units: set[Unit] = {mixture.unit, "tokens", "documents"}
@@ -198,7 +198,7 @@ def _scaled(
         if mixture.match == "prompt" and any(held):
             loss = supply.low  # any number of texts may have a held-out prompt
         left = (supply.low - loss, supply.likely - apart, supply.high - apart)
-        buckets.append(BucketForecast(supply, Spread(*(max(0, n) for n in left)), apart, least))
+        buckets.append(BucketForecast(supply, Estimated(*(max(0, n) for n in left)), apart, least))
     ratios = {
         name: {unit: total / max(1, totals[mixture.unit]) for unit, total in totals.items()}
         for name, totals in sums.items()
@@ -262,8 +262,8 @@ def _measured_forecast(
     seen = {n.name: b.shortest for n, b in zip(sampled.demand.leaves, sampled.buckets, strict=True)}
     buckets = [
         BucketForecast(
-            Spread.exactly(reserve.size + size),
-            Spread.exactly(reserve.size),
+            Estimated.exactly(reserve.size + size),
+            Estimated.exactly(reserve.size),
             size,
             min(longest, seen.get(leaf.name, longest)),
             reserve.spent,
