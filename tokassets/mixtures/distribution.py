@@ -131,14 +131,17 @@ class FieldTally:
         return Distribution(self.tokens, values, is_whole, percentiles, histogram, examples)
 
 
+def wants_logarithms(low: float, median: float, high: float) -> bool:
+    return low > 0 and high > _LOGARITHMIC_RATIO * low and high > _SKEW * median
+
+
 def _histogram(numbers: NDArray[np.float64], weights: Integers) -> list[tuple[float, int]]:
     """Return bins with round edges. The outermost take the outliers, so that none flattens it."""
     sums = np.cumsum(weights)
     low, high = numbers[sums.searchsorted(np.array([0.001, 0.999]) * sums[-1])].tolist()
     if not high - low > 0:
         low, high = float(numbers[0]), float(numbers[-1])
-    is_skewed = numbers[sums.searchsorted(sums[-1] / 2)] < high / _SKEW
-    if low > 0 and high > _LOGARITHMIC_RATIO * low and is_skewed:
+    if wants_logarithms(low, numbers[sums.searchsorted(sums[-1] / 2)], high):
         powers = np.arange(math.floor(math.log2(low)), math.log2(high) + 1)
         edges = 2.0 ** powers[:: 1 + len(powers) // (2 * _BINS)]
     else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokassets.base.markdown import markdown_table
 from tokassets.base.printable import in_figures
-from tokassets.mixtures.distribution import Distribution
+from tokassets.mixtures.distribution import Distribution, wants_logarithms
 from tokassets.mixtures.examples import Example, listed_examples
 from tokassets.mixtures.pages import NAMED_BUCKETS, add_legend
 from tokassets.recipe.pages import plot_labels, plotted, shortened
@@ -16,7 +16,6 @@ from tokassets.sources.conditions import Bounds, number_of
 
 _PLOTTED_VALUES = 12
 _LISTED_SHARES = (1, 5, 10, 25, 50, 75, 90, 99)
-_LOGARITHMIC_RATIO = 100
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class FieldView:
         # The last hundredth at each end is left out, or one outlier would flatten the rest.
         shown = [*points[1:-1], *self.thresholds]
         if shown and (low := min(shown)) < (high := max(shown)):
-            if low > 0 and high > _LOGARITHMIC_RATIO * low:
+            if wants_logarithms(low, points[len(points) // 2], high):
                 axes.set(xscale="log", xlim=(low / 1.3, high * 1.3))
             else:
                 axes.set_xlim(low - (high - low) / 20, high + (high - low) / 20)

@@ -77,7 +77,7 @@ def test_a_field_is_pooled_and_marked_and_an_outlier_does_not_flatten_it(two):
     assert {"中文", "हिन्दी"} <= set(labels_in(page["by lang"]))
     labels = labels_in(page["by score"])
     assert {"a", "b", "all", "threshold (dotted: the recipe's)"} <= set(labels)
-    assert not any("e9" in label or "10^" in label for label in labels)
+    assert 1 < max(float(label) for label in labels if re.fullmatch(r"\d+\.\d+", label)) < 2.5
     before, after = page["by score"].text.split("THRESHOLD 1.5")
     numbers = [[*map(float, re.findall(r"--- ([\d.]+), in", part))] for part in (before, after)]
     assert max(numbers[0]) < 1.5 <= min(numbers[1])
