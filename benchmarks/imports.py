@@ -136,7 +136,7 @@ def measure(folder, recipe, write, ids, lengths, eos, workers):
     assert sum(shard.tokens for shard in shards) == len(ids) - len(lengths)
     decoding = build(folder, recipe, ["mixture/all"], workers)[1]
     shutil.rmtree(data)
-    for made in ("shards", "mixtures", "seen/texts"):
+    for made in ("shards", "mixtures", "annotations"):
         shutil.rmtree(folder / "store" / made)
     return wall, cpu, decoding
 

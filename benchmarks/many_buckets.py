@@ -120,11 +120,13 @@ def plan(store: Store, variant: str, workers: int) -> None:
         for e in shards
     }
     started = time.perf_counter()
-    files = {
-        r.name: NamedFile.read(r.file.file, Path(store.url)) for r in mixture.rules() if r.file
-    }
+    named = {name: listed for rule in mixture.rules() for name, listed in rule.files.items()}
+    files = {name: NamedFile.read(listed.file, Path(store.url)) for name, listed in named.items()}
     framing = Framing("uint16", None, 0, False)
-    filters = [replace(one, file=files.get(one.reason)) for one in ConditionFilter.of(mixture)]
+    filters = [
+        replace(one, files={listed: files[name] for name, listed in one.value.files.items()})
+        for one in ConditionFilter.of(mixture)
+    ]
     inputs = MixtureInputs(
         mixture, framing, "none", shards, filters, annotations=columns, files=files
     )

@@ -216,7 +216,7 @@ def hard(options):
 
 def peer(options):
     shutil.rmtree(folder := options.work / "beside", ignore_errors=True)
-    planted = with_planted(options.corpus, folder, 8, 60)
+    planted = with_planted(options.corpus, folder, 2, 60)
     project = project_of(options.work, "peer", folder / "a", folder / "b")
     timings = {"tokassets": build(project)}
     timings["datatrove"] = measure(
@@ -241,7 +241,7 @@ def peer(options):
         )
 
     table(
-        "Every eighth document, with planted copies",
+        "Every other document, with planted copies",
         "",
         "CPU s",
         *BANDS,

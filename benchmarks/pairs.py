@@ -71,7 +71,7 @@ def trl(folder, tokenizer, workers):
 def ours(folder, tokenizer, workers):
     recipe = {
         "compute": {"workers": workers},
-        "tokenizers": {"main": tokenizer},
+        "tokenizers": {"main": {"path": tokenizer, "special_tokens_in_text": "parse"}},
         "sources": {"pairs": {"path": "pairs.jsonl", "pair": {"prompt": "prompt"}}},
         "mixtures": {"all": {"sources": ["pairs"], "shuffle": False}},
         "exports": {"dpo": {"from": "all", "format": "huggingface", "layout": "dpo"}},
@@ -80,7 +80,7 @@ def ours(folder, tokenizer, workers):
 
     def run(*words):
         command = [sys.executable, "-m", "tokassets", *words]
-        return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
+        return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
 
     run("build", "tokenizer/main")
     tokens = timed(lambda: run("build", "tokens/main/pairs"))[:2]
