@@ -102,3 +102,16 @@ def test_a_number_never_seems_rounder_than_it_is(number, text):
 
 def test_wide_letters_wrap_sooner():
     assert [*map(len, wrapped("中" * 40 + "\n\n" + "a" * 70).split("\n"))] == [32, 8, 0, 64, 6]
+
+
+@pytest.mark.slow
+def test_summaries_say_why_documents_left_and_nothing_of_helpers(two):
+    two.write_rows("quiz.jsonl", ["Which planet of the solar system has the most moons of all?"])
+    mixture = {"sources": ["a"], "keep": {"score": {"min": 0.5}}, "decontaminate": ["quiz"]}
+    two.write_recipe(sources=SOURCES | {"quiz": {"path": "quiz.jsonl"}}, mixtures={"m": mixture})
+    table = two.cli("build").stdout.partition("\n\n")[0]
+    assert re.search(r"^mixture/m .* 100 keep:score$", table, re.M)
+    assert not re.search("^(fields|overlaps|items)/", table, re.M)
+    assert not re.search("Licence|limit|steps", two.command("plan"))
+    totals = two.graph().stage("overlaps/m").totals(two.build()["overlaps/m"])
+    assert totals["documents"] == 201 and "tokens" not in totals
