@@ -22,8 +22,12 @@ def upgraded(project):
     if project.folder.name in ("format_1", "format_2"):
         accepted = "size: 140\n    accept: missed_target"
         project.recipe.write_text(project.recipe.read_text().replace("size: 140", accepted))
-    # A later stage now inherits bans, and its remainders end with the marker.
-    return ["mixture/later train 0"] if project.folder.name == "format_3" else []
+    return {
+        # A later stage now inherits bans, and its remainders end with the marker.
+        "format_3": ["mixture/later train 0"],
+        # It has a random candidate in the place of the uniform one, which lay near the natural one.
+        "format_4": ["sweep/mix/1 train 0"],
+    }.get(project.folder.name, [])
 
 
 def check_rows(project, changed=()):
