@@ -121,6 +121,7 @@ def test_topics_and_quality_builds(project):
     assert not trained & held and not any(n % 50 == 7 for n in trained)
 
 
+@pytest.mark.slow
 def test_the_sweep_example_plans_its_candidates(project):
     names = ("english", "code", "chinese", "math")
     rows = {name: texts(n, 300, 5, 40) for n, name in enumerate(names)}

@@ -40,6 +40,7 @@ def labels_in(markdown):
     return re.findall(r">([^<]+)</text>", svg)
 
 
+@pytest.mark.slow
 def test_a_mixture_shows_the_recipes_weights_and_each_sources_share(two):
     buckets = {name: {"weight": 1, "sources": [name]} for name in "ab"}
     buckets["a"]["keep"] = {"score": {"max": 0.1}}

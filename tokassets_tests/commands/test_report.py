@@ -56,6 +56,7 @@ def tokens_by(texts, label_of):
     return dict(tokens)
 
 
+@pytest.mark.slow
 def test_the_figures_are_those_of_what_was_read(run):
     first, second = texts_read(run)
     report = run.json("report", "megatron/two", "--by", "topic")
@@ -73,6 +74,7 @@ def test_the_figures_are_those_of_what_was_read(run):
     assert report["passes"]["source"]["web"] == round(report["by"]["source"]["web"] / supply, 4)
 
 
+@pytest.mark.slow
 def test_post_training_joins_it_and_the_last_stage_may_have_ended_early(run):
     first, second = texts_read(run)
     report = run.json("report", "mixture/two", "mixture/tuning", "--rows", 4)
@@ -84,6 +86,7 @@ def test_post_training_joins_it_and_the_last_stage_may_have_ended_early(run):
     ]
 
 
+@pytest.mark.slow
 def test_it_says_when_a_text_was_read_before_its_ban_and_names_people_on_request(run, tmp_path):
     first, _ = texts_read(run)
     places = [place for place, text in enumerate(first) if text in BY_TEXT][:2]
@@ -110,6 +113,7 @@ class Page(HTMLParser):
         self.text += text
 
 
+@pytest.mark.slow
 def test_the_page_loads_nothing_and_corpus_text_stays_text(run, tmp_path):
     for name in ("page.html", "card.md"):
         run.command("report", "megatron/two", "--by", "topic", "--out", tmp_path / name)
@@ -121,6 +125,7 @@ def test_the_page_loads_nothing_and_corpus_text_stays_text(run, tmp_path):
     assert "script src" in markdown and not re.search(r"(?<!\\)(<script|\[a)", markdown)
 
 
+@pytest.mark.slow
 def test_a_source_that_has_changed_since_is_still_counted(run):
     before = run.json("report", "megatron/two")
     run.write_rows("web.jsonl", ["other"])
@@ -128,6 +133,7 @@ def test_a_source_that_has_changed_since_is_still_counted(run):
     assert (after["tokens"], after["by"]) == (before["tokens"], before["by"])
 
 
+@pytest.mark.slow
 def test_a_wrong_field_or_file_is_refused(run, monkeypatch):
     with pytest.raises(DataError, match="has the field 'topc'"):
         run.json("report", "megatron/two", "--by", "topc")
@@ -139,6 +145,7 @@ def test_a_wrong_field_or_file_is_refused(run, monkeypatch):
         run.command("report", "megatron/two")
 
 
+@pytest.mark.slow
 def test_the_last_stages_card_says_that_it_is_one_and_gives_the_run(run):
     report, card = run.json("report", "megatron/two"), (run.path("megatron/two") / "README.md")
     maths, total = report["by"]["source"]["maths"], report["tokens"]

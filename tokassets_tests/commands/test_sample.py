@@ -46,6 +46,7 @@ def numbers(project, *words):
     return sorted(one["fields"]["n"] for one in project.json("sample", *words, "-n", 999))
 
 
+@pytest.mark.slow
 def test_a_condition_chooses_among_a_sources_documents(built):
     where = "{lang: fr, meta.score: {min: 19, below: 22}}"
     assert numbers(built, "tokens/bytes/web", "--where", where) == [*range(190, 220, 3)]
@@ -65,6 +66,7 @@ def test_a_condition_chooses_among_a_sources_documents(built):
     assert "web/a.jsonl, row 8" in built.command("sample", "tokens/bytes/web", "--where", "n: 8")
 
 
+@pytest.mark.slow
 def test_a_bucket_gives_what_is_trained_on(built):
     trained = {bytes(ids[:-1]).decode() for ids in built.ids("mixture/all")}
     assert {one["text"] for one in built.json("sample", "packed/p", "-n", 999)} == trained
@@ -74,6 +76,7 @@ def test_a_bucket_gives_what_is_trained_on(built):
     assert french == numbers(built, "mixture/all", "--bucket", "rest", "--where", "lang: fr") != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_split", [False, True])
 def test_every_document_is_in_a_split_or_behind_one_line_of_the_ledger(
     project, request, monkeypatch, is_split
@@ -97,6 +100,7 @@ def test_rows_that_gave_no_document_are_shown_too(built):
     assert (one["file"], one["row"], one["text"]) == ("b.jsonl", 99, ROWS[299]["text"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "error", "message"),
     [
@@ -113,6 +117,7 @@ def test_a_wrong_word_is_named(built, words, error, message):
         built.command("sample", *words)
 
 
+@pytest.mark.slow
 def test_the_profile_has_each_field_in_tokens_and_texts_along_it(built, tmp_path):
     report = built.json("report", "tokens/bytes/web", "--out", tmp_path / "profile.html")
     rows = ROWS[:299]

@@ -92,6 +92,7 @@ def test_a_missing_cut_or_grown_file_is_named(copy, format, damage):
     assert found[0][1].startswith(damage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "name", "stride"),
     [

@@ -88,6 +88,7 @@ def test_a_pin_of_an_earlier_release_differs_in_no_setting_from_its_rebuild(tmp_
     assert (report["settings"], report["files"], report["shares"]) == ([], [], [])
 
 
+@pytest.mark.slow
 def test_an_index_of_an_earlier_release_has_the_data_of_its_rebuild_and_of_no_other(tmp_path):
     project = Project.from_template(Path(__file__).parent / "format_3", tmp_path / "copy")
     store, key = project.graph().store, "packed/blocks"

@@ -32,6 +32,7 @@ def rest_of(project, *earlier):
     return set(range(100)) - read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", ["one", "one@run", "megatron/one@run"])
 @pytest.mark.parametrize("ban", FORMS.values(), ids=FORMS)
 def test_a_later_stage_that_omits_a_ban_has_it(site, ban, after):
@@ -130,6 +131,7 @@ def test_a_copy_of_a_listed_page_stays_out_of_a_stage_with_other_sources(site):
     assert pages_in(site, "mixture/two") == [300]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", [{"after": "one@run"}, {"holdout": "one"}], ids=str)
 def test_a_takedown_leaves_a_validation_that_was_chosen_before(site, link):
     write_stages(site, one=stage(20, holdout=10))
@@ -189,6 +191,7 @@ def test_a_domain_takes_its_subdomains_whatever_the_match(project):
     assert pages_in(project, "mixture/one") == [2]
 
 
+@pytest.mark.slow
 def test_a_ban_outlasts_the_row_that_it_names(project):
     write_pages(project, "a", range(40))
     take_down(project, [99])

@@ -18,6 +18,7 @@ def write(project, markers=None, **later):
     )
 
 
+@pytest.mark.slow
 def test_every_remainder_ends_with_the_marker(project):
     write(project)
     ledger = project.build()["mixture/two"].manifest.ledger

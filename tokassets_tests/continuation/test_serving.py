@@ -42,6 +42,7 @@ def test_after_is_refused_once_it_could_mean_two_builds(site, is_pinned):
     assert pages_in(site, "mixture/two", "validation") == held
 
 
+@pytest.mark.slow
 def test_replanning_follows_the_newest_until_a_build_is_pinned(site):
     write_stages(site, **CURRICULUM | {"two": stage(40, after="one", accept=["replanning"])})
     for number in (1, 2, 3):
@@ -92,6 +93,7 @@ def test_log_gives_each_build_with_its_cause_and_pins(site):
     assert names[0] in site.command("log", "megatron/one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["mixture", "source", "earlier stage"])
 @pytest.mark.parametrize("has_failed", [False, True])
 def test_nothing_is_served_once_a_list_has_grown(site, where, has_failed):

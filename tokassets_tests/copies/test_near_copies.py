@@ -63,6 +63,7 @@ def test_other_settings_read_no_token_and_a_new_file_signs_only_itself(mirrored,
     assert texts_of(mirrored) == [*map(page, range(30)), *unlike(0.9)]
 
 
+@pytest.mark.slow
 def test_prefer_chooses_among_exact_and_near_copies(mirrored):
     mirrored.write_rows("mirror/b.jsonl", [{"text": page(20), "score": 5}])
     write(mirrored, {"near": 0.9, "prefer": "score"}, holdout=601)
@@ -143,6 +144,7 @@ def test_neither_tasks_nor_workers_change_a_byte(project, monkeypatch):
     assert [texts_of(project, split=split) for split in ("train", "validation")] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", [{"after": "first"}, {"holdout": "first"}], ids=str)
 def test_near_copies_of_a_borrowed_validation_and_of_what_was_read_stay_out(mirrored, link):
     first = {"sources": ["web"], "unit": "documents", "size": 10, "holdout": 10}
@@ -182,6 +184,7 @@ def test_chats_are_left_to_exact_dedup_unless_asked(project):
         assert len(project.ids("mixture/all")) == count
 
 
+@pytest.mark.slow
 def test_plan_gc_and_verify_know_it(mirrored):
     write(mirrored)
     assert "near_duplicate" in mirrored.json("plan")["mixtures"]["all"]["known_once_tokenized"]

@@ -116,6 +116,7 @@ def test_show_cuts_a_huge_row_short(project, monkeypatch):
     assert "a" * 11 not in json.dumps(project.json("show", "mixture/m", 0))
 
 
+@pytest.mark.slow
 def test_an_after_of_too_many_passes_is_refused(project):
     project.write_rows("data/a.jsonl", ["a"])
     bucket = {"b": {"sources": "s", "passes": 9999}}

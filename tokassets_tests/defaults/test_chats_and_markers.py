@@ -209,6 +209,7 @@ def test_another_tokenizers_ids_are_refused_in_short_rows_too(project):
         project.build()
 
 
+@pytest.mark.slow
 def test_padding_is_not_exported_without_a_mask_unasked(project):
     write(
         project,

@@ -31,6 +31,7 @@ def with_list(project, owner, content, match=None, field="url", rows=PAGES):
     write(project, rows, **{owner: {"drop": {field: listed}}})
 
 
+@pytest.mark.slow
 @ON_EITHER
 @pytest.mark.parametrize("match", [None, "domain"])
 @pytest.mark.parametrize(
@@ -51,6 +52,7 @@ def test_a_line_bans_the_sites_that_it_names(project, owner, match, content, ban
     assert trained(project) == [name for name in URLS if name not in banned]
 
 
+@pytest.mark.slow
 @ON_EITHER
 @pytest.mark.parametrize("match", [None, "prefix"])
 @pytest.mark.parametrize(

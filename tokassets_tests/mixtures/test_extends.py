@@ -61,6 +61,7 @@ def test_a_ban_holds_until_it_is_removed_with_null(project, drop, rows):
     assert sum(amount.rows for why, amount in dropped.items() if why.startswith("drop")) == rows
 
 
+@pytest.mark.slow
 def test_weights_come_from_a_file_and_follow_it(project):
     write(project, weights={"file": "weights.csv"})
     (project.folder / "weights.csv").write_text("Bucket;Weight\nweb/x;25%\nweb/y;25%\ncode;50%\n")

@@ -47,6 +47,7 @@ def test_each_bucket_has_its_split_in_every_format_whatever_the_weights(data):
     assert valid == [f"{folder}/validation_{name}_00000" for name in "ab"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holdout", [400, {"each_bucket": 300}])
 def test_twenty_mixtures_have_the_same_validation_bytes_and_none_trains_on_them(data, holdout):
     mixtures = {"g": general(holdout=holdout)} | {

@@ -27,6 +27,7 @@ ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_no_prompt_is_on_both_sides(project, seed):
     rng = random.Random(seed)

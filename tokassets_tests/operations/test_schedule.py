@@ -88,6 +88,7 @@ def test_it_publishes_only_what_select_names(web):
     assert set(web.graph().stages) - set(scheduled_keys(web.graph())) == {"megatron/train"}
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_build_of_its_own_recipe_and_of_no_other(web, instance):
     with web.runner() as run:
         run.build("raw/web")

@@ -101,6 +101,7 @@ def digest_of(built):
     return hashlib.md5(repr((epochs, facts, counted)).encode()).hexdigest()[:12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("digest", PACKINGS)
 def test_blocks_and_epochs_do_not_depend_on_the_chunks(mixture, monkeypatch, digest):
     for chunk in (disk_arrays.CHUNK, random.Random(digest).randint(8, 40)):

@@ -70,6 +70,7 @@ def test_local_batches_share_the_workers_and_stop_apart(tmp_path):
         assert list(short) == [(0, 1)]
 
 
+@pytest.mark.slow
 def test_a_new_tokenizer_starts_to_load_before_its_turn_and_fails_in_it(project, monkeypatch):
     started = []
 

@@ -62,6 +62,7 @@ def inline(project, rows):
     return other.ids("mixture/all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "parquet", "csv"])
 @pytest.mark.parametrize("key", ["id", None])
 def test_they_give_what_inline_columns_give_and_new_ones_tokenize_nothing(

@@ -177,6 +177,7 @@ def answers_of(project):
     )
 
 
+@pytest.mark.slow
 def test_files_of_several_rows_are_bundled_and_none_is_tokenized_again(project, monkeypatch):
     write_lines(project)
     expected = answers_of(project)

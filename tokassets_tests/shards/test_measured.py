@@ -63,6 +63,7 @@ def test_trace_shows_them(project, monkeypatch):
     assert "0.75" in project.command("trace", "mixture/all", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "kept"),
     [
@@ -80,6 +81,7 @@ def test_they_serve_in_conditions(project, settings, kept):
     assert project.json("plan")["warnings"] == []
 
 
+@pytest.mark.slow
 def test_copies_upsample_a_survivor_and_count_all_of_the_mixtures_sources(project):
     buckets = {
         "popular": {"passes": 2, "sources": "a", "keep": {"measured.copies": {"min": 3}}},

@@ -84,6 +84,7 @@ def shard_comes_back_different(project, monkeypatch):
     return [[*b"ab", EOS], [*b"cde", EOS]]
 
 
+@pytest.mark.slow
 def test_a_shard_that_comes_back_different_is_noticed(project, shard_comes_back_different):
     project.build("tokens/bytes/web")
     with pytest.raises(DataError, match="made again"):

@@ -168,6 +168,7 @@ def write_table(project, form, **columns):
     return source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [60, 1500])
 @pytest.mark.parametrize("form", FORMATS)
 def test_whole_batches_give_each_document_with_its_row(project, form, length):
@@ -187,6 +188,7 @@ def ended_only(bodies):
     return [[*body, EOS] for body in bodies]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["parquet", "arrow"])
 def test_one_odd_row_in_a_whole_batch_is_seen(project, form):
     bodies, documents = many_documents(0, 1500)

@@ -52,6 +52,7 @@ def test_each_has_its_stated_shares_the_filters_and_the_validation(domains, monk
     assert float(uniform["web"]) == pytest.approx(1 / 3, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "scale"), [((6, 2, 2), {}), ((0, 1, 1), {"simulate": 12000})], ids=["once", "often"]
 )
@@ -94,6 +95,7 @@ def test_without_a_size_each_stands_for_the_largest_mixture_of_its_weights(domai
         assert max(Counter(map(tuple, domains.ids(f"sweep/mix/{number}"))).values()) == 4
 
 
+@pytest.mark.slow
 def test_one_entry_packs_or_exports_them_all(domains):
     sections = {
         "partitions": 2,

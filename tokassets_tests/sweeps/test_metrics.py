@@ -75,6 +75,7 @@ def test_missing_failed_and_diverged_runs_are_named_and_left_out(swept):
     assert swept.json("report", "sweep/mix")["fitted"] == [0, 1, 3, 5, 6, 8, 9, 10, 11]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["run", "name", "index"])
 def test_results_of_data_that_has_changed_are_refused(swept, key):
     write_table(swept.folder / "metrics.csv", lawful_losses(swept, key))

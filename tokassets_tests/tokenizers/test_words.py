@@ -86,6 +86,7 @@ def require_same_ids(engine, reference):
         assert rows_of(encode, few) == [reference.encode(text).ids for text in few]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("model", MODELS)
