@@ -46,22 +46,21 @@ class Launch:
 
 def due_among(
     runner: Runner, keys: Sequence[str], instance: dg.DagsterInstance, names: Namespace
-) -> Launch:
-    """Return those of `keys` that are stale or are not recorded, as a run that has yet to be."""
+) -> tuple[list[str], Recorded]:
+    """Return those of `keys` that are stale or are not recorded, and the records of the rest."""
     settled = runner.settle(keys)
     records = Recorded(instance, names, settled)
     fresh = {key for key, name in settled.items() if records.is_up_to_date(key, name)}
-    ran = [last for last in map(records.last, fresh) if last and last.run_id]
-    last_run = max(ran, key=lambda last: last.storage_id).run_id if ran else ""
-    return Launch(last_run, [key for key in keys if key not in fresh], None)
+    return [key for key in keys if key not in fresh], records
 
 
 def launch(runner: Runner, keys: Sequence[str], instance: dg.DagsterInstance) -> Launch:
     """Materialize every partition of those of `keys` that are due."""
     names, stages = Namespace(runner.graph), runner.graph.stages
-    awaited = due_among(runner, keys, instance, names)
-    if not (due := awaited.keys):
-        return awaited
+    due, records = due_among(runner, keys, instance, names)
+    if not due:
+        ran = [last for last in map(records.last, keys) if last and last.run_id]
+        return Launch(max(ran, key=lambda last: last.storage_id).run_id if ran else "", [], None)
     runner.expect(due)
     failures: dict[str, Exception] = {}
     # An input must be defined, though it does not run, for its partitions to be known.

@@ -46,7 +46,7 @@ def define_update(loaded: Namespace) -> dg.JobDefinition:
 def _update(context: dg.OpExecutionContext, runner: Runner, names: Namespace) -> Iterator[Any]:
     stages = runner.graph.stages
     runner.expect(stages)
-    due = due_among(runner, [*stages], context.instance, names).keys
+    due, _ = due_among(runner, [*stages], context.instance, names)
     runner.expect(due)
     failures: dict[str, TokassetsError] = {}
     for key in due:

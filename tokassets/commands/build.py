@@ -144,7 +144,8 @@ def _left_out(assets: list[dict[str, Any]], in_tokens: bool) -> str:
     amounts, unit = Counter[str](), "tokens" if in_tokens else "rows"
     for asset in assets:
         amounts.update({reason: amount[unit] for reason, amount in asset["dropped"].items()})
-    parts = [f"{n:,} {'tokens: ' * in_tokens}{why}" for why, n in amounts.most_common() if n]
+    label = "tokens: " if in_tokens else ""
+    parts = [f"{n:,} {label}{why}" for why, n in amounts.most_common() if n]
     return some(parts, _MOST_REASONS)
 
 

@@ -22,14 +22,13 @@ from tokassets.exports.format import Part
 from tokassets.reading import gather
 from tokassets.reading.relay import Answers, Delivery, Requests, relay
 from tokassets.reading.spans import Rows, sums_before
-from tokassets.reading.stream import ShardEntry, ShardTable
+from tokassets.reading.stream import GATHER_SPANS, ShardEntry, ShardTable
 from tokassets.store.files import Store
 from tokassets.store.shard_file import Shard, shard_name
 
 _GROUP_BYTES = (64 << 20, 4 << 30)  # of shards on a worker's disk: the least and the most
 _LEAST_DOCUMENT_BYTES = 1 << 10  # so that the spans of a window lie close, however short
 _WINDOW_TOKENS = 1 << 23
-_WINDOW_SPANS = 1 << 18
 
 ShardGroup = list[tuple[int, ShardEntry]]  # each with its place
 _RowsOf = Callable[[Part], Iterable[Rows]]
@@ -87,8 +86,8 @@ def _answer(
     answers: Answers,
 ) -> None:
     def spans_between(first: int, last: int) -> Iterator[Records]:
-        for start in range(first, last, _WINDOW_SPANS):
-            spans = wanted.read(slice(start, min(start + _WINDOW_SPANS, last)))
+        for start in range(first, last, GATHER_SPANS):
+            spans = wanted.read(slice(start, min(start + GATHER_SPANS, last)))
             windows = np.cumsum(spans["length"], dtype=np.int64) // _WINDOW_TOKENS
             yield from np.split(spans, np.flatnonzero(np.diff(windows)) + 1)
 

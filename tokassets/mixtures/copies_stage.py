@@ -27,7 +27,6 @@ class CopiesStage(AnnotationStage[CopiesManifest, Compared]):
     prefix = noun = "copies"
     group = "near_copies"
     is_helper = True
-    counts_tokens = False
     doing = "Signing"
     manifest_type = CopiesManifest
     rows_are = "shards"

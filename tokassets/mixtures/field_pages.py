@@ -99,7 +99,7 @@ class FieldView:
         axes.set_xlim(0, 1.25 * np.max([*shares, 1]))
         axes.figure.subplots_adjust(left=0.25)
         is_part = len(values) < len(self.pooled.values) or not self.pooled.is_whole
-        axes.set(xlabel="% of tokens" + f" ({len(values)} of its values)" * is_part)
+        axes.set(xlabel=f"% of tokens ({len(values)} of its values)" if is_part else "% of tokens")
 
 
 def _points(distribution: Distribution) -> list[float]:

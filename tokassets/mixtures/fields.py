@@ -17,7 +17,7 @@ from tokassets.mixtures.examples import Example, excerpt_of
 from tokassets.mixtures.field_origins import FieldOrigins
 from tokassets.mixtures.field_pages import field_views
 from tokassets.mixtures.settings import Mixture
-from tokassets.recipe.pages import Markdown, Metadata, Table, code
+from tokassets.recipe.pages import Markdown, Metadata, Previews, Table, code
 from tokassets.recipe.stage import AnyStage, Context, View
 from tokassets.shards.annotations import (
     AnnotatedDetails,
@@ -233,9 +233,9 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
 
     def metadata(self, context: Context, manifest: FieldsManifest) -> Metadata:
         views = field_views(manifest.details.distributions, manifest.details.pooled, self._bounds)
-        name = f"previews/{manifest.fingerprint}.json"
-        sections = self.store.recall(name, dict[str, str]) or {}
-        if sections.pop("", None) != (version := f"{_PAGES_VERSION} {self.page_settings}"):
+        version = f"{_PAGES_VERSION} {self.page_settings}"
+        previews = Previews(self.store, manifest.fingerprint, version)
+        if (sections := previews.recall()) is None:
             frozen = self.mixture.tokenizer.frozen(context)
             shards = {
                 e.key: e for one in self.requests for e in one.shards.entries(context, one.view)
@@ -246,7 +246,7 @@ class FieldsStage(AnnotationStage[FieldsManifest, list[Wanted]]):
 
             shaped = [view for view in views if view.pooled.has_shape][:_MOST_PLOTS]
             sections = {f"by {spelled(view.name)}": view.section(excerpt) for view in shaped}
-            self.store.remember(name, sections | {"": version})
+            previews.remember(sections)
         rows = [
             {"field": spelled(view.name), "of the tokens": spelled(summary_of(view.pooled))}
             for view in views

@@ -17,7 +17,7 @@ from tokassets.base.printable import spelled
 from tokassets.reading.spans import PADDING
 from tokassets.reading.stream import IndexAddress, IndexManifest, Stream, trace_spans
 from tokassets.recipe.outcome import StoredUnit
-from tokassets.recipe.pages import Chart, Markdown, Metadata, fenced, plotted, wrapped
+from tokassets.recipe.pages import Chart, Markdown, Metadata, Previews, fenced, plotted, wrapped
 from tokassets.recipe.stage import Context, Resolved
 from tokassets.tokenizers.stage import TokenizerUser
 
@@ -49,10 +49,9 @@ class IndexStage(TokenizerUser[Index, Resolved]):
 
         A worker decodes, and not the driver.
         """
-        name = f"previews/{manifest.fingerprint}.json"
-        markdown = self.store.recall(name, dict[str, str]) or {}
         version = f"{_PREVIEWS_VERSION} {self.page_settings}"
-        if markdown.pop("version", None) != version:
+        previews = Previews(self.store, manifest.fingerprint, version)
+        if (markdown := previews.recall()) is None:
             with closing(context.pool.start(_sample, [manifest.address(self.store)])) as sampling:
                 context.start_others()
                 # Drawn here: in a worker, matplotlib's memory would add to the engine's.
@@ -62,7 +61,7 @@ class IndexStage(TokenizerUser[Index, Resolved]):
                     [(_, markdown["sample"])] = sampling
                 except DamagedError as damage:  # the export that needs the file will rebuild it
                     return {"sample": str(damage)}
-            self.store.remember(name, markdown | {"version": version})
+            previews.remember(markdown)
         return {label: Markdown(text) for label, text in markdown.items()}
 
 

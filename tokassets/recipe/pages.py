@@ -14,6 +14,7 @@ from rich.cells import cell_len
 
 from tokassets.base.printable import spelled
 from tokassets.base.redaction import without_credentials
+from tokassets.store.files import Store
 from tokassets.store.manifest import Ledger
 
 Metadata = dict[str, Any]  # numbers, text and JSON stand for themselves
@@ -35,6 +36,26 @@ class Markdown:
 @dataclass(frozen=True)
 class Schema:
     types: dict[str, str]  # by column
+
+
+@dataclass(frozen=True)
+class Previews:
+    """The Markdown of one object's page, which is kept in the store until `version` changes."""
+
+    store: Store
+    fingerprint: str
+    version: str
+
+    @property
+    def _name(self) -> str:
+        return f"previews/{self.fingerprint}.json"
+
+    def recall(self) -> dict[str, str] | None:
+        kept = self.store.recall(self._name, dict[str, str]) or {}
+        return kept if kept.pop("version", None) == self.version else None
+
+    def remember(self, markdown: dict[str, str]) -> None:
+        self.store.remember(self._name, markdown | {"version": self.version})
 
 
 def ledger_metadata(ledger: Ledger) -> Metadata:

@@ -130,8 +130,10 @@ class Refs:
     @cached_property
     def unnamed(self) -> "Refs | None":
         """The references that this recipe had before it got its `name`, if it had any."""
+        if not self._name:
+            return None
         before = Refs(self._store, self._recipe, None)
-        return before if self._name and before.registration else None
+        return before if before.registration else None
 
     def put(self, key: str, settings: str, ref: Ref) -> None:
         self._store.write_json(f"{self.folder}/{key}/{settings}.json", ref, durable=True)

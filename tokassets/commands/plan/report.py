@@ -27,7 +27,9 @@ def _notable(buckets: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print_sources(sources: dict[str, Any], with_licences: bool) -> None:
-    header = ["Source", "Files", "To read", "Documents", "Tokens", *["Licence"] * with_licences]
+    header = ["Source", "Files", "To read", "Documents", "Tokens"]
+    if with_licences:
+        header.append("Licence")
     rows = (
         [
             key,
@@ -44,7 +46,8 @@ def _print_sources(sources: dict[str, Any], with_licences: bool) -> None:
 
 def _print_buckets(buckets: dict[str, Any], with_limits: bool) -> None:
     header = ["Bucket", "Weight", "Supply", "Need", "Passes", "Enough"]
-    header += ["A limit that would do"] * with_limits
+    if with_limits:
+        header.append("A limit that would do")
     shown = _notable(buckets)
     rows = (
         [
