@@ -16,6 +16,8 @@ from tokassets_tests.kit import SHORTEST, texts
 pytestmark = pytest.mark.slow
 
 KEYS = ["tokenizer/bytes", "raw/web", "tokens/bytes/web", "mixture/all", "megatron/train"]
+# Dagster keeps the time of a check in whole seconds, so a quicker one seems older than a build.
+A_CHECKS_SECOND = 1
 ERROR = dg.AssetCheckSeverity.ERROR
 
 
@@ -30,7 +32,7 @@ class Deployment:
 
     def tick(self):
         """Run the sensor, and record its events as the daemon does."""
-        time.sleep(1)  # Dagster keeps the time of a check in whole seconds
+        time.sleep(A_CHECKS_SECOND)
         context = dg.build_sensor_context(instance=self.instance)
         result = self.defs.resolve_sensor_def("tokassets_status")(context)
         for event in result.asset_events:
@@ -38,6 +40,7 @@ class Deployment:
         return result
 
     def update(self):
+        time.sleep(A_CHECKS_SECOND)
         job = self.defs.resolve_job_def("tokassets_update")
         return job.execute_in_process(instance=self.instance, raise_on_error=False)
 
@@ -199,3 +202,10 @@ def test_a_failed_update_leaves_nothing_green_that_is_stale(web):
     states = web.project.json("status")["assets"]
     assert [web.verdict(key).passed for key in KEYS] == [True, True, False, False, False]
     assert all(web.verdict(key).metadata["state"].value == states[key]["state"] for key in KEYS)
+
+
+def test_only_narrow_tables_stand_in_a_page_and_the_others_open_in_a_dialog(web):
+    web.update()
+    page = web.page("mixture/all")
+    assert max(len(t.records[0].data) for t in page.values() if hasattr(t, "records")) <= 5
+    assert page["supply"].startswith("| bucket | tokens | supply |") and len(page["supply"]) >= 1000

@@ -69,9 +69,10 @@ def test_sigkill_at_seeded_points_in_every_stage(full, undisturbed):
     ]
     kill_builds(builds)
     assert any(0 < len(shards_of(project)) < PIECES - 1 for project, _, _ in builds)
-    assert sum(bool(files_of(p.folder / "store/.partial")) for p, _, _ in builds) > len(builds) / 2
-    for project, _, _ in builds:
+    for project, key, _ in builds:
         assert_resumes(project, undisturbed)
+        # A small packing sorts in $TMPDIR, and may be killed there.
+        assert files_of(project.folder / "store/.partial") or key.startswith("packed/")
         collect(project.graph(), delete=True, days=0, products=False)
         assert not files_of(project.folder / "store/.partial")
         assert not files_of(project.folder / "store/leases")
