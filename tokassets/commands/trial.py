@@ -58,7 +58,8 @@ def try_source(
     first = int(encoded.lengths.nonzero()[0][0])
     end = frozen.marker(marker, "end_document") if kind.takes_markers else None
     text = _first_document(encoded, int(encoded.lengths[first]), frozen, kind.is_pair)
-    text += "" if end is None else f"⟨{frozen.decode([end])}⟩"
+    if end is not None and not (kind.has_mask and encoded.ids[encoded.lengths[first] - 1] == end):
+        text += f"⟨{frozen.decode([end])}⟩"
     legend = ", with ⟦what is trained⟧" if kind.has_mask else ""
     lines = [f"── {name}: {spelled(piece.path)}, row {batch.rows[first]}{legend} ──", text]
     whole = PieceReader(corpus, piece)

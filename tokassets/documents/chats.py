@@ -7,7 +7,6 @@ from typing import Any
 
 from tokassets.documents.turns import OF_THE_LOSS, Turn, parsed, turns_of
 from tokassets.sources.fields import cleaned
-from tokassets.sources.notes import UNDESIRABLE
 from tokassets.sources.pieces import BadRow, Dropped, Row
 from tokassets.sources.settings import RESERVED_VARIABLES
 from tokassets.tokenizers.chat.messages import Chat, wrapped
@@ -16,9 +15,8 @@ _SYSTEMS = ("system", "system_prompt", "system_instruction", "systemInstruction"
 _TOOLS = ("tools", "functions", "tool_defs", "available_tools")
 _NOTHING = ("", "none", "null", "nan")  # as tables spell no value
 _OF_A_TOOL = {"function", "parameters", "input_schema", "description"}
-VERDICTS = ("label", "kto_tag", "desirable", "trainable", "train")  # false on a reply to avoid
 _VARIABLES = ("chat_template_kwargs", "enable_thinking", "documents")
-ROW_FIELDS = (*_SYSTEMS, *_TOOLS, *VERDICTS, *_VARIABLES, "history")
+ROW_FIELDS = (*_SYSTEMS, *_TOOLS, *_VARIABLES, "history")
 
 
 def holds_turns(value: Any) -> bool:
@@ -78,12 +76,6 @@ def exchange_of(texts: dict[str, str], row: Row, notes: Counter[str]) -> Chat:
     return chat_from(turns, row, notes, wrap_tools=True)
 
 
-def note_verdict(row: Row, notes: Counter[str]) -> None:
-    for name in VERDICTS:
-        if name in row and (verdict := str(row[name]).lower()) in ("false", "0"):
-            notes[f"{UNDESIRABLE}:{name}={verdict}"] += 1
-
-
 def note_turn_masks(chat: Chat, row: Row, notes: Counter[str]) -> None:
     """Note the lists beside a chat that have a flag for each turn, and turn a reply off."""
     for name, flags in row.items():
@@ -115,7 +107,6 @@ def chat_from(turns: list[Turn], row: Row, notes: Counter[str], wrap_tools: bool
         chat.variables = cleaned(_variables(row), notes)
         tools = _tools(row | {"tools": chat.variables.pop("tools", row.get("tools"))}, wrap_tools)
         chat.tools = cleaned(tools, notes) or None
-        note_verdict(row, notes)
     for place, turn in enumerate(turns):
         chat.messages.append(cleaned(turn.message, notes))
         if turn.weight == 0:

@@ -1,6 +1,5 @@
 """Documents that are ids already, as they pass from a file's reader to the encoder."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -11,12 +10,8 @@ from numpy.typing import NDArray
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"  # the fields of a row of tokens
 UNTRAINED = -100  # the label of an id that is not trained
 
-# Lists beside the ids that say nothing of the loss, and numbers that may.
-NO_MASKS = ("position_ids", "special_tokens_mask", "seq_lengths", "seq_start_id")
-PROMPT_LENGTH = re.compile(
-    r"(?i)(prompt|context|source|prefix|instruction|query|question)_?(len|size|tokens|end)"
-    r"|(answer|response|completion|target|assistant|label|loss)_?(start|offset|begin|len)"
-)
+# Lists beside the ids that say nothing of the loss.
+NO_MASKS = ("position_ids", "special_tokens_mask", "seq_lengths", "seq_start_id", "offset_mapping")
 _LONG_ROW = 400  # ids; from here on, a slice for each row costs less than a flag for each id
 
 

@@ -20,6 +20,7 @@ from tokassets.tokenizers.frozen import Frozen, vocabulary
 _SAMPLE = (1024, 128)  # ids in all, and of each document
 _FOREIGN_SHARE = 0.1  # of neighbouring ids, that the tokenizer would not put side by side
 _LEAST_PAIRS = 200
+_CONTROL_RUN, _PADDING_RUN = 3, 8  # equal ids at a row's end that look like padding
 
 
 @dataclass(frozen=True)
@@ -150,14 +151,21 @@ class IdsEncoder:
                 notes["unended"] += int((~ended).sum())
             if not ended.all():
                 notes["markers_inside"] += self._with_inner_markers(ids, inner, ~ended)
-        if not has_mask:
-            last = ids[stops - 1]
-            is_run = (lengths > 2) & (ids.take(stops - 2, mode="clip") == last)
-            is_run &= ids.take(stops - 3, mode="clip") == last
-            notes["trailing_padding"] += int((is_run & self._decoder.is_control[last]).sum())
+        may_be_padded = lengths > 2 if mask is None else (lengths > 2) & (mask[stops - 1] > 0)
+        notes["trailing_padding"] += self._ending_in_runs(ids, stops[may_be_padded])
         if self._decoder.is_lossy:
             notes[INEXACT_COPIES if self._is_own else "inexact_text"] += len(documents)
         return encoded
+
+    def _ending_in_runs(self, ids: NDArray[Any], stops: NDArray[np.int64]) -> int:
+        """Count the rows that end in a run of one id. A text may end in a few equal marks."""
+        count = 0
+        for length in range(2, _PADDING_RUN + 1):
+            stops = stops[ids.take(stops - length, mode="clip") == ids[stops - 1]]
+            if length == _CONTROL_RUN:
+                is_control = self._decoder.is_control[ids[stops - 1]]
+                count, stops = int(is_control.sum()), stops[~is_control]
+        return count + len(stops)
 
     def _with_inner_markers(
         self, ids: NDArray[Any], inner: NDArray[Any], asked: NDArray[Any]

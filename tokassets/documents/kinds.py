@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,11 +11,9 @@ import numpy as np
 from tokassets.base.errors import BadFile, RecipeError
 from tokassets.documents.chats import (
     ROW_FIELDS,
-    VERDICTS,
     chat_of,
     exchange_of,
     note_turn_masks,
-    note_verdict,
     prompt_of,
 )
 from tokassets.documents.completions import Completion, CompletionEncoder
@@ -23,6 +21,7 @@ from tokassets.documents.id_rows import ATTENTION, IDS, LABELS, MaskedIds, ids_o
 from tokassets.documents.imported import IdScheme, IdsEncoder
 from tokassets.documents.infilling import InfillEncoder, check_infilling
 from tokassets.documents.pairs import pair_of
+from tokassets.documents.row_signs import is_watched, note_unused_texts, note_verdicts
 from tokassets.documents.token_rows import ids_document
 from tokassets.sources.fields import Decoded, cleaned, encodable
 from tokassets.sources.pieces import BadRow, Dropped, Row
@@ -48,6 +47,7 @@ class DocumentKind(ABC):
     is_pair: ClassVar[bool] = False  # then it is mixed with no other kind, and never packed
     is_bare_string: ClassVar[bool] = False  # a field that holds text is the document as it stands
     looks_at_numbers = False  # `document` gets any field that holds a number or a list too
+    watches: Callable[[str], bool] | None = None  # and any field whose name this takes
     scheme: IdScheme | None = None  # of a source of tokens, once it is pinned
 
     def __init__(self, name: str, source: Source) -> None:
@@ -134,6 +134,11 @@ class TextKind(DocumentKind):
                 raise BadRow(f"`{field}` holds bytes; set `encoding:`", value) from None
         elif isinstance(value, Decoded) and not isinstance(value, list | dict):
             value = value.text
+        if isinstance(value, dict) and value and all(str(key).isdecimal() for key in value):
+            raise BadFile(
+                f"`{field}` is a whole column, as pandas writes JSON by default. Save the file "
+                'with `to_json(orient="records", lines=True)`'
+            )
         if not isinstance(value, str):
             raise BadRow(
                 f"`{field}` is of type {type(value).__name__}, not text; "
@@ -165,7 +170,7 @@ class CompletionKind(DocumentKind):
 
     def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, source)
-        self.other_fields = VERDICTS
+        self.watches = is_watched
 
     def template_texts(self) -> dict[str, str]:
         return {"prompt": str(self.source.prompt), "completion": str(self.source.completion)}
@@ -173,7 +178,8 @@ class CompletionKind(DocumentKind):
     def document(self, values: Row, others: Row, notes: Counter[str], columnar: bool) -> Completion:
         if not values["completion"]:
             raise Dropped("empty")
-        note_verdict(others, notes)
+        note_verdicts(others, notes)
+        note_unused_texts(others, values.values, notes)
         return Completion(**values)
 
     def size(self, document: Completion) -> int:
@@ -196,6 +202,7 @@ class ChatKind(DocumentKind):
         completion = ["completion"] if source.chat == "prompt" and source.train_on != "none" else []
         self.other_fields = [*ROW_FIELDS, *completion]
         self.looks_at_numbers = source.train_on != "none" and not source.has_templates
+        self.watches = is_watched if source.train_on != "none" else None
 
     def template_texts(self) -> dict[str, str]:
         chat = self.source.chat
@@ -204,13 +211,26 @@ class ChatKind(DocumentKind):
     def document(self, values: Row, others: Row, notes: Counter[str], columnar: bool) -> Chat:
         if columnar:  # before any JSON text is parsed, whose nulls were really written
             values, others = (cleaned(row, notes, drop_nulls=True) for row in (values, others))
+        chat = self._chat(values, others, notes)
+        if self.source.train_on == "none":
+            return chat
+        lacks_reply = chat.messages[-1]["role"] == "user" and self.source.train_on != "all"
+        if lacks_reply and any(message["role"] == "assistant" for message in chat.messages):
+            notes["unanswered"] += 1
+        if others:
+            note_verdicts(others, notes)
+            unread = {name: others[name] for name in others.keys() - self.other_fields}
+            note_unused_texts(unread, lambda: strings_in(chat.messages), notes, lacks_reply)
+        return chat
+
+    def _chat(self, values: Row, others: Row, notes: Counter[str]) -> Chat:
         if isinstance(self.source.chat, ChatFields):
             if not values.get("assistant", values["user"]):
                 raise Dropped("empty")
             return exchange_of(values, others, notes)
         if self.source.train_on == "none":
             return prompt_of(values, others, notes)
-        if others.get("completion"):
+        if "completion" in self.other_fields and others.get("completion"):
             values = values | {"completion": others["completion"]}
             notes["joined_completion"] += 1
         chat = chat_of(values, others, notes)
@@ -262,9 +282,8 @@ class PairKind(DocumentKind):
         # OpenAI's `input` holds the tools beside the prompt's turns.
         self._holder = ["input"] if self._pair.prompt == "input.messages" else []
         unnamed = ["prompt"] if self._pair.prompt is None else []
-        of_a_chat = [name for name in ROW_FIELDS if name not in VERDICTS]
         alpaca = ["input", "context"] if self._pair.prompt == "instruction" else []
-        self.other_fields = [*of_a_chat, "margin", *unnamed, *alpaca, *self._holder]
+        self.other_fields = [*ROW_FIELDS, "margin", *unnamed, *alpaca, *self._holder]
 
     def template_texts(self) -> dict[str, str]:
         return {}

@@ -1,5 +1,6 @@
 """Jinja templates over a row. Only text and numbers are printed, never Python's repr."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from jinja2 import meta, nodes
 
 from tokassets.base.errors import RecipeError
 from tokassets.base.randomness import derive_seed
+from tokassets.documents.typed_cells import FILTERS, give_types
 from tokassets.sources.pieces import BadRow, BadTemplate, Dropped
 from tokassets.tokenizers.chat.sandbox import Sandbox, TemplateLimit, run, through
 
@@ -47,8 +49,11 @@ class Template:
         sandbox.filters["_printable"] = self._printable
         sandbox.binop_table["%"] = self._formatted
         sandbox.filters["_each_printable"] = self._each_printable
+        sandbox.filters.update(FILTERS)
         try:
-            self._template = sandbox.limited(_guarded(sandbox.parse(text)))
+            typed = sandbox.parse(text)
+            self.reads_types = give_types(typed)
+            self._template = sandbox.limited(_guarded(typed))
         except jinja2.TemplateError as error:
             raise RecipeError(
                 f"Source {source!r}: the template {text!r} is not valid Jinja ({error}). Mend it."
@@ -57,6 +62,7 @@ class Template:
         # With no globals, a field named `range` or `dict` is found too.
         sandbox.globals.clear()
         tree = sandbox.parse(text)
+        _require_line_breaks(tree, text, source)
         self.fields = sorted(meta.find_undeclared_variables(tree))
         filters = {node.name for node in tree.find_all(nodes.Filter)}
         names = {node.value for node in tree.find_all(nodes.Const)} if "map" in filters else ()
@@ -111,6 +117,16 @@ class Template:
         """Choose as Jinja's `random` does, but as a function of the row's content."""
         self._draws += 1
         return items[derive_seed(self._text, ascii(self._row), self._draws) % len(items)]
+
+
+def _require_line_breaks(tree: nodes.Template, text: str, source: str) -> None:
+    """Refuse a `\\n` that YAML has left as it was typed. One of LaTeX's goes on in lower case."""
+    pattern = r"(?<!\\)\\n" + ("(?![a-z])" if "\n" in text else "")
+    if any(re.search(pattern, node.data) for node in tree.find_all(nodes.TemplateData)):
+        raise RecipeError(
+            f"Source {source!r}: its template would print a backslash and an n. For a line break, "
+            "put the template in double quotes. For those two characters, write `{{ '\\\\n' }}`."
+        )
 
 
 def _guarded(tree: nodes.Template) -> nodes.Template:

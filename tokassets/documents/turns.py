@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokassets.documents.row_signs import is_blame
+from tokassets.sources.cells import truth_of
 from tokassets.sources.fields import Decoded, cleaned, structure_in
 from tokassets.sources.pieces import BadRow
 from tokassets.tokenizers.chat.messages import COMMON_KEYS, REASONING_KEYS, Message, is_plain
@@ -39,7 +41,7 @@ _A_LOSS_LABEL = re.compile(
     r"(?i)([a-z]{1,12}[ _-]){0,2}(un|no)?(train|loss|mask|ignore|skip|supervis|target|context)"
     r"(e?d|ing|able)?([ _-][a-z]{1,12}){0,2}"
 )
-_TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1")
+_NO_REPLY = ("analysis", "reasoning", "thinking", "thought", "scratchpad", "internal", "draft")
 
 
 @dataclass(slots=True)
@@ -200,9 +202,13 @@ def _weight(flagged: Any, place: int) -> float | None:
 
 
 def _speaks_of_the_loss(value: Any) -> bool:
-    """Say whether a value is a label, or a list of them, such as `no_train` or `target`."""
+    """Say whether a value is a label, or a list of them, such as `no_train` or `thumbs_down`."""
     labels = value if isinstance(value, list) else [value]
-    return any(isinstance(label, str) and _A_LOSS_LABEL.fullmatch(label) for label in labels)
+    return any(
+        _A_LOSS_LABEL.fullmatch(label) or is_blame(label) or label.lower() in _NO_REPLY
+        for label in labels
+        if isinstance(label, str)
+    )
 
 
 def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
@@ -216,7 +222,7 @@ def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
         elif isinstance(value, bool) or OF_THE_LOSS.search(key) or _speaks_of_the_loss(value):
             notes[f"flag:{key}"] += 1
         elif isinstance(value, int | float | str) and not _A_COUNT.search(key):
-            is_flag = value in (0, 1) or str(value)[:6].lower() in _TRUTH_WORDS
+            is_flag = truth_of(value) is not None
             notes[f"flag:{key}" if is_flag else f"not_a_flag:{key}"] += 1
 
 

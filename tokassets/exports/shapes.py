@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from tokassets.base.errors import DataError
 from tokassets.base.printable import some
-from tokassets.documents.chats import VERDICTS, holds_turns
+from tokassets.documents.chats import holds_turns
+from tokassets.documents.row_signs import VERDICTS
 from tokassets.documents.turns import parsed
 from tokassets.shards.originals import OriginalPiece
 from tokassets.sources.conditions import TRUTHS

@@ -56,6 +56,7 @@ class Presence:
     lacking: int = 0
     others: list[str] = field(default_factory=list)  # fields of the rows that lack it
     bare_file: str = ""  # one in which every row of a piece lacks it
+    has_full_piece: bool = False  # in which no row lacks it
 
     def __add__(self, other: "Presence") -> "Presence":
         return Presence(
@@ -63,6 +64,7 @@ class Presence:
             self.lacking + other.lacking,
             self.others or other.others,
             self.bare_file or other.bare_file,
+            self.has_full_piece or other.has_full_piece,
         )
 
 

@@ -33,6 +33,7 @@ from tokassets.shards.stage import ShardsStage
 from tokassets.sources.attached import AttachedStage
 from tokassets.sources.conditions import Bounds, bounds_of, values_of
 from tokassets.sources.file_settings import COPIES
+from tokassets.sources.notes import LEAST_FULL_ROWS
 from tokassets.store.annotations import AnnotationFile, AnnotationLink
 from tokassets.store.manifest import fingerprint
 
@@ -111,8 +112,11 @@ def _tally(shard: AnnotatedShard, name: str, link: AnnotationLink, tally: FieldT
         index = index[index["row"] < presence.rows]
         tally.add(shard.key, table, index)
         done += len(index)
-    is_bare = presence.rows and presence.lacking == presence.rows
-    return replace(presence, bare_file=shard.summary.path) if is_bare else presence
+    if presence.rows and presence.lacking == presence.rows:
+        return replace(presence, bare_file=shard.summary.path)
+    return replace(
+        presence, has_full_piece=presence.rows >= LEAST_FULL_ROWS and not presence.lacking
+    )
 
 
 def summed(figures: Iterable[FieldFigures]) -> FieldFigures:
@@ -311,8 +315,8 @@ def absent_fields(mixture: Mixture, stated: Mixture, details: FieldsDetails) -> 
         problem = f"{present.lacking:,} of the {present.rows:,} rows of {source!r} lack `{name}`"
         rule = expecting.get((source, name))
         # A flag that only the rows to drop have is missing in whole files, and that is no fault.
-        is_needed = rule and (rule.files or rule.verb == "keep" or present.lacking == present.rows)
-        if rule and is_needed and present.bare_file:
+        is_sparse = present.lacking < present.rows and not present.has_full_piece
+        if rule and present.bare_file and (rule.files or rule.verb == "keep" or not is_sparse):
             findings.questions.append(
                 Question(
                     f"{source}_lacks_{as_name(name)}",

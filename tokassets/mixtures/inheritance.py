@@ -21,7 +21,7 @@ from tokassets.mixtures.settings import MARKERS, Mixture
 
 BANS = ("drop", "exclude", "decontaminate")  # they add up; a stage's own value replaces any other
 BUCKET_DROP = "buckets"
-_ANSWERS_HANDED_ON = ("empty_list", "near_misses", "stray_documents", "*_lacks_*")
+_ANSWERS_HANDED_ON = ("empty_list", "near_misses", "pages_below", "stray_documents", "*_lacks_*")
 
 
 def handed_on_by(mixture: Mixture) -> list[HandedOn]:

@@ -1,6 +1,6 @@
 """What a mixture asks that no filter can: of its markers, its sources' notes and its targets."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +10,10 @@ from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.settings import Mixture
 from tokassets.recipe.stage import Context
+from tokassets.sources.cells import truth_of
 from tokassets.sources.conditions import bounds_of, values_of
-from tokassets.sources.notes import BEGUN, ENDED, INEXACT_COPIES, MARGIN, UNDESIRABLE
+from tokassets.sources.notes import BEGUN, ENDED, IN_SPLIT, INEXACT_COPIES, MARGIN, UNDESIRABLE
+from tokassets.sources.split_fields import is_training
 from tokassets.store.manifest import Amount
 from tokassets.tokenizers.frozen import Frozen
 
@@ -54,24 +56,45 @@ def source_note_questions(mixture: LinkedMixture[Any], context: Context) -> Iter
             questions.append(Question(INEXACT_COPIES, problem, "Use the raw text, if you have it."))
         for note, count in notes.items() if mixture.gives_tokens else ():
             kind, _, detail = note.partition(":")
+            field, _, value = detail.rpartition("=")
             example = f"{name}/{details.examples[note]}" if note in details.examples else ""
             if kind == MARGIN:
                 problem = f"{count:,} pairs have a `margin`, which no `layout` holds"
                 remedy = "To train on it, export with `format: rows`."
                 questions.append(Question(MARGIN, problem, remedy, example))
-            elif kind == UNDESIRABLE and not _drops(settings, name, *detail.split("=")):
-                field, value = detail.split("=")
+            elif kind == UNDESIRABLE and not _drops(settings, name, field, value):
                 problem = f"{count:,} rows have `{field}: {value}`, which marks a reply to avoid"
                 remedy = f"To leave them out, give the mixture `drop: {{{field}: [{value}]}}`."
                 questions.append(Question(UNDESIRABLE, problem, remedy, example))
+        questions += _of_test_rows(settings, name, notes)
         yield from (one for one in questions if one.name not in source.settings.accept)
+
+
+def _of_test_rows(mixture: Mixture, source: str, notes: dict[str, int]) -> Iterator[Question]:
+    """Ask about the rows that a field puts in another split than the training rows beside them."""
+    by_field: dict[str, dict[str, int]] = defaultdict(dict)
+    for note, count in notes.items():
+        kind, _, detail = note.partition(":")
+        if kind == IN_SPLIT:
+            field, _, value = detail.rpartition("=")
+            by_field[field][value] = count
+    for field, counts in by_field.items():
+        held = [v for v in counts if not (is_training(v) or _drops(mixture, source, field, v))]
+        if held and any(map(is_training, counts)):
+            problem = (
+                f"{sum(map(counts.__getitem__, held)):,} rows of {source!r} are validation or test "
+                f"data by their `{field}`, and would be trained on"
+            )
+            line = f"`drop: {{{field}: [{', '.join(held)}]}}`"
+            yield Question("test_rows", problem, f"To leave them out, give the mixture {line}.")
 
 
 def _drops(mixture: Mixture, source: str, field: str, value: str) -> bool:
     """Say whether no bucket takes the rows with that value, or one takes them on purpose."""
     judged = set()
     for rule in (rule for rule in mixture.rules() if rule.field == field):
-        is_listed = value in [str(listed).lower() for listed in values_of(rule.condition)]
+        listed = [one for one in values_of(rule.condition) if one is not None]
+        is_listed = value in listed or truth_of(value) in {truth_of(one) for one in listed} - {None}
         if rule.verb == "keep" or is_listed or bounds_of(rule.condition):
             judged.add(rule.bucket)
     return None in judged or all(

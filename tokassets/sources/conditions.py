@@ -14,9 +14,39 @@ from tokassets.sources.pieces import digest
 
 Match = Literal["exact", "prefix", "domain"]
 # What rows show of the values that a condition lists. See `Verdicts.doubts`.
-MET, NEAR, BELOW = "met", "near", "below"
+MET, NEAR, BELOW, AMONG, NO_FLAG, CODED = "met", "near", "below", "among", "no_flag", "coded"
 TRUTHS = ("true", "false")  # spreadsheets write TRUE, and Python True
 EXACT_NUMBERS = 2**53  # larger ones are compared as text
+
+_DOUBTS = {
+    NEAR: (
+        "near_misses",
+        "nearly match `{}`: but for letter case, spacing or a separator, as a variant such as "
+        "en-US, as a part of an address, or inside an object",
+        "List their values as the rows spell them, one on a line, or name the inner field. For "
+        "whole sites, give a `file` with `match: domain`.",
+    ),
+    BELOW: (
+        "pages_below",
+        "are below a page that `{}` lists, and are not that page",
+        "To match them too, add `match: prefix` beside the list's `file`.",
+    ),
+    AMONG: (
+        "near_misses",
+        "have a text with separators, of which one part matches `{}`",
+        "If that text is a list, add `.*` to the field's name, for `{}.*`.",
+    ),
+    NO_FLAG: (
+        "near_misses",
+        "have a value that is neither true nor false, and so does not match `{}`",
+        "List those values too, if they should match; for a score, give bounds.",
+    ),
+    CODED: (
+        "near_misses",
+        "have a number where `{}` lists words, so that no row matches",
+        "If the numbers stand for names, as those of a ClassLabel do, list the numbers.",
+    ),
+}
 
 
 class ValuesFile(Settings):
@@ -175,26 +205,14 @@ def number_of(value: Any) -> float | None:
 
 
 def doubt_question(setting: str, doubt: str, count: int, example: str) -> Question:
-    """Return the question of the rows that are `NEAR` or `BELOW` a condition such as `drop.url`."""
-    if doubt == BELOW:
-        return Question(
-            BELOW,
-            f"{count:,} rows are below a page that `{setting}` lists, and are not that page",
-            "Beside the list's `file`, add `match: prefix` to match them too, or `match: exact`.",
-            example,
-        )
-    return Question(
-        "near_misses",
-        f"{count:,} rows nearly match `{setting}`: but for letter case, spacing or a separator, "
-        "as a part of an address, or inside an object",
-        "List their values as the rows spell them, one on a line, or name the inner field. For "
-        "whole sites, give a `file` with `match: domain`.",
-        example,
-    )
+    """Return the question of the rows that leave a condition such as `drop.url` in doubt."""
+    name, problem, remedy = _DOUBTS[doubt]
+    problem = f"{count:,} rows {problem.format(setting)}"
+    return Question(name, problem, remedy.format(setting), example)
 
 
 def open_doubts(names: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Yield those names from `Verdicts.doubts` that stand, each after `NEAR` or `BELOW`."""
+    """Yield those names from `Verdicts.doubts` that stand, each after its kind of doubt."""
     for name in sorted(names):
         doubt, _, value = name.partition(":")
         if doubt != MET and not (value and f"{MET}:{value}" in names):

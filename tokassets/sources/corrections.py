@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
+from tokassets.sources.cells import truth_of
 from tokassets.sources.conditions import values_of
 from tokassets.sources.pieces import Piece, digest
 from tokassets.sources.reader import Corpus
@@ -52,6 +53,15 @@ def _flags_and_markers(corpus: Corpus) -> Scope:
     return lambda piece: is_affected
 
 
+def _typed_cells(corpus: Corpus) -> Scope:
+    """Flags and lists that a text spells, and a dump's escapes, were taken for plain text."""
+    in_template = any(template.reads_types for template in corpus.kind.templates().values())
+    kept = [value for condition in corpus.source.keep.values() for value in values_of(condition)]
+    is_affected = in_template or any(truth_of(value) is not None for value in kept)
+    formats = {"tsv", "csv"} if kept else {"tsv"}
+    return lambda piece: is_affected or piece.format in formats
+
+
 # A name enters the fingerprints of its pieces' shards and no others. Never rename or remove one.
 CORRECTIONS: dict[str, Callable[[Corpus], Scope]] = {
     "random_templates": _random_templates,
@@ -60,6 +70,7 @@ CORRECTIONS: dict[str, Callable[[Corpus], Scope]] = {
     "nulls": _nulls,
     "conditions": _conditions,
     "flags_and_markers": _flags_and_markers,
+    "typed_cells": _typed_cells,
 }
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokassets.sources import decoding
+from tokassets.sources.cells import items_in
 from tokassets.sources.pieces import BadRow
 
 MISSING: Any = object()
@@ -38,7 +39,8 @@ def look_up(record: Any, name: str) -> Any:
     """Return the field `name`, or `MISSING`.
 
     A dot leads into an object, into a list by a number, into each item of a list by anything
-    else or `*`, and into any of those that is written as JSON text.
+    else or `*`, and into any of those that is written as JSON text. A last `*` also parts any other
+    text at its separators.
     """
     if isinstance(record, dict) and name in record:
         return record[name]
@@ -53,7 +55,10 @@ def look_up(record: Any, name: str) -> Any:
         return MISSING
     if not dot or value is None:
         return value
-    return look_up(structure_in(value) if isinstance(value, str) else value, rest)
+    if not isinstance(value, str):
+        return look_up(value, rest)
+    structure = structure_in(value)
+    return items_in(value) if structure is None and rest == "*" else look_up(structure, rest)
 
 
 def _of_each(items: list[Any], name: str) -> Any:

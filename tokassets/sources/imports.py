@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokassets.base.errors import TokassetsError
 from tokassets.base.findings import Findings
+from tokassets.documents.id_masks import KNOWN_MASKS
 from tokassets.documents.id_rows import LABELS
 from tokassets.documents.imported import IdScheme
-from tokassets.documents.token_rows import KNOWN_MASKS
 from tokassets.sources import storage
 from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.formats.token_files import TokenFormat

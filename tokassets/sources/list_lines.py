@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -83,12 +84,14 @@ class _Irregular:
         addresses = [_address(word, is_alone=self.match == "domain") for word in words]
         if len(words) > 1 and self.match == "domain":
             addresses = [_address(word) for word in words]
-        if words and all(addresses):
+        if words and all(addresses) and not _has_space_in_path(line, addresses):
             self.found["values"] += [line, *words]
             for address in filter(None, addresses):
                 self._add(address, place)
         elif line:
-            self._read_other(line, place, has_url=any(a and a["scheme"] for a in addresses[:1]))
+            self._read_other(
+                line, place, has_url=any(a and (a["scheme"] or a["path"]) for a in addresses[:1])
+            )
 
     def _read_other(self, line: str, place: int, has_url: bool) -> None:
         is_title = place < self.first_address and not re.search(r"\w\W?\.\W?[^\W\d]{2}|://", line)
@@ -140,6 +143,14 @@ def _words(line: str) -> list[str]:
         if len(words) > 1 and not ipaddress.ip_address(words[0].partition("%")[0]).is_global:
             return [word for word in words[1:] if "." in word] or ["localhost"]
     return words
+
+
+def _has_space_in_path(line: str, addresses: Sequence[re.Match[str] | None]) -> bool:
+    """Say whether a word may go on with the page before it, as in `a.org/my book.pdf`."""
+    return any(
+        (first["path"] or "/") != "/" and not second["scheme"] and f"{first[0]} {second[0]}" in line
+        for first, second in pairwise(filter(None, addresses))
+    )
 
 
 def _address(word: str, is_alone: bool = False) -> re.Match[str] | None:

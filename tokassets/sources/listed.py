@@ -1,5 +1,6 @@
 """The values that a condition lists: what matches them, and what only nearly does."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +11,8 @@ import pyarrow.compute as pc
 
 from tokassets.base.arrow import texts_of
 from tokassets.base.errors import DataError
-from tokassets.sources.conditions import Match
+from tokassets.sources.cells import TRUTH_WORDS, truth_of
+from tokassets.sources.conditions import TRUTHS, Match, number_of
 from tokassets.sources.list_lines import ListLines, read_lines
 from tokassets.sources.value_lists import (
     FORMS,
@@ -24,6 +26,7 @@ from tokassets.sources.value_lists import (
 )
 
 _SCHEME = "^[^/]*//"
+_LANGUAGE = re.compile("[A-Za-z]{2,3}")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Listed:
     below: list[ValueList] = field(default_factory=list)  # the pages under a listed one
     has_null: bool = False
     is_inline: bool = False
+    are_flags: bool = False  # it lists only `true` or `false`
+    are_words: bool = False  # it lists no number and no flag
 
     @property
     def is_empty(self) -> bool:
@@ -60,25 +65,49 @@ class Listed:
             )
         sites, stems = _domains(lines.hosts, "host_of_url"), unslashed(bare_pages(lines.pages))
         loose = ValueList.of(loosely(_all(lines.values, lines.words)), "loose")
-        below = _all(joined_texts(stems, b"/"), joined_texts(stems, b"?"))
+        has_query = pc.match_substring(stems, "?")
+        queries = stems.filter(has_query)
+        below = _all(
+            joined_texts(stems, b"/"),
+            joined_texts(stems.filter(pc.invert(has_query)), b"?"),
+            joined_texts(queries, b"&"),
+        )
+        unqueried = _pages(pc.replace_substring_regex(queries, r"\?.*", ""))
         return cls(
             [values, sites, _pages(lines.pages), _starts(lines.sections)],
-            [loose, _domains(lines.hosts, "host"), strays],
+            [loose, _domains(lines.hosts, "host"), strays, unqueried],
             [ValueList.of(below, "page", True)],
         )
 
     @classmethod
     def inline(cls, values: Sequence[str | None]) -> Self:
-        """Return values that a recipe lists. Only an equal value matches one."""
-        listed = [value.encode(errors="replace") for value in values if value is not None]
-        near = [ValueList.of(loosely(texts_of(listed)), "loose")]
+        """Return values that a recipe lists. An equal value matches, or a flag in any spelling."""
+        texts = [value for value in values if value is not None]
+        flags = [text for text in texts if text.lower() in TRUTHS]
+        spellings = [
+            case(word) for word in _synonyms(flags) for case in (str, str.upper, str.title)
+        ]
+        listed = _encoded(texts)
+        variants = [f"{text}{mark}" for text in texts if _LANGUAGE.fullmatch(text) for mark in "-_"]
+        near = [
+            ValueList.of(loosely(texts_of(listed + _encoded(_synonyms(texts)))), "loose"),
+            ValueList.of(loosely(texts_of(_encoded(variants))), "loose", are_prefixes=True),
+        ]
         words = [value for value in listed if len(value.split()) == 1 and b"+" not in value]
         try:
             lines = read_lines(words, "exact", lambda problem, _: DataError(problem))
             near += [_domains(lines.hosts, "host_of_url"), _pages(lines.pages)]
         except DataError:  # they are no addresses, or were not pasted from a spreadsheet
             pass
-        return cls([ValueList.of(texts_of(listed))], near, [], None in values, is_inline=True)
+        has_code = any(number_of(text) is not None or truth_of(text) is not None for text in texts)
+        return cls(
+            [ValueList.of(texts_of(listed + _encoded(spellings)))],
+            near,
+            has_null=None in values,
+            is_inline=True,
+            are_flags=bool(flags) and flags == texts,
+            are_words=any(texts) and not has_code,
+        )
 
     def to_bytes(self) -> bytes:
         """Return a line of JSON with the sizes of the lists, and then those."""
@@ -107,6 +136,16 @@ class Listed:
 
 def _all(*arrays: Any) -> Any:
     return pa.concat_arrays(arrays)
+
+
+def _encoded(texts: Sequence[str]) -> list[bytes]:
+    return [text.encode(errors="replace") for text in texts]
+
+
+def _synonyms(texts: Sequence[str]) -> list[str]:
+    """Return every spelling of the flags that are among the texts."""
+    truths = {truth_of(text) for text in texts}
+    return [word for truth, words in TRUTH_WORDS.items() if truth in truths for word in words]
 
 
 def _domains(hosts: Any, form: Form) -> ValueList:

@@ -1,18 +1,24 @@
 """The one evaluator of conditions. A source and a mixture both judge blocks of values with it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tokassets.sources.cells import MOST_LIST_CHARACTERS, bracketed_items, items_in
 from tokassets.sources.conditions import (
+    AMONG,
     BELOW,
+    CODED,
     MET,
     NEAR,
+    NO_FLAG,
+    TRUTHS,
     Bounds,
     Condition,
     ValuesFile,
@@ -24,7 +30,10 @@ from tokassets.sources.dates import seconds_of
 from tokassets.sources.fields import structure_in
 from tokassets.sources.listed import Listed
 from tokassets.sources.value_lists import Spellings, any_holds, as_places
-from tokassets.sources.values import UNREADABLE, WORDS, Booleans, FieldBlock, as_flags
+from tokassets.sources.values import UNREADABLE, WORDS, Booleans, FieldBlock, as_array, as_flags
+
+_ANY_WORD = "WORDS"  # in the place of an inline value, which is in lower case there
+_MOST_CODES = 1000  # larger numbers stand for no names
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,17 @@ class Matcher:
 
     def judge(self, block: FieldBlock) -> "Verdicts":
         return Verdicts(self, block)
+
+
+class _Parts(NamedTuple):
+    """Some distinct values of a block, and a block with a row of parts for each."""
+
+    codes: list[int]
+    spellings: Spellings
+
+    @classmethod
+    def of(cls, parts: dict[int, list[Any]]) -> Self:
+        return cls([*parts], Spellings(FieldBlock.of([*parts.values()])))
 
 
 class Verdicts:
@@ -67,27 +87,53 @@ class Verdicts:
         if isinstance(members := structure_in(value), dict) and members:
             return f"{problem} single value; name one, as `{field}.{next(iter(members))}`", None
         if any(bounds.are_dates for bounds in self._matcher.bounds):
+            if not np.isnan(block.numbers[code]):
+                return f"{problem} date; if it counts from 1970, give the bounds as numbers", None
             return f"{problem} date with one reading, such as 2025-01-31", value
         return f"{problem} number such as 1234.5", value
 
     def doubts(self) -> Iterator[tuple[str, Booleans]]:
         """Yield the names of what the rows show of the lists, each with its rows.
 
-        `NEAR` and `BELOW` are rows that the author may have meant. Each is followed by the inline
+        All but `MET` are rows that the author may have meant. A name is followed by the inline
         value that it concerns, if any. That is no doubt once some row has `MET` the same value.
         """
         block, is_missed = self._block, ~self._matching
         for listed in self._matcher.lists:
-            is_near = (any_holds(listed.near, self._spellings) | self._inside(listed)) & is_missed
+            is_near = any_holds(listed.near, self._spellings) | self._holding(self._leaves, listed)
             if listed.is_inline:
                 is_alike = listed.near[0].holds(self._spellings)
                 yield from self._by_value(MET, is_alike & self._matching)
                 yield from self._by_value(NEAR, is_alike & is_missed)
                 is_near &= ~is_alike
-            is_below = any_holds(listed.below, self._spellings) & is_missed
-            for name, values in ((NEAR, is_near), (BELOW, is_below)):
-                if values.any() and (rows := block.rows_with(values) & ~self.matches).any():
-                    yield f"{name}:", rows
+            doubted = {
+                f"{NEAR}:": is_near,
+                f"{BELOW}:": any_holds(listed.below, self._spellings),
+                f"{AMONG}:": self._holding(self._parted, listed),
+            }
+            if len(self._matcher.lists) == 1 and not self._matcher.bounds:
+                doubted |= self._of_another_type(listed)
+            for name, values in doubted.items():
+                rows = block.rows_with(values & is_missed) & ~self.matches
+                if rows.any():
+                    yield name, rows
+            if listed.are_words and (is_other := ~self._are_codes & ~block.are_null()).any():
+                yield f"{MET}:{_ANY_WORD}", block.rows_with(is_other)
+
+    def _of_another_type(self, listed: Listed) -> dict[str, Booleans]:
+        """Return the values that no listed one could ever equal, by the name of the doubt."""
+        block = self._block
+        if listed.are_flags:
+            is_flag = any_holds(_inline_list(*TRUTHS).near[:1], self._spellings)
+            is_flag[self._written_lists[0]] = True
+            return {f"{NO_FLAG}:": ~is_flag & ~block.are_null()}
+        return {f"{CODED}:{_ANY_WORD}": self._are_codes} if listed.are_words else {}
+
+    @cached_property
+    def _are_codes(self) -> Booleans:
+        numbers = self._block.numbers
+        are_codes: Booleans = (np.floor(numbers) == numbers) & (abs(numbers) < _MOST_CODES)
+        return are_codes
 
     def _by_value(self, name: str, values: Booleans) -> Iterator[tuple[str, Booleans]]:
         for code in np.flatnonzero(values).tolist():
@@ -134,11 +180,18 @@ class Verdicts:
     @cached_property
     def _structures(self) -> dict[int, Any]:
         """By code, the lists and objects among the values, which a block holds as text."""
+        structures = {}
+        for code, text in self._texts_like(r"^\s*[\[{]").items():
+            value = structure_in(text)
+            structures[code] = bracketed_items(text) if value is None else value
+        return {code: value for code, value in structures.items() if value is not None}
+
+    def _texts_like(self, pattern: str, most_bytes: float = math.inf) -> dict[int, str]:
         texts = self._block.texts
-        codes = np.flatnonzero(as_flags(pc.match_substring_regex(texts, r"^\s*[\[{]")))
-        values = (structure_in(text.decode()) for text in texts.take(as_places(codes)).to_pylist())
-        pairs = zip(codes.tolist(), values, strict=True)
-        return {code: value for code, value in pairs if value is not None}
+        is_short = as_array(pc.binary_length(texts), np.int64) <= most_bytes
+        codes = np.flatnonzero(as_flags(pc.match_substring_regex(texts, pattern)) & is_short)
+        found = (text.decode() for text in texts.take(as_places(codes)).to_pylist())
+        return dict(zip(codes.tolist(), found, strict=True))
 
     @cached_property
     def _written_lists(self) -> tuple[list[int], "Verdicts | None"]:
@@ -146,14 +199,26 @@ class Verdicts:
         lists = {code: value for code, value in self._structures.items() if type(value) is list}
         return [*lists], self._matcher.judge(FieldBlock.of([*lists.values()])) if lists else None
 
-    def _inside(self, listed: Listed) -> Booleans:
-        """Say which values are objects that hold a listed value somewhere."""
-        is_inside = np.zeros(len(self._block.kinds), np.bool_)
-        if self._structures:
-            block = FieldBlock.of([[*_leaves(value)] for value in self._structures.values()])
-            matching = any_holds(listed.matching, Spellings(block))
-            is_inside[[*self._structures]] = block.rows_with(matching)
-        return is_inside
+    @cached_property
+    def _leaves(self) -> _Parts:
+        """The values that are objects, each with all that it holds."""
+        return _Parts.of({code: [*_leaves(value)] for code, value in self._structures.items()})
+
+    @cached_property
+    def _parted(self) -> _Parts:
+        """The values that may be lists with no brackets, each with its items."""
+        texts = self._texts_like(r"[,;|\n]|^<.*>$|^\w*\(.*\)$", MOST_LIST_CHARACTERS)
+        return _Parts.of(
+            {c: items_in(text) for c, text in texts.items() if c not in self._structures}
+        )
+
+    def _holding(self, parts: _Parts, listed: Listed) -> Booleans:
+        """Say which values have a part that is listed."""
+        is_holding = np.zeros(len(self._block.kinds), np.bool_)
+        if parts.codes:
+            matching = any_holds(listed.matching, parts.spellings)
+            is_holding[parts.codes] = parts.spellings.block.rows_with(matching)
+        return is_holding
 
 
 def _leaves(value: Any) -> Iterator[Any]:

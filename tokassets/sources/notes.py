@@ -7,10 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 LACKS = "lacks"  # rows without a field that `keep` or `drop` names
+ALL_LACK, NONE_LACK = "all_lack", "none_lack"  # the rows of pieces of which all, or none, do
+LEAST_FULL_ROWS = 10  # that all have a field, to show that it is no flag of a few rows
+IN_SPLIT = "in_split"  # rows that a field puts in a split, as `FIELD=VALUE`
 FORGED = "forged_turns"
 UNDESIRABLE, MARGIN, INEXACT_COPIES = "undesirable_replies", "unused_margin", "inexact_copies"
 BEGUN, ENDED = "begin_markers_removed", "end_markers_removed"
 PAIRS_JUDGED, PAIRS_STRANGE = "ids_judged", "ids_strange"
+UNUSED_MASK = "unused_mask"
+# A number beside the ids that is less than their count, and those that fall where a text ends:
+# counted from the end that its name says, or from the other.
+INSIDE_IDS, AT_SEAM, AT_OTHER_SEAM = "inside_ids", "at_seam", "at_other_seam"
 TEXT_ELSEWHERE = "text_elsewhere"  # a field that rows with no document have, and others lack
 
 

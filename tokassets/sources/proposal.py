@@ -208,7 +208,8 @@ def _refusal(corpus: Corpus, piece: Piece, rows: list[Row], unknown: Unrecognise
     return DataError(
         f"{corpus.locate(piece)}: its rows {unknown}. Their fields are "
         f"{some(fields, 40)}. Name the one to train on with `--text FIELD` or `--chat FIELD` "
-        f"(twice, for a prompt and its reply), or write the source with `template:`.{header}"
+        f"(twice, for a prompt and its reply), or write the source with `template:`, or for "
+        f"token ids with `ids:`.{header}"
     )
 
 

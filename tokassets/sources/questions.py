@@ -4,14 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokassets.base.findings import NOTABLE_SHARE, Question, as_name
-from tokassets.sources.conditions import doubt_question, open_doubts
+from tokassets.sources.conditions import doubt_question, open_doubts, values_of
 from tokassets.sources.notes import (
+    ALL_LACK,
+    AT_OTHER_SEAM,
+    AT_SEAM,
     ENDED,
     FORGED,
+    INSIDE_IDS,
     LACKS,
+    LEAST_FULL_ROWS,
+    NONE_LACK,
     PAIRS_JUDGED,
     PAIRS_STRANGE,
     TEXT_ELSEWHERE,
+    UNUSED_MASK,
     Counts,
     doubt_prefix,
 )
@@ -19,6 +26,7 @@ from tokassets.sources.settings import Source
 
 _LEAST_STRANGE_PAIRS, _STRANGE_SHARE = 4, 0.1
 _LEAST_NULL_ROWS = 10
+_LEAST_SEAMS, _SEAM_SHARE = 5, 0.8
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,13 @@ _AS_BLOCKS = (
     "which keeps them as they are. If each is a document, give it `end_document: eos`."
 )
 _LOSSY = "Decoding the ids for another tokenizer loses text: "
+_UNUSED_MASK = _Asking(
+    "mask",
+    "{count} rows have `{detail}`, which may say which ids are trained, and is not used",
+    "To train only on those, give the source `labels: {detail}`. To train on every id, give it "
+    "`labels: false`.",
+    answered_by="labels",
+)
 _ASKED = {
     "stray_quotes": _Asking(
         "stray_quotes",
@@ -126,15 +141,43 @@ _ASKED = {
     ),
     "trailing_padding": _Asking(
         "trailing_padding",
-        "{count} rows end in a run of one control token, which would be trained",
+        "{count} rows end in a run of one token, which would be trained",
         "If it is padding, give the rows an `attention_mask` that is 0 there.",
         above=NOTABLE_SHARE,
     ),
-    "unused_mask": _Asking(
+    "untrained_end": _Asking(
+        "untrained_end",
+        "In {count} rows the mask ends just before the end marker, so a model would not learn to "
+        "stop",
+        "If it is shifted, as Megatron's `loss_mask` is, move its values one place later.",
+        above=0.5,
+    ),
+    "joined_examples": _Asking(
+        "joined_examples",
+        "By `{detail}`, {count} rows hold several examples, which would be one document and see "
+        "each other",
+        "Import the rows from before they were packed, and pack them here.",
+    ),
+    "unanswered": _Asking(
+        "unanswered",
+        "{count} chats end with a prompt, and no reply to it",
+        "If that reply is in another field, name both, as in `chat: [messages, response]`.",
+        above=0.5,
+    ),
+    "backslashes": _Asking(
+        "backslashes",
+        "{count} rows have escapes such as `\\n` or `\\N`, as a database writes for a line break "
+        "or a null, and would keep them",
+        "Dump the table as CSV, as with Postgres' `WITH (FORMAT csv, HEADER)`.",
+        above=NOTABLE_SHARE,
+    ),
+    UNUSED_MASK: _UNUSED_MASK,
+    AT_SEAM: _UNUSED_MASK,
+    AT_OTHER_SEAM: _Asking(
         "mask",
-        "{count} rows have `{detail}`, which may say which ids are trained, and is not used",
-        "To train only on those, give the source `labels: {detail}`. To train on every id, give it "
-        "`labels: false`.",
+        "In {count} rows `{detail}` looks like a length, whose name does not say of what",
+        "To train only on the replies, rename it `prompt_length` or `completion_length`, and give "
+        "the source that as `labels`. To train on every id, give it `labels: false`.",
         answered_by="labels",
     ),
     "unused_mask_file": _Asking(
@@ -206,6 +249,8 @@ def _of_notes(counts: Counts) -> Iterator[tuple[str, Question]]:
             continue
         if kind == "flag" and f"not_a_flag:{detail}" in counts.notes:
             continue
+        if kind in (AT_SEAM, AT_OTHER_SEAM) and _is_chance(count, detail, counts):
+            continue
         words = {
             "count": f"{count:,}",
             "detail": detail,
@@ -216,6 +261,12 @@ def _of_notes(counts: Counts) -> Iterator[tuple[str, Question]]:
         texts = (text.format(**words) for text in (asking.name, asking.problem, asking.remedy))
         name, problem, remedy = texts
         yield note, Question(name, problem, remedy, answered_by=asking.answered_by)
+
+
+def _is_chance(count: int, field: str, counts: Counts) -> bool:
+    """Say whether a number falls where a text ends in too few rows to be a length."""
+    tried = counts.notes[f"{INSIDE_IDS}:{field}"]
+    return count < max(_SEAM_SHARE * tried, min(_LEAST_SEAMS, counts.documents))
 
 
 def _of_lost_rows(
@@ -251,7 +302,13 @@ def _of_conditions(name: str, source: Source, counts: Counts) -> Iterator[tuple[
             problem = f"None of its {counts.rows:,} rows has `{field}`, so `drop` drops nothing"
             yield note, Question(f"{name}_lacks_{as_name(field)}", problem, "Check its spelling.")
     for verb, conditions in (("keep", source.keep), ("drop", source.drop)):
-        for field in conditions:
+        for field, condition in conditions.items():
+            bare = counts.notes.get(note := f"{ALL_LACK}:{field}")
+            is_usual = counts.notes.get(f"{NONE_LACK}:{field}", 0) >= LEAST_FULL_ROWS
+            if bare and is_usual and None not in values_of(condition):
+                problem = f"{bare:,} rows, all those of some files, lack `{field}`"
+                remedy = f"If another field holds it there, give that a condition in `{verb}` too."
+                yield note, Question(f"{name}_lacks_{as_name(field)}", problem, remedy)
             doubts = counts.detailed(prefix := doubt_prefix(verb, field))
             for doubt, rest in open_doubts(doubts):
                 yield prefix + rest, doubt_question(f"{verb}.{field}", doubt, doubts[rest], "")

@@ -26,6 +26,7 @@ from tokassets.sources.fields import MISSING, cleaned, encodable, look_up
 from tokassets.sources.formats.base import CHANGED, SOURCE_FORMATS, Parser
 from tokassets.sources.listing.files import location_of
 from tokassets.sources.listing.folders import partition_fields
+from tokassets.sources.notes import IN_SPLIT
 from tokassets.sources.pieces import (
     RAW_BYTES,
     RUNS,
@@ -39,6 +40,7 @@ from tokassets.sources.pieces import (
     parts_of,
 )
 from tokassets.sources.settings import Source
+from tokassets.sources.split_fields import SPLIT_COLUMN, names_split, split_fields
 from tokassets.tokenizers.encoder import Encoded
 
 BATCH_CHARACTERS = 1 << 20
@@ -147,6 +149,7 @@ class PieceReader:
         self._plain_field = kind.fields[0] if is_plain else None
         is_ids = corpus.scheme and not (kind.has_mask or self._filters)
         self._ids_field = kind.fields[0] if is_ids else None
+        self._split_fields: list[str] | None = None
         self._line_of = array("q")  # by row; 0 for none
         self._lines_before: int | None = None
         self.file_starts: list[int] = []  # the first row of each file that has been opened
@@ -162,7 +165,11 @@ class PieceReader:
             exact_numbers=self._plain_field is None,
             cursor=Cursor(notes=self.notes),
             reads_masks=kind.looks_at_numbers,
+            watches=None if corpus.fields else self._watches,
         )
+
+    def _watches(self, name: str) -> bool:
+        return bool(SPLIT_COLUMN.search(name) or (self._kind.watches and self._kind.watches(name)))
 
     @property
     def rows(self) -> int:
@@ -250,6 +257,7 @@ class PieceReader:
                 if cursor.covered > limit:
                     break
             if not batch:
+                self.notes.update(rules.piece_notes())
                 break
             for place, verdict in enumerate(rules.judge(batch)):
                 self._covered = covered[place]
@@ -291,13 +299,22 @@ class PieceReader:
             if any(map(_is_null, values.values())):
                 raise Dropped("null")
         others = {name: record[name] for name in self._others if not _is_null(record.get(name))}
-        if self._kind.looks_at_numbers:
-            others |= {
-                name: value
-                for name, value in record.items()
-                if type(value) in (list, np.ndarray, int) and name not in self._named
-            }
+        if self._kind.looks_at_numbers or self._kind.watches:
+            others = self._beside(record) | others
         return self._kind.document(values, others, self.notes, self.format.is_columnar)
+
+    def _beside(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return the fields that the recipe does not name, and that the kind looks at."""
+        kind, beside = self._kind, {}
+        for name, value in record.items():
+            members = value.items() if type(value) is dict and kind.scheme else [("", value)]
+            for key, member in members:
+                path = f"{name}.{key}" if key else name
+                is_number = kind.looks_at_numbers and type(member) in (list, np.ndarray, int, float)
+                is_watched = kind.watches and kind.watches(name) and not _is_null(member)
+                if (is_number or is_watched) and path not in self._named:
+                    beside[path] = member
+        return beside
 
     def records(self) -> Iterator[Any]:
         """Yield each row as parsed, or a `BadRow`."""
@@ -310,9 +327,19 @@ class PieceReader:
                 if type(record) in RUNS:
                     later = np.arange(1, len(record), dtype=np.int64)
                     self._line_of.frombytes((later + line if line else later * 0).tobytes())
+                elif type(record) is dict:
+                    self._note_splits(record)
                 if self._partition and isinstance(record, dict):
                     record = self._partition | record
                 yield record
+
+    def _note_splits(self, record: dict[str, Any]) -> None:
+        """Count the rows of each split, by the fields that name one in the first row."""
+        if self._split_fields is None:
+            self._split_fields = [n for n in split_fields(record) if n not in self.corpus.named]
+        for name in self._split_fields:
+            if names_split(value := record.get(name)):
+                self.notes[f"{IN_SPLIT}:{name}={value}"] += 1
 
     def _parsed(self) -> Iterator[RawRow]:
         parser = self.parser

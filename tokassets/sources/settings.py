@@ -150,7 +150,7 @@ class Source(Entry, FileSettings):
     labels: Annotated[bool | Text | None, BeforeValidator(typed)] = Field(
         None,
         description="This field says what is trained: as labels with -100, as a 0 or a 1 for each "
-        "id, or as the prompt's length. `true` reads `labels`, or a format's mask files, and "
+        "id, or as a prompt's length. `true` reads `labels`, or a format's mask files, and "
         "`false` trains on every id. By default, a known mask in local files is used.",
     )
     dtype: Literal["uint8", "uint16", "uint32", "uint64"] | None = Field(

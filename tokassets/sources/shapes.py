@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tokassets.documents.chats import ROW_FIELDS, VERDICTS, holds_turns
+from tokassets.documents.chats import ROW_FIELDS, holds_turns
+from tokassets.documents.id_masks import KNOWN_MASKS
 from tokassets.documents.id_rows import IDS
 from tokassets.documents.pairs import unwrapped
-from tokassets.documents.token_rows import KNOWN_MASKS
+from tokassets.documents.row_signs import VERDICTS
 from tokassets.documents.turns import turns_of
 from tokassets.sources.fields import MISSING, look_up
 from tokassets.sources.pieces import BadRow, Row

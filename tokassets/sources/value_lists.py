@@ -24,6 +24,7 @@ _PAGE = (
     r"(?is)^\s*(?:[^/?#]*//)?(?:[^/?#@]*@)?(?:www\d?\.)?(?P<host>[^/?#:\s]*?)\.?(?::\d+)?"
     r"(?P<path>(?:[/?][^#]*?)?(?:#[!/].*?)?)(?:#.*)?\s*$"
 )
+_TRACKER = r"(?:utm_\w+|\w+clid|igshid|mc_[ce]id)=[^&#]*"
 _NUMERAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
@@ -66,7 +67,18 @@ def bare_pages(texts: Any) -> Any:
     """Return `example.com/a/` for `https://WWW.Example.com:443/a/#top`."""
     parts = pc.extract_regex(_as_text(texts), _PAGE)
     host, path = (pc.struct_field(parts, name) for name in ("host", "path"))
-    return pc.coalesce(joined_texts(_as_bytes(pc.utf8_lower(host)), _as_bytes(path)), texts)
+    host, path = _as_bytes(pc.utf8_lower(host)), _as_bytes(_untracked(path))
+    return pc.coalesce(joined_texts(host, path), texts)
+
+
+def _untracked(paths: Any) -> Any:
+    """Return paths without what a link gains when it is shared, or copied out of HTML."""
+    if not pc.any(pc.match_substring(paths, "=")).as_py():
+        return paths
+    paths = pc.replace_substring(paths, "&amp;", "&")
+    paths = pc.replace_substring_regex(paths, f"&{_TRACKER}", "")
+    paths = pc.replace_substring_regex(paths, rf"\?{_TRACKER}&", "?")
+    return pc.replace_substring_regex(paths, rf"\?{_TRACKER}", "")
 
 
 def unslashed(texts: Any) -> Any:

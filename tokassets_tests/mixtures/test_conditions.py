@@ -191,7 +191,7 @@ KINDS += [[1, "a"], [None], [[3]], {"a": 1}, -0.0, "007", 7]
     [
         (["3"], KINDS, ["3", 3, 3.0, [[3]]]),
         (["3.0"], KINDS, ["3.0", 3, 3.0, [[3]]]),
-        (["True"], KINDS, [True, "TRUE"]),
+        (["True"], KINDS, [True, "TRUE", [1, "a"]]),
         (["é"], KINDS, ["é"]),
         ([None], KINDS, [None, "", float("nan"), [None]]),
         ([str(2**60)], KINDS, [2**60]),

@@ -161,6 +161,7 @@ def test_lines_of_a_table_that_are_not_rows_are_noted(load):
     assert content.readers[0].notes == {
         "lines_above_header": 1,
         "repeated_headers": 1,
+        "all_lack:lang": 2,
         "lacks:lang": 2,
     }
 

@@ -12,7 +12,7 @@ from tokassets.sources.formats.columnar import (
     ColumnarFormat,
     columns_for,
     parsing,
-    with_masks,
+    with_others,
 )
 
 
@@ -41,7 +41,7 @@ class Arrow(ColumnarFormat):
             parser.columns.update(reader.schema.names)
             names = cursor.columns = reader.schema.names
             if wanted is not None:
-                columns = columns_for(reader.schema, with_masks(reader.schema, wanted, parser))
+                columns = columns_for(reader.schema, with_others(reader.schema, wanted, parser))
                 names = sorted({name if name in names else name.split(".")[0] for name in columns})
             batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
             are_ids = all(is_id_list(field.type) for field in reader.schema if field.name in names)

@@ -56,6 +56,7 @@ class Parser:
     columns: set[str] = field(default_factory=set)  # of a columnar file, read or not
     run_field: str | None = None  # all that is wanted of a row, so that rows may come in runs
     reads_masks: bool = False  # a columnar file's too, that may say what is trained
+    watches: Callable[[str], bool] | None = None  # and those whose names this takes
     replaces_bad_text: bool = False  # a column's bytes that are not UTF-8 become U+FFFD
 
     def __iter__(self) -> Iterator[RawRow]:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from tokassets.base.errors import BadFile
-from tokassets.documents.id_rows import NO_MASKS, PROMPT_LENGTH
+from tokassets.documents.id_rows import NO_MASKS
 from tokassets.sources import decoding, storage
 from tokassets.sources.formats.base import CHANGED, Parser, SourceFormat
 from tokassets.sources.pieces import RawRow
@@ -46,10 +46,12 @@ class ColumnarFormat(SourceFormat):
                 file.seek(0)
             before = storage.is_local(location) and storage.present_version(location)
             wanted = None if parser.whole_rows else parser.wanted
-            for batch in self.batches(file, parser, wanted):
-                if parser.options.scheme and wanted:
+            batches = self.batches(file, parser, wanted)
+            if parser.options.scheme and wanted:
+                for batch in _hinted_at_first(batches, wanted, parser):
                     yield from id_records_of(batch, parser.run_field)
-                else:
+            else:
+                for batch in batches:
                     yield from records_of(batch, parser.replaces_bad_text)
             if in_place and parser.has_changed():
                 raise BadFile(CHANGED)
@@ -97,16 +99,52 @@ def columns_for(schema: Any, wanted: Sequence[str]) -> list[str]:
     return sorted(columns)
 
 
-def with_masks(schema: Any, wanted: Sequence[str], parser: Parser) -> Sequence[str]:
+def with_others(schema: Any, wanted: Sequence[str], parser: Parser) -> Sequence[str]:
     """Add the columns that may say what is trained, if the parser asks for them."""
+    others = [
+        column.name
+        for column in schema
+        if (parser.reads_masks and _may_be_mask(column))
+        or (parser.watches and parser.watches(column.name) and not column.type.num_fields)
+    ]
+    distinct = [name for name in others if schema.names.count(name) == 1]
+    return [*wanted, *distinct, *_hints(schema, wanted, parser)]
+
+
+def _may_be_mask(column: Any) -> bool:
     import pyarrow as pa
 
-    def may_be_mask(column: Any) -> bool:
-        item = getattr(column.type, "value_type", None)
-        if item is None:
-            return pa.types.is_integer(column.type) and bool(PROMPT_LENGTH.search(column.name))
-        is_flag = pa.types.is_integer(item) or pa.types.is_boolean(item)
-        return (is_flag or pa.types.is_floating(item)) and column.name not in NO_MASKS
+    if (item := getattr(column.type, "value_type", None)) is None or column.name in NO_MASKS:
+        return False
+    kinds = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_floating)
+    return any(is_kind(item) for is_kind in kinds)
 
-    masks = [column.name for column in schema if parser.reads_masks and may_be_mask(column)]
-    return [*wanted, *masks]
+
+def _hints(schema: Any, wanted: Sequence[str], parser: Parser) -> list[str]:
+    """Return the other columns beside ids that hold no text. A few rows tell what they are."""
+    import pyarrow as pa
+
+    def is_hint(column: Any) -> bool:
+        is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        return (is_number or column.type.num_fields > 0) and not _may_be_mask(column)
+
+    if not (parser.reads_masks and parser.options.scheme):
+        return []
+    read = {*wanted, *(name.partition(".")[0] for name in wanted)}
+    names = [column.name for column in schema if column.name not in read and is_hint(column)]
+    return [name for name in names if schema.names.count(name) == 1]
+
+
+def _hinted_at_first(
+    batches: Iterator[Any], wanted: Sequence[str], parser: Parser
+) -> Iterator[Any]:
+    """Yield the batches with their hints only in the first rows, so that the others stay quick."""
+    left = BATCH_ROWS
+    for batch in batches:
+        if not (hints := _hints(batch.schema, wanted, parser)):
+            yield batch
+            continue
+        count = min(left, batch.num_rows)
+        left -= count
+        parts = batch.slice(0, count), batch.slice(count).drop_columns(hints)
+        yield from (part for part in parts if part.num_rows)

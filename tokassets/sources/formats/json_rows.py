@@ -14,6 +14,7 @@ from tokassets.sources import decoding
 from tokassets.sources.decoding import HEAD_BYTES, Chunks, line_runs
 from tokassets.sources.formats.base import FormatOptions, LineFormat, Parser
 from tokassets.sources.pieces import BadRow, Cursor, PlainRun, RawRow
+from tokassets.sources.split_fields import split_fields
 
 _LONG_LINE = 4 << 20  # orjson reserves over ten times a line's length
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{19}")  # orjson reads the largest integers as floats
@@ -107,6 +108,8 @@ def _texts_of(lines: list[bytes], field: str) -> PlainRun | None:
     if max(map(len, lines), default=0) >= _LONG_LINE:
         return None
     try:
+        if lines and split_fields(orjson.loads(lines[0])):
+            return None
         texts = PlainRun(map(itemgetter(field), map(orjson.loads, lines)))
     except (orjson.JSONDecodeError, KeyError, TypeError):
         return None

@@ -18,7 +18,7 @@ from tokassets.sources.formats.columnar import (
     ColumnarFormat,
     columns_for,
     parsing,
-    with_masks,
+    with_others,
 )
 from tokassets.sources.hub_file import HubFile
 from tokassets.sources.pieces import Piece
@@ -76,7 +76,7 @@ class Parquet(ColumnarFormat):
             cursor.columns = schema.names
             parser.columns.update(cursor.columns)
             columns = (
-                None if wanted is None else columns_for(schema, with_masks(schema, wanted, parser))
+                None if wanted is None else columns_for(schema, with_others(schema, wanted, parser))
             )
             numbers = range(
                 piece.start, parquet.num_row_groups if piece.stop is None else piece.stop

@@ -93,6 +93,11 @@ def table_rows(
                 f"its quotes do not pair ({error}); set `quoting: false` if they are ordinary "
                 'characters, or quote the cell and write " in it as ""'
             )
+            if '\\"' in record[-1] and delimiter != "\t":
+                reason = (
+                    'its quotes have a backslash before them; write the file with "" for a quote, '
+                    "as Spark does with the option `escape='\"'`"
+                )
             if len(record) > 1 or not header or "end of data" in str(error):
                 raise BadFile(f"{reason}. Or the file is cut short", number) from None
             if delimiter != "\t":
@@ -123,6 +128,8 @@ def table_rows(
             )
             yield number, BadRow(reason, raw)
         else:
+            if delimiter == "\t" and len(record) == 1 and _is_dumped(raw):
+                cursor.notes["backslashes"] += 1
             yield number, dict(zip(names, cells, strict=False))
 
 
@@ -143,6 +150,12 @@ def _are_whole_rows(lines: list[str], width: int) -> bool:
     if len(lines) < 2:
         return False
     return sum(line.count("\t") == width - 1 > 0 and line[0] != "\t" for line in lines) > 1
+
+
+def _is_dumped(line: str) -> bool:
+    """Say whether a line has the escapes of a database's dump, which doubles other backslashes."""
+    escaped = set(re.findall(r"\\(.)", line)) if "\\" in line else set()
+    return bool(escaped & {"n", "N"}) and escaped <= set("nNrt\\")
 
 
 def _declared(top: list[str], delimiters: str) -> tuple[int, str]:

@@ -103,6 +103,19 @@ def of_series(chosen: list[str], present: Collection[str]) -> Findings:
     return findings
 
 
+def of_lost_parts(chosen: list[str], present: Collection[str]) -> Findings:
+    """Ask about the files of which only Hadoop's checksum, `.NAME.crc`, is left."""
+    checked = (re.fullmatch(r"(.*/|)\.(part-[^/]+)\.crc", name) for name in present)
+    folders = {name.rpartition("/")[0] for name in chosen}
+    lost = [
+        match[1] + match[2]
+        for match in filter(None, checked)
+        if match[1].rstrip("/") in folders and match[1] + match[2] not in present
+    ]
+    problem = f"{len(lost):,} files are missing, though their checksums are there: {some(lost)}"
+    return Findings([], [Question("missing_files", problem, "Copy them too.")] if lost else [])
+
+
 def of_copies(sizes: dict[str, int]) -> Findings:
     """Ask about files that differ only in extension, or only as a file manager names a copy."""
     by_stem, copied = defaultdict(list), defaultdict(list)

@@ -242,11 +242,13 @@ def _holding_rows(
     else:
         is_trained = search.view == "training"
         trained = without_held_out(
-            source, names, not pattern, findings if is_trained else Findings()
+            source, names, not pattern, findings if is_trained else Findings(), size_of
         )
         search.held_out.extend(set(names) - set(trained))
         names = trained if is_trained else names
     findings.extend(doubts.of_series(names, infos))
+    if not pattern:
+        findings.extend(doubts.of_lost_parts(names, infos))
     _ask_of_masks(search, names, [*infos], size_of)
     return names
 

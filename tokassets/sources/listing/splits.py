@@ -2,19 +2,16 @@
 
 import os
 import re
+from collections.abc import Collection
+from math import isclose
 
 from tokassets.base.findings import Findings, Question
 from tokassets.base.printable import some
-from tokassets.sources.listing.doubts import unread
+from tokassets.sources.listing.doubts import SizeOf, unread
 from tokassets.sources.listing.folders import no_split
 from tokassets.sources.settings import Source
+from tokassets.sources.split_fields import SPLIT_WORDS
 
-# The words by which `datasets` tells splits. A name with two is taken for the earlier here.
-_WORDS = {
-    "test": "test|testing|eval|evaluation",
-    "validation": "validation|valid|dev|val",
-    "train": "train|training",
-}
 _LATER_EPOCH = re.compile(r"train_epoch_\d")  # as our own exports name them
 _SERIAL = re.compile(r"[0-9a-f]{8,}|\d+|-of-|[-_ ]|\..*")
 
@@ -23,7 +20,8 @@ def _between_marks(words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![^-._ \d=/])({words})(?![^-._ \d/])", re.IGNORECASE)
 
 
-_SPLITS = {split: _between_marks(words) for split, words in _WORDS.items()}
+_A_WHOLE = _between_marks("all|full|complete|combined|merged|raw|original")
+_SPLITS = {split: _between_marks(words) for split, words in SPLIT_WORDS.items()}
 
 
 def _splits_of(names: list[str]) -> dict[str, tuple[str, str]]:
@@ -67,7 +65,7 @@ def named_split(
 
 
 def without_held_out(
-    source: Source, names: list[str], is_folder: bool, findings: Findings
+    source: Source, names: list[str], is_folder: bool, findings: Findings, size_of: SizeOf
 ) -> list[str]:
     """Return a folder's files less the test files that are named like its training files.
 
@@ -84,6 +82,7 @@ def without_held_out(
         findings.notes.append(
             f"{len(left_out):,} files are left out as validation or test data: {some(left_out)}."
         )
+        findings.questions += _of_wholes(names, splits, left_out, size_of)
     if (kept := [name for name in held if not held[name]]) and len(kept) < len(names):
         findings.questions.append(
             Question(
@@ -97,6 +96,26 @@ def without_held_out(
         findings.notes.append(f"Left out as later epochs of the same tokens: {some(again)}.")
         held |= dict.fromkeys(again, True)
     return [name for name in names if not held.get(name)]
+
+
+def _of_wholes(
+    names: list[str], in_splits: Collection[str], left_out: list[str], size_of: SizeOf
+) -> list[Question]:
+    """Ask about the files that the splits beside them may have been cut from, as `all.jsonl`."""
+    folders = {os.path.dirname(name) for name in left_out}
+    beside = [n for n in names if n not in in_splits and os.path.dirname(n) in folders]
+    if not beside:
+        return []
+    total = sum(map(size_of, in_splits))
+    wholes = [n for n in beside if _A_WHOLE.search(n) or isclose(size_of(n), total, rel_tol=0.02)]
+    if not wholes:
+        return []
+    problem = (
+        f"{len(wholes):,} files are named for no split, and may hold the test rows too: "
+        + some(wholes)
+    )
+    remedy = "To leave them out, give the source `split: train` and `accept: [unread_files]`."
+    return [Question("test_files", problem, remedy)]
 
 
 def names_a_split(name: str) -> bool:

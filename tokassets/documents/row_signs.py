@@ -1,0 +1,82 @@
+"""Signs that a field which the recipe does not name belongs in a document, or speaks of it."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+from tokassets.sources.cells import truth_of
+from tokassets.sources.notes import UNDESIRABLE
+from tokassets.sources.pieces import Row
+
+
+def _words(pattern: str) -> str:
+    """Return the pattern of a field's name that has such a word."""
+    return rf"(?<![a-z])({pattern})(?![a-z])"
+
+
+_TRAINING = "train(able|ing)?|sft|loss|learn|supervised?"
+_PRAISE = (
+    "weight|label|kto_tag|desirable|approved|accepted|good|correct|valid|passed|success|reward"
+)
+_OPINION = "rating|feedback|vote|verdict|preference|thumbs?(_up)?$"
+_REMOVAL = "skip(ped)?|ignored?|excluded?|discard(ed)?|drop|masked|undesirable|bad|rejected"
+_A_COUNT = _words("counts?|n|num|id|idx|index|steps?|tokens|len|length")
+_FOR = re.compile(
+    rf"(?i)^(?!.*{_A_COUNT})(.*{_words(f'{_TRAINING}|{_PRAISE}|{_OPINION}')}|(use|keep|include)d?$)"
+)
+_NOT_FOR = re.compile(
+    rf"(?i)^((is|should|to)_)?({_REMOVAL}|thumbs?_down)$"
+    rf"|{_words(f'{_REMOVAL}|not?|dont')}.*{_words(f'{_TRAINING}|use')}"
+)
+_BLAME = re.compile(
+    r"(?i)-1(\.0)?|👎|undesir\w*|bad|reject\w*|(thumbs?)?[ _-]?down(vote)?|dislike\w*|incorrect"
+    r"|wrong|unhelpful|fail(ed)?"
+)
+_PART = re.compile(
+    r"(?i)(sys(tem)?|developer)[ _-]?(message|msg|text|prompt|instructions?|content)"
+    r"|instructions|preamble|input|context"
+    r"|(\w+_)?(reasoning|thinking|thoughts?|cot|chain_of_thought|rationale)(_content|_trace)?"
+)
+_REPLY = re.compile(
+    "(?i)" + _words("response|completion|output|answer|reply|assistant|target|generation") + "$"
+)
+VERDICTS = ("label", "kto_tag", "desirable", "trainable", "train")  # the usual ones, as in KTO
+_COMPARED = 40  # characters of a field that are looked for in the document
+
+
+@lru_cache(4096)
+def is_watched(name: str) -> bool:
+    """Say whether a field of that name is read beside a chat or a completion."""
+    found = _FOR.search(name) or _NOT_FOR.search(name) or _REPLY.search(name)
+    return bool(found or _PART.fullmatch(name))
+
+
+def is_blame(value: Any) -> bool:
+    return isinstance(value, str | int | float) and bool(_BLAME.fullmatch(str(value)[:20].strip()))
+
+
+def note_verdicts(row: Row, notes: Counter[str]) -> None:
+    """Note the fields that mark a row's reply as one not to train on."""
+    for name, value in row.items():
+        if _NOT_FOR.search(name):
+            is_against = truth_of(value) is True
+        else:
+            is_against = bool(_FOR.search(name)) and (truth_of(value) is False or is_blame(value))
+        if is_against:
+            spelled = str(value).lower() if str(value).lower() in ("true", "false") else value
+            notes[f"{UNDESIRABLE}:{name}={spelled}"] += 1
+
+
+def note_unused_texts(
+    row: Row, texts: Callable[[], Iterable[str]], notes: Counter[str], lacks_reply: bool = False
+) -> None:
+    """Note the fields that are named as a part of a document, and that none of its `texts` has."""
+    for name, value in row.items():
+        if not (_PART.fullmatch(name) or (lacks_reply and _REPLY.search(name))):
+            continue
+        start = value.strip()[:_COMPARED] if isinstance(value, str) else ""
+        is_text = " " in start or not start.isascii() or name == "input" or lacks_reply
+        if start and is_text and not any(start in text for text in texts()):
+            notes[f"unused:{name}"] += 1

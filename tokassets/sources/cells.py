@@ -1,0 +1,36 @@
+"""Flags and lists, as tables and database dumps spell them in text."""
+
+import re
+from typing import Any
+
+TRUTH_WORDS = {
+    True: ("true", "t", "yes", "y", "on", "1", "1.0"),
+    False: ("false", "f", "no", "n", "off", "0", "0.0"),
+}
+_TRUTH_OF = {word: truth for truth, words in TRUTH_WORDS.items() for word in words}
+MOST_LIST_CHARACTERS = 1000  # a longer text is not taken for a list of tags
+_WRAPPED = re.compile(r"(?s)\w*\((.*)\)|\{(.*)\}|\[(.*)\]|<(.*)>")
+_ITEM = re.compile(r'\s*+"((?:[^"\\]|\\.)*+)"|([^,;|\n]+)')
+
+
+def truth_of(value: Any) -> bool | None:
+    """Return what a flag says, or None if the value is no flag."""
+    is_short = isinstance(value, int | float) or (isinstance(value, str) and len(value) < 16)
+    return _TRUTH_OF.get(str(value).strip().lower()) if is_short else None
+
+
+def items_in(text: str) -> list[str]:
+    """Return the items of `a, b`, `a|b`, `{a,"b c"}`, `<a><b>` or `c("a", "b")`."""
+    if wrapped := _WRAPPED.fullmatch(text.strip()):
+        text = wrapped[wrapped.lastindex or 0].replace("><", ",")
+    items = (
+        re.sub(r"\\(.)", r"\1", quoted) or bare.strip().strip("'")
+        for quoted, bare in _ITEM.findall(text)
+    )
+    return [item for item in items if item]
+
+
+def bracketed_items(text: str) -> list[str] | None:
+    """Return the items of a list as Postgres or Spark writes one: `{a,b}` or `[a, b]`."""
+    is_list = len(text) <= MOST_LIST_CHARACTERS and text[:1] + text[-1:] in ("{}", "[]")
+    return items_in(text) if is_list else None

@@ -1,0 +1,208 @@
+"""Values as databases and tables spell them, and rows or files of another split."""
+
+import csv
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tokassets.base.errors import DataError, RecipeError
+from tokassets_tests.defaults.small import texts_in, trained, write
+
+
+def write_table(project, rows, name="a.csv", **options):
+    (project.folder / "data").mkdir(exist_ok=True)
+    with (project.folder / "data" / name).open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*rows[0]], **options)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def write_parquet(project, rows):
+    (project.folder / "data").mkdir(exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), project.folder / "data/a.parquet")
+
+
+def rows_of(field, values):
+    return [{"text": f"n{n}", field: value} for n, value in enumerate(values)]
+
+
+def write_condition(project, rows, place, **condition):
+    write(project, rows, **{place: condition})
+
+
+on_either = pytest.mark.parametrize("place", ["source", "mixture"])
+
+
+@on_either
+def test_a_flag_matches_in_any_spelling(project, place):
+    values = ["t", 1, "1.0", "Y", "yes", True, "f", 0, "N", None]
+    write_condition(project, rows_of("nsfw", values), place, drop={"nsfw": True})
+    assert trained(project) == ["n6", "n7", "n8", "n9"]
+
+
+@on_either
+@pytest.mark.parametrize(
+    ("listed", "values", "cause"),
+    [
+        (True, ["WAHR", "FALSCH"], "neither true nor false"),
+        ("spam", [0, 1], "ClassLabel"),
+        (1, [True, False], "nearly match"),
+        ("en", ["en", "en-US"], "en-US"),
+    ],
+)
+def test_values_that_a_condition_could_never_meet_are_asked_about(
+    project, place, listed, values, cause
+):
+    write_condition(project, rows_of("x", values), place, drop={"x": [listed]})
+    assert cause in project.questions()["near_misses"]
+
+
+def test_a_word_that_no_row_has_among_words_and_numbers_is_no_question(project):
+    write(project, rows_of("x", ["ham", "3", "english"]), mixture={"drop": {"x": ["spam", "en"]}})
+    assert trained(project) == ["n0", "n1", "n2"]
+
+
+@on_either
+def test_a_list_in_brackets_matches_by_its_items(project, place):
+    values = ["{a,nsfw}", '{"a b",nsfw}', "[a, nsfw]", '{"a,nsfw"}', "{}"]
+    write_condition(project, rows_of("tags", values), place, drop={"tags": ["nsfw"]})
+    assert trained(project) == ["n3", "n4"]
+
+
+@on_either
+@pytest.mark.parametrize("cell", ["a, nsfw", "a|nsfw", "<a><nsfw>", 'c("a", "nsfw")'])
+def test_a_text_with_separators_is_asked_about_and_then_parted(project, place, cell):
+    write_table(project, rows_of("tags", ["nsfw", cell, "a", "not nsfw"]))
+    write_condition(project, None, place, drop={"tags": ["nsfw"]})
+    assert "drop.tags.*`" in project.questions()["near_misses"]
+    write_condition(project, None, place, drop={"tags.*": ["nsfw"]})
+    assert trained(project) == ["n2", "n3"]
+
+
+@on_either
+def test_a_file_that_lacks_a_field_which_another_always_has_is_asked_about(project, place):
+    project.write_rows("data/b.jsonl", [{"text": "b", "toxicity": 0.9}])
+    write_condition(project, rows_of("tox", [0.1] * 10), place, drop={"tox": {"above": 0.5}})
+    assert "b.jsonl" in project.questions()["s_lacks_tox"]
+
+
+def test_a_listed_page_goes_whatever_its_link_has_gained(project):
+    urls = ["s.com/c", "s.com/d?id=1&p=2", "s.com/e?gclid=1&id=3&utm_id=4", "s.com/d?id=2"]
+    lines = ["s.com/c?utm_source=x&fbclid=y", "s.com/d?id=1&amp;p=2", "s.com/e?id=3"]
+    (project.folder / "list.txt").write_text("".join(f"https://{line}\n" for line in lines))
+    rows = rows_of("url", [f"https://{url}" for url in urls])
+    write(project, rows, mixture={"drop": {"url": {"file": "list.txt"}}})
+    assert trained(project) == ["n3"]
+
+
+def test_pages_below_a_listed_one_may_stay_while_its_spellings_go(project):
+    (project.folder / "list.txt").write_text("https://s.com/a\n")
+    rows = rows_of("url", ["http://www.s.com/a/", "https://s.com/a/b"])
+    write(project, rows, mixture={"drop": {"url": {"file": "list.txt"}}})
+    project.answer("accept: [pages_below]")
+    assert texts_in(project) == ["n1"]
+
+
+def test_a_listed_page_with_a_space_is_refused(project):
+    (project.folder / "list.txt").write_text("https://s.com/my book.pdf\n")
+    rows = rows_of("url", ["https://s.com/my"])
+    write(project, rows, mixture={"drop": {"url": {"file": "list.txt"}}})
+    with pytest.raises(DataError, match=r"line 1: .* %20 for a space"):
+        project.build()
+
+
+@pytest.mark.parametrize(
+    ("jinja", "texts"),
+    [
+        ("{% if asks %}Q{% else %}S{% endif %}", ["Q", "S"]),
+        ("{{ 'no' if not asks and n else 'yes' }}", ["yes", "no"]),
+        ("{{ 'one' if n == 1 else n }}", ["one", "2"]),
+        ("{% if asks %}A: {{ asks }}{% endif %}", ["A: True", "A: False"]),
+        ("{{ tags | join('+') }}", ["red+blue", "x+y"]),
+        ("{% for tag in tags %}<{{ tag }}>{% endfor %}", ["<red><blue>", "<x><y>"]),
+        ("{{ meta.title }}{{ tags[0] if n < 2 else '' }}", ["Tred", "U"]),
+    ],
+)
+def test_a_template_takes_a_cell_as_it_uses_it(project, jinja, texts):
+    first = {"asks": True, "n": 1, "tags": ["red", "blue"], "meta": '{"title": "T"}'}
+    write_table(project, [first, {"asks": False, "n": 2, "tags": "{x,y}", "meta": {"title": "U"}}])
+    write(project, source={"template": jinja})
+    assert trained(project) == texts
+
+
+def test_a_template_that_joins_a_plain_text_is_refused_with_both_readings(project):
+    write(project, [{"tags": "a,b"}], {"template": "{{ tags | join(' ') }}"})
+    with pytest.raises(DataError, match=r"split\(','\)` for its items"):
+        project.build()
+    project.add_settings("sources", "s", template="{{ tags.split(',') | join(' ') }}")
+    assert trained(project) == ["a b"]
+    project.add_settings("sources", "s", template="{{ tags | list | join(' ') }}")
+    assert trained(project) == ["a , b"]
+
+
+def test_a_line_break_that_yaml_left_as_typed_is_refused(project):
+    write(project, [{"q": "a"}], {"template": r"{{ q }}\nanswer"})
+    with pytest.raises(RecipeError, match=r"double quotes.*`\{\{ '\\\\n' \}\}`"):
+        project.build()
+    project.add_settings("sources", "s", template=r"{{ q }}{{ '\\n' }}answer")
+    assert trained(project) == [r"a\nanswer"]
+
+
+@pytest.mark.parametrize("cell", [r"\N", r"one\n\ntwo"])
+def test_the_escapes_of_a_dump_are_asked_about(project, cell):
+    write_table(project, [{"id": 1, "text": cell}], "a.tsv", delimiter="\t")
+    write(project)
+    assert "a.tsv, line 2" in project.questions()["backslashes"]
+
+
+def test_the_backslashes_of_latex_are_no_escapes(project):
+    write_table(project, [{"id": 1, "text": r"\frac{\nu}{2}"}], "a.tsv", delimiter="\t")
+    write(project)
+    assert trained(project) == [r"\frac{\nu}{2}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", 'id,text\n1,"a \\"b\\" c"\n', "a backslash before them"),
+        ("a.json", '{"text":{"0":"a","1":"b"}}', 'orient="records"'),
+    ],
+)
+def test_a_file_in_a_tools_own_layout_is_refused_with_the_way_to_save_it(
+    project, name, content, cause
+):
+    (project.folder / "data").mkdir()
+    (project.folder / "data" / name).write_text(content)
+    write(project)
+    with pytest.raises(DataError, match=cause):
+        project.build()
+
+
+@pytest.mark.parametrize("writer", [write_table, write_parquet, None])
+def test_rows_that_a_field_names_as_test_data_are_asked_about(project, writer):
+    rows = rows_of("subset", ["train", "test", "dev", "train"])
+    writer(project, rows) if writer else project.write_rows("data/a.jsonl", rows)
+    write(project)
+    assert "`drop: {subset: [dev, test]}`" in project.questions()["test_rows"]
+    write(project, mixture={"drop": {"subset": ["dev", "test"]}})
+    assert trained(project) == ["n0", "n3"]
+
+
+@pytest.mark.parametrize("name", ["all.jsonl", "corpus.jsonl"])
+def test_the_file_that_splits_were_cut_from_is_asked_about(project, name):
+    rows = [{"text": "a"}, {"text": "b"}]
+    for file, own in ((name, rows), ("train.jsonl", rows[:1]), ("test.jsonl", rows[1:])):
+        project.write_rows(f"data/{file}", own)
+    write(project)
+    assert name in project.questions()["test_files"]
+    write(project, source={"split": "train", "accept": ["unread_files"]})
+    assert trained(project) == ["a"]
+
+
+def test_a_part_of_which_only_the_checksum_is_left_is_asked_about(project):
+    project.write_rows("data/part-00000.jsonl", [{"text": "a"}])
+    for part in (0, 1):
+        (project.folder / f"data/.part-0000{part}.jsonl.crc").write_text("crc")
+    write(project)
+    assert "part-00001.jsonl" in project.questions()["missing_files"]

@@ -1,0 +1,152 @@
+"""A field that the recipe does not name is asked about if it may change what is trained."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tokassets.base.errors import DataError
+from tokassets_tests.defaults.small import texts_in, trained, write
+from tokassets_tests.defaults.test_chats_and_markers import trained_parts
+from tokassets_tests.kit import EOS, chat, warnings_of
+
+IDS, CHATS = {"ids": "ids", "tokenizer": "bytes"}, {"chat": "messages"}
+PROMPTS = [b"Add one and " + b"two " * n + b"\nA:" for n in range(6)]
+
+
+@pytest.fixture(params=["jsonl", "parquet"])
+def given(request, project):
+    """Writes rows in either format, and a recipe of them."""
+
+    def write_rows(rows, source):
+        if request.param == "parquet":
+            (project.folder / "data").mkdir()
+            pq.write_table(pa.Table.from_pylist(rows), project.folder / "data/a.parquet")
+        write(project, rows if request.param == "jsonl" else None, source)
+
+    return write_rows
+
+
+def exchanges(beside):
+    return [{"ids": [*prompt, *b"three", EOS], **beside(len(prompt))} for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "beside"),
+    [
+        ("k", lambda n: {"k": n}),
+        ("n_ctx", lambda n: {"n_ctx": float(n)}),
+        ("meta.cut", lambda n: {"meta": {"cut": n}}),
+        ("n_target", lambda n: {"n_target": 6}),
+        ("start", lambda n: {"start": [*PROMPTS[(n - len(PROMPTS[0])) // 4]]}),
+    ],
+)
+def test_a_prompts_length_by_any_name_is_asked_about_and_then_used(project, given, name, beside):
+    given(exchanges(beside), IDS)
+    project.answer(f"labels: {name}")
+    assert trained_parts(project) == ["three"] * len(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        lambda n: {"x": ["user"] * n + ["assistant"] * 6},
+        lambda n: {"x": [1] * n + [2] * 6},
+        lambda n: {"x": [[4, 6], [n, n + 6]]},
+        lambda n: {"x": [{"from": n, "to": n + 5}]},
+        lambda n: {"x": 6},
+    ],
+)
+def test_roles_spans_and_a_replys_length_are_asked_about(project, given, beside):
+    given(exchanges(beside), IDS)
+    project.answer("labels: false")
+    assert texts_in(project)[0] == f"{PROMPTS[0].decode()}three"
+
+
+def test_counts_and_tags_beside_ids_are_no_masks(project, given):
+    given(exchanges(lambda n: {"words": n // 4 + 1, "size": n + 6, "id": n, "tags": ["a"]}), IDS)
+    assert "`id`" in project.questions()["mask"]  # by its values, and not by its name
+    project.folder.joinpath("data").rename(project.folder / "old")
+    given(exchanges(lambda n: {"words": n // 4 + 1, "size": n + 6, "tags": ["a", "b"]}), IDS)
+    assert len(trained(project)) == len(PROMPTS)
+
+
+def test_rows_after_the_first_of_a_columnar_file_keep_their_ids(project):
+    rows = [{"ids": [*b"row %d" % n, EOS], "id": 10**6 + n, "tags": ["a"]} for n in range(700)]
+    (project.folder / "data").mkdir()
+    pq.write_table(pa.Table.from_pylist(rows), project.folder / "data/a.parquet")
+    write(project, source=IDS)
+    assert trained(project) == [f"row {n}" for n in range(700)]
+
+
+@pytest.mark.parametrize(
+    ("row", "labels", "name"),
+    [
+        ({"ids": [*b"qa", *[EOS] * 4], "n": 1}, "n", "trailing_padding"),
+        ({"ids": [*b"qa", *[0] * 9]}, False, "trailing_padding"),
+        ({"ids": [*b"qab", EOS], "m": [1, 1, 1, 0]}, "m", "untrained_end"),
+        ({"ids": [*b"qaqa"], "m": [0, 1, 0, 1], "seq_lengths": [2, 2]}, "m", "joined_examples"),
+        (
+            {"ids": [*b"qabqab"], "m": [0, 1, 1] * 2, "position_ids": [0, 1, 2] * 2},
+            "m",
+            "joined_examples",
+        ),
+    ],
+)
+def test_padding_a_shifted_mask_and_packed_examples_are_asked_about(
+    project, given, row, labels, name
+):
+    given([row], IDS | {"labels": labels})
+    assert [*project.questions()] == [name]
+
+
+def test_a_length_that_may_count_the_padding_is_refused(project):
+    row = {"ids": [EOS, EOS, *b"qqqa", EOS], "attention_mask": [0, 0, 1, 1, 1, 1, 1], "n": 3}
+    write(project, [row], IDS | {"labels": "n"})
+    with pytest.raises(DataError, match="may count the padding or not"):
+        project.build()
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("label", "desirable", "undesirable"),
+        ("label", 1, -1),
+        ("sample_weight", 1, 0),
+        ("use_for_training", "Y", "N"),
+        ("exclude_from_training", False, True),
+        ("user_feedback", "thumbs_up", "thumbs_down"),
+    ],
+)
+def test_a_row_that_is_marked_against_training_is_asked_about(project, given, name, good, bad):
+    given([chat("q", "good") | {name: good}, chat("q", "bad") | {name: bad}], CHATS)
+    project.answer(f"drop: {{{name}: [{str(bad).lower() if bad is True else bad}]}}")
+    assert trained_parts(project) == ["good"]
+
+
+@pytest.mark.parametrize("name", ["instructions", "system_message", "reasoning", "input"])
+def test_a_part_of_a_chat_that_stands_beside_it_is_asked_about(project, given, name):
+    given([chat("q", "a") | {name: "Think it over."}], CHATS)
+    assert [*project.questions()] == [f"unused_{name}"]
+
+
+def test_a_reply_beside_a_chat_that_awaits_one_is_asked_about(project, given):
+    given([chat("q", "a", "again") | {"response": "b"}], CHATS)
+    assert "`chat: [messages, response]`" in project.questions()["unanswered"]
+    project.add_settings("sources", "s", chat=["messages", "response"])
+    project.build()
+    assert trained_parts(project) == ["b"]
+
+
+@pytest.mark.parametrize("flags", [{"rating": "thumbs_down"}, {"channel": "analysis"}])
+def test_a_reply_that_is_labelled_as_none_to_imitate_is_asked_about(project, flags):
+    row = chat("q", "a")
+    row["messages"][1] |= flags
+    write(project, [row], CHATS)
+    assert [*project.questions()] == [f"flag_{next(iter(flags))}"]
+
+
+def test_ordinary_fields_beside_a_chat_are_no_question(project, given):
+    logged = {"ignore_eos": True, "use_tools": False, "vote_count": 0, "toxic": False, "loss": 0.3}
+    copies = {"input": "What is it?", "answer": "It is 4.", "reasoning_effort": "low"}
+    given([chat("What is it?", "a") | logged | copies], CHATS)
+    assert warnings_of(project.build()) == []
