@@ -77,7 +77,7 @@ def item_rows(job: ItemsJob, manifest: ItemsManifest) -> Iterator[ItemRow]:
         for batch in reader:
             parts = [parts_of(document) for document in batch.documents]
             encoded = encoder.encode_uncounted([part for row_parts in parts for part in row_parts])
-            letters = speller.letters(encoded.ids)
+            letters = speller.prose(encoded.ids)
             edges = letters.starts(starts_of(encoded.lengths)).tolist()
             firsts = starts_of(np.array([*map(len, parts)])).tolist()
             for row, texts, (first, last) in zip(batch.rows, parts, pairwise(firsts), strict=True):

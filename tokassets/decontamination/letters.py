@@ -25,6 +25,12 @@ BATCH_TOKENS = 1 << 18
 _CONTEXT_TOKENS = 16
 _SHOWN_TOKENS = 512  # of each end of a passage
 _ASCII_MARKS = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+# HTML that stands inside sentences. Its letters would part those of a question.
+MARKUP = re.compile(
+    rb"</?(?:a|b|i|u|p|br|em|strong|span|su[bp]|code|font|mark)(?: [\w-]++=[^<>]{1,96}+)? ?/?>"
+    rb"|&#?\w{2,8};"
+)
+_MARKUP_TOKENS = 128  # the most that are followed
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 # By a character's first byte: which of the four bytes from there are its own.
 _OWN_BYTES = np.repeat(np.array([0xFFFF, 0xFFFFFF, 0xFFFFFFFF], np.uint32), [0xE0, 0x10, 0x10])
@@ -121,7 +127,25 @@ class Speller:
         kept = [piece.translate(None, _ASCII_MARKS).lower() for piece in pieces]
         if unknown is not None:
             kept[unknown] = b""
-        self._pieces = _binary(b"".join(kept), starts_of(np.array([*map(len, kept)])))
+        self._pieces = _binary(b"".join(kept), starts_of(np.array([*map(len, kept), 0])))
+        self._whole = _binary(b"".join(pieces), starts_of(np.array([*map(len, pieces)])))
+        self._may_open = np.array([b"<" in piece or b"&" in piece for piece in pieces])
+
+    def prose(self, ids: NDArray[Any]) -> Letters:
+        """Return the letters less those of `MARKUP`."""
+        blocks = np.flatnonzero(self._may_open.take(ids)) // _MARKUP_TOKENS
+        places = np.union1d(blocks, blocks + 1)[:, None] * _MARKUP_TOKENS
+        places = (places + np.arange(_MARKUP_TOKENS)).ravel()
+        if not len(places := places[places < len(ids)]):
+            return self.letters(ids)
+        text, starts = _taken(self._whole, ids[places])
+        spans = [match.span() for match in MARKUP.finditer(text)]
+        edges = np.array([span for span in spans if span[1] - span[0] <= _MARKUP_TOKENS], np.int64)
+        # A token is markup if its last byte is: `<b` is, and `>the` is not.
+        is_markup = edges.ravel().searchsorted(starts[1:]) % 2 == 1
+        ids = ids.astype(np.uint32)
+        ids[places[is_markup]] = len(self._may_open)  # the piece with no letters
+        return self.letters(ids)
 
     def letters(self, ids: NDArray[Any]) -> Letters:
         # A token may hold part of a character, so only ASCII can be folded ahead of time.

@@ -181,7 +181,7 @@ def scan(shard: Shard, frozen: Frozen, indexes: Sequence[ItemIndex]) -> Iterator
     starts = starts_of(entries["length"])
     for first, bounds in _batches(starts):
         base = int(bounds[0])
-        letters = speller.letters(shard.ids(base, int(bounds[-1])))
+        letters = speller.prose(shard.ids(base, int(bounds[-1])))
         edges, hashes = (
             letters.starts(bounds - base),
             hashes_of(letters.text, SEED_BYTES, SCAN_STEP),

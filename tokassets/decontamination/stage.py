@@ -35,7 +35,7 @@ from tokassets.sources.stage import SourceStage
 from tokassets.store.manifest import fingerprint
 from tokassets.tokenizers.stage import TokenizerStage
 
-_METHOD = (2, unicodedata.unidata_version)  # raise it when an index or a hit could change
+_METHOD = (3, unicodedata.unidata_version)  # raise it when an index or a hit could change
 _SCORING = 2  # likewise, a score
 _MOST_LISTED = 100
 _MOST_SHORT_SHARE = 0.25

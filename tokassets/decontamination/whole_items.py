@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_intdigest
 
 from tokassets.base.arrays import Integers
-from tokassets.decontamination.letters import folded
+from tokassets.decontamination.letters import MARKUP, folded
 
 # `size` is the number of bytes that were hashed if they are letters, and 0 for a chat's content.
 WHOLE_KEY = np.dtype([("hash", "<u8"), ("size", "<u4"), ("item", "<u4")])
@@ -22,7 +22,7 @@ def keys_of(item: int, letters: bytes, document: Any) -> Iterable[tuple[int, int
     """Return the keys of an item's values alone, and of the document that its source gives."""
     keys = {(_hash_of(letters), len(letters), item)} if letters else set()
     if isinstance(document, str):
-        if printed := folded(document).encode():
+        if printed := folded(MARKUP.sub(b"", document.encode()).decode()).encode():
             keys.add((_hash_of(printed), len(printed), item))
     elif hasattr(document, "canonical"):
         keys.add((_hash_of(document.canonical()), 0, item))

@@ -40,6 +40,17 @@ def test_a_stock_stem_is_evidence_only_with_its_options(project):
     assert [*dropped(project)] == [1]
 
 
+def test_html_between_the_words_of_a_question_does_not_hide_it(project):
+    question = "Which gas makes up the most of the air of the planet Venus?"
+    forms = [
+        question.replace(" ", "&nbsp;"),
+        question.replace("the", "<b>the</b>"),
+        " ".join(f'<span class="w">{word}</span>' for word in question.split()),
+    ]
+    decontaminated(project, [question], [*map(page, forms), page("<b>other</b>")])
+    assert [*dropped(project)] == [0, 1, 2]
+
+
 def test_an_item_whose_template_prints_a_null_is_still_looked_for(project):
     items = [{"hint": None, "q": question} for question in QUESTIONS]
     pages = [page(QUESTIONS[2]), page("other")]
