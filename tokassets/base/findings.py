@@ -28,7 +28,7 @@ ACCEPTABLE = {
     "copied_files": "Files that look like copies of each other, and are all read",
     "test_files": "Files that are named as test data, and are trained on",
     "test_rows": "Rows that a field such as `split` names as test data, and are trained on",
-    "backslashes": "Cells of a TSV with escapes such as `\\n`, which stay as they are",
+    "dumped_cells": "Cells with a database's `NULL`, `\\N` or `\\n`, which stay text",
     "missing_field": "Over 1% of rows that give no document, since they lack a field",
     "null_field": "Over 1% of rows that give no document, since a field is null or empty",
     "*_lacks_*": "A source, or a whole file of one, without a field that a condition names",

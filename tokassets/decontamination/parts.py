@@ -11,7 +11,17 @@ from tokassets.tokenizers.chat.messages import Chat, TextPair
 
 _CUT = "\x1f"
 _OPTIONS = re.compile(r"(?<=\s)\(?[Aa][.):]\s(?=.{1,1000}?\s\(?[Bb][.):]\s)", re.DOTALL)
+_AFTER_PASSAGE = re.compile(  # with no statement of Jinja before it
+    r"(?i)(?P<before>(?=[^%]*?\{\{ *(context|passage|article|paragraph|story|support)\b[^%]*?"
+    r"\{\{ *(question|query))[^%]*?)(?P<question>\{\{ *(question|query)\w* *\}\})"
+)
 _ANSWER = re.compile(r"^(?=(?:Answer|Solution|Choices|Options)\s?:)", re.MULTILINE | re.IGNORECASE)
+
+
+def _question_first(template: str) -> str:
+    """Return a template with its question ahead of a passage, which would be taken for it."""
+    match = _AFTER_PASSAGE.match(template)
+    return match["question"] + match["before"] + template[match.end() :] if match else template
 
 
 def _values_only(template: str) -> str:
@@ -22,7 +32,7 @@ def _values_only(template: str) -> str:
 
     return "".join(
         "" if kind == "data" else _CUT * (kind == "variable_begin") + text
-        for _, kind, text in jinja2.Environment().lex(template)
+        for _, kind, text in jinja2.Environment().lex(_question_first(template))
     )
 
 

@@ -284,6 +284,7 @@ class PairKind(DocumentKind):
         unnamed = ["prompt"] if self._pair.prompt is None else []
         alpaca = ["input", "context"] if self._pair.prompt == "instruction" else []
         self.other_fields = [*ROW_FIELDS, "margin", *unnamed, *alpaca, *self._holder]
+        self.watches = is_watched
 
     def template_texts(self) -> dict[str, str]:
         return {}
@@ -291,6 +292,8 @@ class PairKind(DocumentKind):
     def document(self, values: Row, others: Row, notes: Counter[str], columnar: bool) -> Pair:
         if columnar:
             values, others = (cleaned(row, notes, drop_nulls=True) for row in (values, others))
+        note_verdicts(others, notes, is_of_one_reply=False)
+        others = {name: others[name] for name in self.other_fields if name in others}
         for holder in (others.pop(name, {}) for name in self._holder):
             if isinstance(holder, dict) and holder.get("tools"):
                 others["tools"] = holder["tools"]
@@ -334,6 +337,7 @@ class IdsKind(DocumentKind):
         self.fields = [source.ids or IDS, *([labels] if labels else [])]
         self.other_fields = [ATTENTION] if source.ids else []
         self.looks_at_numbers = bool(source.ids)
+        self.watches = is_watched if source.ids and labels else None
 
     @property
     def _scheme(self) -> IdScheme:
@@ -345,6 +349,8 @@ class IdsKind(DocumentKind):
         return {}
 
     def document(self, values: Row, others: Row, notes: Counter[str], columnar: bool) -> Any:
+        if self.watches:
+            note_verdicts(others, notes)
         return ids_document(values, others, notes, self._scheme)
 
     def size(self, document: Any) -> int:

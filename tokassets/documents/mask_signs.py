@@ -38,7 +38,14 @@ def signs_of(
     if name in (ATTENTION, *NO_MASKS):
         return
     if isinstance(value, list | np.ndarray):
-        if len(value) and _may_be_mask(name, value, ids, mask, scheme):
+        try:
+            other = mask_of(name, value, ids)
+        except BadRow:
+            if len(value) and _is_like_mask(name, value, ids, mask, scheme):
+                yield f"unreadable_mask:{name}"
+            return
+        is_untrained = ~other if mask is None else mask & ~other
+        if is_untrained.any() and (other.any() or _OF_THE_LOSS.search(name)):
             yield f"{UNUSED_MASK}:{name}"
     elif mask is None and is_whole(value) and 0 < value < len(ids):
         yield from _signs_of_number(name, int(value), ids, scheme)
@@ -83,22 +90,21 @@ def _is_seam(ids: NDArray[Any], place: int, scheme: "IdScheme") -> bool:
     return bool(has_control or before.endswith(_PROMPT_ENDS) or after.startswith("\n"))
 
 
-def _may_be_mask(
+def _is_like_mask(
     name: str, value: Any, ids: NDArray[Any], mask: IdFlags | None, scheme: "IdScheme"
 ) -> bool:
+    """Say whether a list that is no mask may say what is trained in a way of its own."""
+    are_numbers = len(value) > 1 and all(isinstance(n, int | float | np.number) for n in value)
+    if are_numbers and len(value) == len(ids) and UNTRAINED in value:  # shifted labels
+        return True
+    if mask is not None:
+        return False
     is_named = bool(_OF_THE_LOSS.search(name))
-    try:
-        other = mask_of(name, value, ids)
-    except BadRow:
-        are_numbers = len(value) > 1 and all(isinstance(n, int | float | np.number) for n in value)
-        if are_numbers and len(value) == len(ids) and UNTRAINED in value:  # shifted labels
-            return True
-        if mask is not None:
-            return False
-        if len(value) == len(ids):
-            return (are_numbers and is_named) or _are_roles(value, ids, scheme)
-        return (are_numbers and is_named) or _are_spans(value, len(ids), is_named)
-    return bool((other.any() or is_named) and (~other if mask is None else mask & ~other).any())
+    if are_numbers and is_named:
+        return True
+    if len(value) == len(ids):
+        return _are_roles(value, ids, scheme)
+    return _are_spans(value, len(ids), is_named)
 
 
 def _are_roles(value: Any, ids: NDArray[Any], scheme: "IdScheme") -> bool:

@@ -17,15 +17,12 @@ def _words(pattern: str) -> str:
 
 
 _TRAINING = "train(able|ing)?|sft|loss|learn|supervised?"
-_PRAISE = (
-    "weight|label|kto_tag|desirable|approved|accepted|good|correct|valid|passed|success|reward"
-)
-_OPINION = "rating|feedback|vote|verdict|preference|thumbs?(_up)?$"
-_REMOVAL = "skip(ped)?|ignored?|excluded?|discard(ed)?|drop|masked|undesirable|bad|rejected"
-_A_COUNT = _words("counts?|n|num|id|idx|index|steps?|tokens|len|length")
-_FOR = re.compile(
-    rf"(?i)^(?!.*{_A_COUNT})(.*{_words(f'{_TRAINING}|{_PRAISE}|{_OPINION}')}|(use|keep|include)d?$)"
-)
+_PRAISE = "desirable|approved|accepted|good|correct|valid|passed|success|reward"
+_OPINION = "label|kto_tag|rating|feedback|vote|verdict|preference|thumbs?(_up)?$"
+_REMOVAL = "skip(ped)?|ignored?|excluded?|discard(ed)?|drop|deleted|masked|undesirable|bad|rejected"
+_A_COUNT = re.compile("(?i)" + _words("counts?|n|num|id|idx|index|steps?|tokens|len|length"))
+_FOR_USE = re.compile(rf"(?i){_words(f'{_TRAINING}|weight')}|^(use|keep|include)d?$")
+_FOR_REPLY = re.compile("(?i)" + _words(f"{_PRAISE}|{_OPINION}"))
 _NOT_FOR = re.compile(
     rf"(?i)^((is|should|to)_)?({_REMOVAL}|thumbs?_down)$"
     rf"|{_words(f'{_REMOVAL}|not?|dont')}.*{_words(f'{_TRAINING}|use')}"
@@ -48,23 +45,29 @@ _COMPARED = 40  # characters of a field that are looked for in the document
 
 @lru_cache(4096)
 def is_watched(name: str) -> bool:
-    """Say whether a field of that name is read beside a chat or a completion."""
-    found = _FOR.search(name) or _NOT_FOR.search(name) or _REPLY.search(name)
-    return bool(found or _PART.fullmatch(name))
+    """Say whether a field of that name is read beside a document that has a mask."""
+    judges = any(words.search(name) for words in (_FOR_USE, _FOR_REPLY, _NOT_FOR))
+    return bool(judges or _REPLY.search(name) or _PART.fullmatch(name))
 
 
 def is_blame(value: Any) -> bool:
     return isinstance(value, str | int | float) and bool(_BLAME.fullmatch(str(value)[:20].strip()))
 
 
-def note_verdicts(row: Row, notes: Counter[str]) -> None:
-    """Note the fields that mark a row's reply as one not to train on."""
+def is_against(name: str, value: Any, is_of_one_reply: bool = True) -> bool:
+    """Say whether a field says not to train. A pair's ratings may be of either side."""
+    if _NOT_FOR.search(name):
+        return truth_of(value) is True
+    is_for = _FOR_USE.search(name) or (is_of_one_reply and _FOR_REPLY.search(name))
+    return bool(is_for and not _A_COUNT.search(name)) and (
+        truth_of(value) is False or is_blame(value)
+    )
+
+
+def note_verdicts(row: Row, notes: Counter[str], is_of_one_reply: bool = True) -> None:
+    """Note the fields that mark a row as one not to train on."""
     for name, value in row.items():
-        if _NOT_FOR.search(name):
-            is_against = truth_of(value) is True
-        else:
-            is_against = bool(_FOR.search(name)) and (truth_of(value) is False or is_blame(value))
-        if is_against:
+        if is_against(name, value, is_of_one_reply):
             spelled = str(value).lower() if str(value).lower() in ("true", "false") else value
             notes[f"{UNDESIRABLE}:{name}={spelled}"] += 1
 

@@ -9,7 +9,7 @@ from jinja2 import meta, nodes
 
 from tokassets.base.errors import RecipeError
 from tokassets.base.randomness import derive_seed
-from tokassets.documents.typed_cells import FILTERS, give_types
+from tokassets.documents.typed_cells import FILTERS, FieldKey, give_types
 from tokassets.sources.pieces import BadRow, BadTemplate, Dropped
 from tokassets.tokenizers.chat.sandbox import Sandbox, TemplateLimit, run, through
 
@@ -31,6 +31,10 @@ class _RowSandbox(Sandbox):
         if isinstance(obj, dict) and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        is_field = isinstance(argument, FieldKey)
+        return super().getitem(obj, argument.for_items_of(obj) if is_field else argument)
 
 
 class Template:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokassets.documents.id_masks import IdFlags, mask_of, numbers_of, require_one_reading
-from tokassets.documents.id_rows import ATTENTION, LABELS, MaskedIds
+from tokassets.documents.id_rows import ATTENTION, MaskedIds
 from tokassets.documents.mask_signs import signs_of, stops_untrained
 from tokassets.sources.pieces import BadRow, Dropped, Row
 
@@ -59,7 +59,10 @@ def ids_document(
     for name, value in labelled:
         mask = mask_of(name, value, ids)
     if ATTENTION in others:
-        attended = numbers_of(ATTENTION, others[ATTENTION], len(ids), "iubf") != 0
+        numbered = numbers_of(ATTENTION, others[ATTENTION], len(ids), "iubf")
+        if mask is not None and numbered.max(initial=0) > 1:  # each example has its number
+            notes[f"joined_examples:{ATTENTION}"] += 1
+        attended = numbered != 0
         is_real = attended if attended.all() else _unpadded(ids, attended, mask, scheme)
     else:
         is_real = np.ones(len(ids), np.bool_)
@@ -73,6 +76,6 @@ def ids_document(
         notes.update(signs_of(name, value, ids, mask, scheme))
     if not len(ids):
         raise Dropped("empty")
-    if mask is not None and LABELS not in values and stops_untrained(ids, mask, scheme):
+    if mask is not None and stops_untrained(ids, mask, scheme):
         notes["untrained_end"] += 1
     return ids if mask is None else MaskedIds(ids, mask.view(np.uint8))

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokassets.documents.row_signs import is_blame
+from tokassets.documents.row_signs import is_against, is_blame
 from tokassets.sources.cells import truth_of
 from tokassets.sources.fields import Decoded, cleaned, structure_in
 from tokassets.sources.pieces import BadRow
@@ -202,23 +202,32 @@ def _weight(flagged: Any, place: int) -> float | None:
 
 
 def _speaks_of_the_loss(value: Any) -> bool:
-    """Say whether a value is a label, or a list of them, such as `no_train` or `thumbs_down`."""
+    """Say whether a value is a label, or a list of them, such as `no_train` or `target`."""
     labels = value if isinstance(value, list) else [value]
-    return any(
-        _A_LOSS_LABEL.fullmatch(label) or is_blame(label) or label.lower() in _NO_REPLY
-        for label in labels
-        if isinstance(label, str)
-    )
+    return any(isinstance(label, str) and _A_LOSS_LABEL.fullmatch(label) for label in labels)
+
+
+def _is_blamed(key: str, value: Any) -> bool:
+    """Say whether a reply is marked as bad, or as a thought that was not shown."""
+    if isinstance(value, str):
+        return is_blame(value) or value.lower() in _NO_REPLY
+    return is_blame(value) and is_against(key, value)
 
 
 def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
     """Note the keys of a reply, or of a part of one, that might say whether it is trained."""
     for key, value in flagged.items():
         if isinstance(value, dict) and key not in COMMON_KEYS:
-            inner = {f"{key}.{name}": v for name, v in value.items() if OF_THE_LOSS.search(name)}
+            inner = {
+                f"{key}.{name}": member
+                for name, member in value.items()
+                if OF_THE_LOSS.search(name) or is_against(name, member)
+            }
             _note_unknown_flags(inner, notes)
         elif key in _NO_FLAGS or value is None or value != value or value in ("", []):
             continue
+        elif _is_blamed(key, value):
+            notes[f"blamed:{key}"] += 1
         elif isinstance(value, bool) or OF_THE_LOSS.search(key) or _speaks_of_the_loss(value):
             notes[f"flag:{key}"] += 1
         elif isinstance(value, int | float | str) and not _A_COUNT.search(key):

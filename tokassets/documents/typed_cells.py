@@ -4,7 +4,7 @@ Every cell of a table is text, and to Jinja "False" is true and "['a']" is five 
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import nodes
 
@@ -46,8 +46,30 @@ def _as_number(value: Any) -> Any:
     return value if number is None else number
 
 
+class FieldKey(NamedTuple):
+    """A field's value, where it chooses an item."""
+
+    value: Any
+
+    def for_items_of(self, holder: Any) -> Any:
+        if not isinstance(holder, str | list | tuple):
+            return self.value if self.value in holder else _as_number(self.value)
+        if (number := number_of(self.value)) is None or number % 1:
+            return self.value
+        if number < 0:
+            raise BadRow(
+                f"the template chooses an item by {self.value}, which counts from the end; if that "
+                "marks a row with no label, leave those out with the source's `drop`"
+            )
+        return int(number)
+
+
+def _as_key(value: Any) -> FieldKey:
+    return FieldKey(value)
+
+
 FILTERS: dict[str, Callable[[Any], Any]] = {
-    one.__name__: one for one in (_as_structure, _as_list, _as_flag, _as_number)
+    one.__name__: one for one in (_as_structure, _as_list, _as_flag, _as_number, _as_key)
 }
 
 
@@ -106,7 +128,7 @@ def _typed_uses(node: nodes.Node) -> Iterator[tuple[str, str]]:
         yield "iter", "_as_list"
     elif isinstance(node, nodes.Filter) and node.name in (*_LIST_FILTERS, "join"):
         yield "node", "_as_list" if node.name == "join" else "_as_structure"
-    elif isinstance(node, nodes.Getattr) or (
-        isinstance(node, nodes.Getitem) and not isinstance(node.arg, nodes.Slice)
-    ):
+    elif isinstance(node, nodes.Getattr):
         yield "node", "_as_structure"
+    elif isinstance(node, nodes.Getitem) and not isinstance(node.arg, nodes.Slice):
+        yield from (("node", "_as_structure"), ("arg", "_as_key"))

@@ -10,6 +10,7 @@ TRUTH_WORDS = {
 _TRUTH_OF = {word: truth for truth, words in TRUTH_WORDS.items() for word in words}
 MOST_LIST_CHARACTERS = 1000  # a longer text is not taken for a list of tags
 _WRAPPED = re.compile(r"(?s)\w*\((.*)\)|\{(.*)\}|\[(.*)\]|<(.*)>")
+_CODE = re.compile(r"[\w+]+([.:-][\w+]+)*[.:-]\w*[A-Z\d]\w*\+?")  # as cs.LG, and not sci-fi
 _ITEM = re.compile(r'\s*+"((?:[^"\\]|\\.)*+)"|([^,;|\n]+)')
 
 
@@ -28,6 +29,14 @@ def items_in(text: str) -> list[str]:
         for quoted, bare in _ITEM.findall(text)
     )
     return [item for item in items if item]
+
+
+def parts_in(text: str) -> list[str]:
+    """Return a text's items, and the codes among their words, as in `MIT AND GPL-3.0`."""
+    items = items_in(text)
+    words = [word.strip("()") for item in items if " " in item for word in item.split()]
+    has_codes = any(map(_CODE.fullmatch, words))
+    return items + [word for word in words if has_codes]
 
 
 def bracketed_items(text: str) -> list[str] | None:

@@ -14,7 +14,8 @@ from tokassets.sources.pieces import digest
 
 Match = Literal["exact", "prefix", "domain"]
 # What rows show of the values that a condition lists. See `Verdicts.doubts`.
-MET, NEAR, BELOW, AMONG, NO_FLAG, CODED = "met", "near", "below", "among", "no_flag", "coded"
+MET, NEAR, BELOW, AMONG = "met", "near", "below", "among"
+NO_FLAG, CODED, DATED = "no_flag", "coded", "dated"
 TRUTHS = ("true", "false")  # spreadsheets write TRUE, and Python True
 EXACT_NUMBERS = 2**53  # larger ones are compared as text
 
@@ -40,6 +41,11 @@ _DOUBTS = {
         "near_misses",
         "have a value that is neither true nor false, and so does not match `{}`",
         "List those values too, if they should match; for a score, give bounds.",
+    ),
+    DATED: (
+        "near_misses",
+        "have a whole date or time where the bounds of `{}` are years",
+        "Write the bounds as dates, such as 2025-01-01, or as the rows write theirs.",
     ),
     CODED: (
         "near_misses",
@@ -120,6 +126,9 @@ class Bounds(Settings):
     @property
     def are_dates(self) -> bool:
         return any(isinstance(bound, str) for bound in self._given)
+
+    def are_in(self, numbers: range) -> bool:
+        return bool(self._given) and all(bound in numbers for bound in self._given)
 
     @property
     def low(self) -> float:

@@ -58,8 +58,7 @@ def _typed_cells(corpus: Corpus) -> Scope:
     in_template = any(template.reads_types for template in corpus.kind.templates().values())
     kept = [value for condition in corpus.source.keep.values() for value in values_of(condition)]
     is_affected = in_template or any(truth_of(value) is not None for value in kept)
-    formats = {"tsv", "csv"} if kept else {"tsv"}
-    return lambda piece: is_affected or piece.format in formats
+    return lambda piece: is_affected or piece.format in ("csv", "tsv")
 
 
 # A name enters the fingerprints of its pieces' shards and no others. Never rename or remove one.

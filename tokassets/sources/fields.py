@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokassets.sources import decoding
-from tokassets.sources.cells import items_in
+from tokassets.sources.cells import parts_in
 from tokassets.sources.pieces import BadRow
 
 MISSING: Any = object()
@@ -58,7 +58,7 @@ def look_up(record: Any, name: str) -> Any:
     if not isinstance(value, str):
         return look_up(value, rest)
     structure = structure_in(value)
-    return items_in(value) if structure is None and rest == "*" else look_up(structure, rest)
+    return parts_in(value) if structure is None and rest == "*" else look_up(structure, rest)
 
 
 def _of_each(items: list[Any], name: str) -> Any:

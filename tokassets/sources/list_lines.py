@@ -27,6 +27,7 @@ Refuse = Callable[[str, int], DataError]  # takes the problem, and the line's pl
 _PLAIN_HOST = r"(?:[\w-]+\.)+[A-Za-z][A-Za-z0-9-]*"
 _PLAIN_PAGE = rf"^(?:(?:https?://)?{_PLAIN_HOST}(?::\d+)?/[\w/?=&#.~+:@!()-]*)$"
 _PLAIN_VALUE = r"^[\w:@=-][\w:@=/-]*$"
+_PLAIN_NAME = r"^(@|[\w-]+/)[\w-]+$"  # of a user or a repository, which may stand among URLs
 _PADDING = " \t\xa0\u1680\u180e\u202f\u205f\u2060\u3000\ufeff" + "".join(
     map(chr, range(0x2000, 0x2010))
 )
@@ -96,6 +97,7 @@ class _Irregular:
     def _read_other(self, line: str, place: int, has_url: bool) -> None:
         is_title = place < self.first_address and not re.search(r"\w\W?\.\W?[^\W\d]{2}|://", line)
         if is_title and (self.match == "domain" or self.are_urls):
+            self.found["values"] += [] if self.match else [line]  # it may be no title at all
             return
         if self.match == "domain" or self.are_urls or has_url:
             wanted = "a domain" if self.match == "domain" else "an address"
@@ -198,7 +200,8 @@ def read_lines(texts: Sequence[bytes], match: Match | None, refuse: Refuse) -> L
     is_page = _where(lines, _PLAIN_PAGE) & is_ascii & (match != "domain")
     is_url, is_filled = _where(lines, r"^\W?\w+://"), _where(lines, "^[^#]")
     are_urls = match != "exact" and 2 * is_url.sum() > is_filled.sum()
-    is_value = _where(lines, _PLAIN_VALUE) & ~is_url & (match != "domain" and not are_urls)
+    is_value = _where(lines, _PLAIN_NAME if are_urls else _PLAIN_VALUE) & ~is_url
+    is_value &= match != "domain"
     if is_value.any():
         _require_unrounded(lines, refuse)
 

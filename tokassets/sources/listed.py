@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
+from string import ascii_lowercase
 from typing import Any, Self
 
 import orjson
@@ -26,7 +28,7 @@ from tokassets.sources.value_lists import (
 )
 
 _SCHEME = "^[^/]*//"
-_LANGUAGE = re.compile("[A-Za-z]{2,3}")
+_LANGUAGE = re.compile("[a-z]{2,3}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Listed:
                 [ValueList.of(loose, "loose"), near_sites, strays],
             )
         sites, stems = _domains(lines.hosts, "host_of_url"), unslashed(bare_pages(lines.pages))
-        loose = ValueList.of(loosely(_all(lines.values, lines.words)), "loose")
+        loose = ValueList.of(loosely(_all(lines.values, lines.words, _names(stems))), "loose")
         has_query = pc.match_substring(stems, "?")
         queries = stems.filter(has_query)
         below = _all(
@@ -74,7 +76,7 @@ class Listed:
         )
         unqueried = _pages(pc.replace_substring_regex(queries, r"\?.*", ""))
         return cls(
-            [values, sites, _pages(lines.pages), _starts(lines.sections)],
+            [values, sites, _pages(lines.pages), _starts(lines.sections), _queries(queries)],
             [loose, _domains(lines.hosts, "host"), strays, unqueried],
             [ValueList.of(below, "page", True)],
         )
@@ -88,7 +90,8 @@ class Listed:
             case(word) for word in _synonyms(flags) for case in (str, str.upper, str.title)
         ]
         listed = _encoded(texts)
-        variants = [f"{text}{mark}" for text in texts if _LANGUAGE.fullmatch(text) for mark in "-_"]
+        languages = filter(_LANGUAGE.fullmatch, texts)
+        variants = ["".join(parts) for parts in product(languages, "-_", ascii_lowercase)]
         near = [
             ValueList.of(loosely(texts_of(listed + _encoded(_synonyms(texts)))), "loose"),
             ValueList.of(loosely(texts_of(_encoded(variants))), "loose", are_prefixes=True),
@@ -154,6 +157,17 @@ def _domains(hosts: Any, form: Form) -> ValueList:
 
 def _pages(pages: Any) -> ValueList:
     return ValueList.of(FORMS["page"](pages), "page")
+
+
+def _queries(pages: Any) -> ValueList:
+    """Return the pages with several parameters, to be matched in any order."""
+    return ValueList.of(FORMS["query"](pages.filter(pc.match_substring(pages, "&"))), "query")
+
+
+def _names(pages: Any) -> Any:
+    """Return `me/repo` for `github.com/me/repo`: a row may have that in place of the page."""
+    is_named = pc.match_substring_regex(pages, r"^[^/]+(/[\w.@-]+){1,2}$")
+    return pc.replace_substring_regex(pages.filter(is_named), "^[^/]+/(users?/)?", "")
 
 
 def _starts(addresses: Any) -> ValueList:

@@ -1,6 +1,7 @@
 """The one evaluator of conditions. A source and a mixture both judge blocks of values with it."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -10,11 +11,12 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tokassets.sources.cells import MOST_LIST_CHARACTERS, bracketed_items, items_in
+from tokassets.sources.cells import MOST_LIST_CHARACTERS, bracketed_items, parts_in
 from tokassets.sources.conditions import (
     AMONG,
     BELOW,
     CODED,
+    DATED,
     MET,
     NEAR,
     NO_FLAG,
@@ -32,7 +34,9 @@ from tokassets.sources.listed import Listed
 from tokassets.sources.value_lists import Spellings, any_holds, as_places
 from tokassets.sources.values import UNREADABLE, WORDS, Booleans, FieldBlock, as_array, as_flags
 
-_ANY_WORD = "WORDS"  # in the place of an inline value, which is in lower case there
+_ANY_WORD, _ANY_YEAR = "WORDS", "YEARS"  # in place of an inline value, which is in lower case
+_MAY_BE_PARTED = r"[,;|\n]|^<.*>$|^\w*\(.*\)$|[.:-]\S* | \S*[.:-]"
+_YEARS, _LEAST_DATE = range(1900, 2101), 10**7  # as 20250131, or in seconds
 _MOST_CODES = 1000  # larger numbers stand for no names
 
 
@@ -90,6 +94,8 @@ class Verdicts:
             if not np.isnan(block.numbers[code]):
                 return f"{problem} date; if it counts from 1970, give the bounds as numbers", None
             return f"{problem} date with one reading, such as 2025-01-31", value
+        if re.fullmatch(r"[-+]?[\d.]+,\d+", value):
+            return f"{problem} number; write it with a decimal point, and no comma", None
         return f"{problem} number such as 1234.5", value
 
     def doubts(self) -> Iterator[tuple[str, Booleans]]:
@@ -99,6 +105,13 @@ class Verdicts:
         value that it concerns, if any. That is no doubt once some row has `MET` the same value.
         """
         block, is_missed = self._block, ~self._matching
+        if any(bounds.are_in(_YEARS) for bounds in self._matcher.bounds):
+            for name, values in (
+                (DATED, block.numbers >= _LEAST_DATE),
+                (MET, block.numbers < _LEAST_DATE),
+            ):
+                if values.any():
+                    yield f"{name}:{_ANY_YEAR}", block.rows_with(values)
         for listed in self._matcher.lists:
             is_near = any_holds(listed.near, self._spellings) | self._holding(self._leaves, listed)
             if listed.is_inline:
@@ -207,9 +220,9 @@ class Verdicts:
     @cached_property
     def _parted(self) -> _Parts:
         """The values that may be lists with no brackets, each with its items."""
-        texts = self._texts_like(r"[,;|\n]|^<.*>$|^\w*\(.*\)$", MOST_LIST_CHARACTERS)
+        texts = self._texts_like(_MAY_BE_PARTED, MOST_LIST_CHARACTERS)
         return _Parts.of(
-            {c: items_in(text) for c, text in texts.items() if c not in self._structures}
+            {c: parts_in(text) for c, text in texts.items() if c not in self._structures}
         )
 
     def _holding(self, parts: _Parts, listed: Listed) -> Booleans:

@@ -150,7 +150,9 @@ def _propose(path: str, name: str, folder: Path, choice: Choice) -> list[tuple[s
 
 
 def _run_on(lines: list[str]) -> bool:
-    """Say whether sentences go on from line to line, as in a book that is wrapped."""
+    """Say whether texts go on from line to line, as in a wrapped book or up to a marker."""
+    if any(re.fullmatch(r"<\S+>", line.strip()) for line in lines):
+        return True
     ends = [line.rstrip()[-1:] for line in lines]
     has_sentences = any(re.search(r"\w\. [A-Z]|\w\.$", line) for line in lines)
     joined = sum(

@@ -149,7 +149,8 @@ _ASKED = {
         "untrained_end",
         "In {count} rows the mask ends just before the end marker, so a model would not learn to "
         "stop",
-        "If it is shifted, as Megatron's `loss_mask` is, move its values one place later.",
+        "If the marker was taken for padding, train the first one. If the mask is shifted, as "
+        "Megatron's `loss_mask` is, move its values one place later.",
         above=0.5,
     ),
     "joined_examples": _Asking(
@@ -164,11 +165,12 @@ _ASKED = {
         "If that reply is in another field, name both, as in `chat: [messages, response]`.",
         above=0.5,
     ),
-    "backslashes": _Asking(
-        "backslashes",
-        "{count} rows have escapes such as `\\n` or `\\N`, as a database writes for a line break "
-        "or a null, and would keep them",
-        "Dump the table as CSV, as with Postgres' `WITH (FORMAT csv, HEADER)`.",
+    "dumped_cells": _Asking(
+        "dumped_cells",
+        "{count} rows have `NULL`, `\\N` or `\\n`, as a database writes for a null or a line "
+        "break, and would keep that as text",
+        "Dump the table as CSV with empty cells for nulls, as Postgres does `WITH (FORMAT csv, "
+        "HEADER)`.",
         above=NOTABLE_SHARE,
     ),
     UNUSED_MASK: _UNUSED_MASK,
@@ -179,6 +181,18 @@ _ASKED = {
         "To train only on the replies, rename it `prompt_length` or `completion_length`, and give "
         "the source that as `labels`. To train on every id, give it `labels: false`.",
         answered_by="labels",
+    ),
+    "unreadable_mask": _Asking(
+        "mask",
+        "{count} rows have `{detail}`, which may say which ids are trained, and is not used",
+        "To train only on those, write it as a 0 or a 1 for each id, and give the source that "
+        "as `labels`. To train on every id, give it `labels: false`.",
+        answered_by="labels",
+    ),
+    "blamed": _Asking(
+        "flag_{slug}",
+        "{count} replies are marked by their `{detail}` as none to imitate, and would be trained",
+        "To leave one untrained, give it `train: false`.",
     ),
     "unused_mask_file": _Asking(
         "mask",

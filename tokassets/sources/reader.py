@@ -311,7 +311,7 @@ class PieceReader:
             for key, member in members:
                 path = f"{name}.{key}" if key else name
                 is_number = kind.looks_at_numbers and type(member) in (list, np.ndarray, int, float)
-                is_watched = kind.watches and kind.watches(name) and not _is_null(member)
+                is_watched = kind.watches and kind.watches(key or name) and not _is_null(member)
                 if (is_number or is_watched) and path not in self._named:
                     beside[path] = member
         return beside

@@ -104,6 +104,8 @@ def settings_for(rows: list[Row], choice: Choice) -> Row:
     if choice.text and held.get(choice.text):
         return _text(choice.text, held)
     spelled = {name.lower(): name for name in sorted(held) if held[name]}
+    if len(rows) == 1 and all(isinstance(v, dict) and "0" in v for v in rows[0].values()):
+        raise Unrecognised('are whole columns; have pandas save them with `orient="records"`')
     if IDS in spelled and "text" not in spelled:
         return _ids(spelled[IDS], held)
     pair = _pair(spelled, held)

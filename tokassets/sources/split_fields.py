@@ -6,7 +6,7 @@ from typing import Any
 # The words by which `datasets` tells splits. A name with two is taken for the earlier here.
 SPLIT_WORDS = {
     "test": "test|testing|eval|evaluation",
-    "validation": "validation|valid|dev|val",
+    "validation": "validation|valid|dev|val|h[eo]ld[-_]?out",
     "train": "train|training",
 }
 _A_SPLIT = re.compile("|".join(SPLIT_WORDS.values()), re.IGNORECASE)

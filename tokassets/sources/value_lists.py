@@ -16,7 +16,7 @@ from tokassets.sources.conditions import EXACT_NUMBERS, TRUTHS
 from tokassets.sources.values import NULL, NUMBER, Booleans, FieldBlock, as_array, as_flags
 
 # How a value is spelled before it is compared.
-Form = Literal["text", "loose", "host", "host_of_url", "page"]
+Form = Literal["text", "loose", "host", "host_of_url", "page", "query"]
 
 _HOST = r"(?s)^\s*(?:[^/?#]*//)?(?:[^/?#@]*@)?(?:\*?\.)?([^/?#:\s]*?)\.?(?:[/?#:\s].*)?$"
 _URL = r"//|^[^/\s]+\.[^/\s]+/"
@@ -43,9 +43,9 @@ def joined_texts(*parts: Any) -> Any:
 
 
 def loosely(texts: Any) -> Any:
-    """Return texts without what hands and spreadsheets change: case, padding and idle zeros."""
+    """Return texts without what hands and spreadsheets change: case, padding, idle zeros, an @."""
     plain = pc.utf8_lower(pc.utf8_trim_whitespace(_as_text(texts)))
-    return _as_bytes(pc.replace_substring_regex(plain, r"^0*(\d+)(?:\.0+)?$", r"\1"))
+    return _as_bytes(pc.replace_substring_regex(plain, r"^0*(\d+)(?:\.0+)?$|^(?:@|/?[ur]/)", r"\1"))
 
 
 def hosts_of(texts: Any) -> Any:
@@ -85,12 +85,26 @@ def unslashed(texts: Any) -> Any:
     return _as_bytes(pc.utf8_rtrim(_as_text(texts), "/"))
 
 
+def _sorted_queries(texts: Any) -> Any:
+    """Return the pages that have several parameters with those in order, and "" for other texts."""
+    places = np.flatnonzero(as_flags(pc.match_substring_regex(texts, r"^\S+\?\S+&")))
+    pages = bare_pages(texts.take(as_places(places))).to_pylist()
+    ordered = [
+        page + b"?" + b"&".join(sorted(query.split(b"&")))
+        for page, _, query in (page.partition(b"?") for page in pages)
+    ]
+    which = np.full(len(texts), len(places))
+    which[places] = np.arange(len(places))
+    return texts_of([*ordered, b""]).take(as_places(which))
+
+
 FORMS: dict[Form, Callable[[Any], Any]] = {
     "text": lambda texts: texts,
     "loose": loosely,
     "host": reversed_hosts,
     "host_of_url": _hosts_of_urls,
     "page": lambda texts: joined_texts(unslashed(bare_pages(texts)), b"/"),
+    "query": _sorted_queries,
 }
 
 

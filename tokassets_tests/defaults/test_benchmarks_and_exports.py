@@ -51,6 +51,13 @@ def test_html_between_the_words_of_a_question_does_not_hide_it(project):
     assert [*dropped(project)] == [0, 1, 2]
 
 
+def test_a_question_is_found_alone_though_its_passage_is_printed_first(project):
+    item = {"context": words("passage", 60), "question": QUESTIONS[0]}
+    pages = [page(item["question"]), page(item["context"]), page("other")]
+    decontaminated(project, [item], pages, {"template": "{{ context }}\nQ: {{ question }}"})
+    assert [*dropped(project)] == [0, 1]
+
+
 def test_an_item_whose_template_prints_a_null_is_still_looked_for(project):
     items = [{"hint": None, "q": question} for question in QUESTIONS]
     pages = [page(QUESTIONS[2]), page("other")]

@@ -49,6 +49,8 @@ def test_a_flag_matches_in_any_spelling(project, place):
         ("spam", [0, 1], "ClassLabel"),
         (1, [True, False], "nearly match"),
         ("en", ["en", "en-US"], "en-US"),
+        ("@me", ["me"], "nearly match"),
+        ({"below": 2020}, ["20100115"], "are years"),
     ],
 )
 def test_values_that_a_condition_could_never_meet_are_asked_about(
@@ -59,8 +61,9 @@ def test_values_that_a_condition_could_never_meet_are_asked_about(
 
 
 def test_a_word_that_no_row_has_among_words_and_numbers_is_no_question(project):
-    write(project, rows_of("x", ["ham", "3", "english"]), mixture={"drop": {"x": ["spam", "en"]}})
-    assert trained(project) == ["n0", "n1", "n2"]
+    values = ["ham", "3", "english", "mit-0", "sci-fi spam"]
+    write(project, rows_of("x", values), mixture={"drop": {"x": ["spam", "en", "mit"]}})
+    assert len(trained(project)) == len(values)
 
 
 @on_either
@@ -71,7 +74,7 @@ def test_a_list_in_brackets_matches_by_its_items(project, place):
 
 
 @on_either
-@pytest.mark.parametrize("cell", ["a, nsfw", "a|nsfw", "<a><nsfw>", 'c("a", "nsfw")'])
+@pytest.mark.parametrize("cell", ["a, nsfw", "a|nsfw", "<a><nsfw>", 'c("a", "nsfw")', "cs.LG nsfw"])
 def test_a_text_with_separators_is_asked_about_and_then_parted(project, place, cell):
     write_table(project, rows_of("tags", ["nsfw", cell, "a", "not nsfw"]))
     write_condition(project, None, place, drop={"tags": ["nsfw"]})
@@ -89,6 +92,7 @@ def test_a_file_that_lacks_a_field_which_another_always_has_is_asked_about(proje
 
 def test_a_listed_page_goes_whatever_its_link_has_gained(project):
     urls = ["s.com/c", "s.com/d?id=1&p=2", "s.com/e?gclid=1&id=3&utm_id=4", "s.com/d?id=2"]
+    urls.append("s.com/d?p=2&id=1")
     lines = ["s.com/c?utm_source=x&fbclid=y", "s.com/d?id=1&amp;p=2", "s.com/e?id=3"]
     (project.folder / "list.txt").write_text("".join(f"https://{line}\n" for line in lines))
     rows = rows_of("url", [f"https://{url}" for url in urls])
@@ -119,6 +123,7 @@ def test_a_listed_page_with_a_space_is_refused(project):
         ("{{ 'no' if not asks and n else 'yes' }}", ["yes", "no"]),
         ("{{ 'one' if n == 1 else n }}", ["one", "2"]),
         ("{% if asks %}A: {{ asks }}{% endif %}", ["A: True", "A: False"]),
+        ("{{ 'ABC'[n] }}{{ {1: 'x', 2: 'y'}[n] }}{{ {'1': 'p', '2': 'q'}[n] }}", ["Bxp", "Cyq"]),
         ("{{ tags | join('+') }}", ["red+blue", "x+y"]),
         ("{% for tag in tags %}<{{ tag }}>{% endfor %}", ["<red><blue>", "<x><y>"]),
         ("{{ meta.title }}{{ tags[0] if n < 2 else '' }}", ["Tred", "U"]),
@@ -149,11 +154,11 @@ def test_a_line_break_that_yaml_left_as_typed_is_refused(project):
     assert trained(project) == [r"a\nanswer"]
 
 
-@pytest.mark.parametrize("cell", [r"\N", r"one\n\ntwo"])
+@pytest.mark.parametrize("cell", ["NULL", r"\N", r"one\n\ntwo"])
 def test_the_escapes_of_a_dump_are_asked_about(project, cell):
     write_table(project, [{"id": 1, "text": cell}], "a.tsv", delimiter="\t")
     write(project)
-    assert "a.tsv, line 2" in project.questions()["backslashes"]
+    assert "a.tsv, line 2" in project.questions()["dumped_cells"]
 
 
 def test_the_backslashes_of_latex_are_no_escapes(project):
@@ -206,3 +211,48 @@ def test_a_part_of_which_only_the_checksum_is_left_is_asked_about(project):
         (project.folder / f"data/.part-0000{part}.jsonl.crc").write_text("crc")
     write(project)
     assert "part-00001.jsonl" in project.questions()["missing_files"]
+
+
+def test_names_in_a_list_of_urls_match_and_their_pages_are_asked_about(project):
+    listed = ["me/one", "plain", *(f"https://code.org/other/r{n}" for n in range(4)), "me/two"]
+    (project.folder / "list.txt").write_text("\n".join(listed))
+    rows = rows_of("repo", ["me/one", "plain", "me/two", "other/r1", "you/three"])
+    write(project, rows, mixture={"drop": {"repo": {"file": "list.txt"}}})
+    assert "row 3" in project.questions()["near_misses"]
+    project.answer("accept: [near_misses]")
+    assert texts_in(project) == ["n3", "n4"]
+
+
+def test_a_label_of_minus_one_chooses_no_item(project):
+    write(project, [{"label": -1}], {"template": "{{ ['no', 'yes'][label] }}"})
+    with pytest.raises(DataError, match="counts from the end"):
+        project.build()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"a-0-of-1.jsonl": 2, "a-0-of-2.jsonl": 1, "a-1-of-2.jsonl": 1},
+        {"merged.jsonl": 2, "a.jsonl": 1, "b.jsonl": 1},
+    ],
+)
+def test_rows_that_were_written_twice_are_asked_about(project, sizes):
+    for name, count in sizes.items():
+        project.write_rows(f"data/{name}", ["a"] * count)
+    write(project)
+    assert [*project.questions()] == ["copied_files"]
+
+
+def test_a_split_is_known_with_set_after_its_name(project):
+    for name in ("trainset", "devset", "TestData"):
+        project.write_rows(f"data/{name}.jsonl", [name])
+    write(project)
+    assert trained(project) == ["trainset"]
+
+
+def test_init_leaves_stories_that_a_marker_parts_whole(project):
+    (project.folder / "a.txt").write_text("One.\nTwo.\n</s>\nThree.\n</s>\n")
+    project.recipe.unlink()
+    tokenizer = project.folder / "bytes/tokenizer.json"
+    project.command("init", project.folder / "a.txt", "--tokenizer", tokenizer)
+    assert "format: files" in project.recipe.read_text()

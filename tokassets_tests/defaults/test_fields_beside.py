@@ -84,6 +84,12 @@ def test_rows_after_the_first_of_a_columnar_file_keep_their_ids(project):
         ({"ids": [*b"qa", *[EOS] * 4], "n": 1}, "n", "trailing_padding"),
         ({"ids": [*b"qa", *[0] * 9]}, False, "trailing_padding"),
         ({"ids": [*b"qab", EOS], "m": [1, 1, 1, 0]}, "m", "untrained_end"),
+        ({"ids": [*b"qa", EOS], "labels": [*b"qa", -100]}, True, "untrained_end"),
+        (
+            {"ids": [*b"qaqa"], "m": [0, 1] * 2, "attention_mask": [1, 1, 2, 2]},
+            "m",
+            "joined_examples",
+        ),
         ({"ids": [*b"qaqa"], "m": [0, 1, 0, 1], "seq_lengths": [2, 2]}, "m", "joined_examples"),
         (
             {"ids": [*b"qabqab"], "m": [0, 1, 1] * 2, "position_ids": [0, 1, 2] * 2},
@@ -137,12 +143,35 @@ def test_a_reply_beside_a_chat_that_awaits_one_is_asked_about(project, given):
     assert trained_parts(project) == ["b"]
 
 
-@pytest.mark.parametrize("flags", [{"rating": "thumbs_down"}, {"channel": "analysis"}])
-def test_a_reply_that_is_labelled_as_none_to_imitate_is_asked_about(project, flags):
-    row = chat("q", "a")
-    row["messages"][1] |= flags
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("feedback", {"feedback": "thumbs_up"}, {"feedback": "thumbs_down"}),
+        ("channel", {"channel": "final"}, {"channel": "analysis"}),
+        ("note_rating", {"note": {"rating": 5}}, {"note": {"rating": -1}}),
+    ],
+)
+def test_a_reply_that_is_marked_as_none_to_imitate_is_asked_about(project, name, good, bad):
+    row = chat("q", "a", "again", "b")
+    row["messages"][1] |= bad
+    row["messages"][3] |= good
     write(project, [row], CHATS)
-    assert [*project.questions()] == [f"flag_{next(iter(flags))}"]
+    assert [*project.questions()] == [f"flag_{name}"]
+
+
+@pytest.mark.parametrize(
+    ("row", "source"),
+    [
+        ({"ids": [*b"qa", EOS], "n": 1}, IDS | {"labels": "n"}),
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "rejected_reward": 0}, {"pair": {}}),
+    ],
+)
+def test_ids_and_pairs_that_are_marked_against_training_are_asked_about(
+    project, given, row, source
+):
+    given([row | {"weight": 1}, row | {"weight": 0}], source)
+    project.answer("drop: {weight: [0]}")
+    assert len(project.rows("mixture/m")) == 1
 
 
 def test_ordinary_fields_beside_a_chat_are_no_question(project, given):

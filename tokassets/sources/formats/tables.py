@@ -63,6 +63,7 @@ def table_rows(
         above, delimiter = _find_header(top, delimiters, wanted)
         if titles := sum(1 for line in top[:above] if line.strip(f"{delimiter} \t\r\n")):
             cursor.notes["lines_above_header"] += titles
+    used = [name for name in wanted if name not in optional]
     record: list[str] = []  # the lines of the row being read
     number = above + 1
 
@@ -128,9 +129,11 @@ def table_rows(
             )
             yield number, BadRow(reason, raw)
         else:
-            if delimiter == "\t" and len(record) == 1 and _is_dumped(raw):
-                cursor.notes["backslashes"] += 1
-            yield number, dict(zip(names, cells, strict=False))
+            row = dict(zip(names, cells, strict=False))
+            has_escapes = delimiter == "\t" and len(record) == 1
+            if any(_is_dumped(row.get(name, ""), has_escapes) for name in used):
+                cursor.notes["dumped_cells"] += 1
+            yield number, row
 
 
 def _lines(chunks: Chunks, cursor: Cursor) -> Iterator[str]:
@@ -152,10 +155,10 @@ def _are_whole_rows(lines: list[str], width: int) -> bool:
     return sum(line.count("\t") == width - 1 > 0 and line[0] != "\t" for line in lines) > 1
 
 
-def _is_dumped(line: str) -> bool:
-    """Say whether a line has the escapes of a database's dump, which doubles other backslashes."""
-    escaped = set(re.findall(r"\\(.)", line)) if "\\" in line else set()
-    return bool(escaped & {"n", "N"}) and escaped <= set("nNrt\\")
+def _is_dumped(cell: str, has_escapes: bool) -> bool:
+    """Say whether a cell is spelled as in a database's dump, which doubles other backslashes."""
+    escaped = set(re.findall(r"\\(.)", cell)) if has_escapes and "\\" in cell else set()
+    return cell in ("NULL", r"\N") or ("n" in escaped and escaped <= set("nrt\\"))
 
 
 def _declared(top: list[str], delimiters: str) -> tuple[int, str]:

@@ -2,9 +2,10 @@
 
 import mimetypes
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from itertools import product
+from math import isclose
 from pathlib import PurePosixPath
 
 from tokassets.base.findings import Findings, Question
@@ -24,6 +25,9 @@ _ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"|PAR1|ARROW1')
 _OF_A_SERIES = re.compile(r"(.*?)(\d+)[-_.]of[-_.](\d+)")
 _OF_A_COPY = re.compile(r"(?i)( ?\(\d+\)|[ _-]+copy( ?\(?\d+\)?)?)$")
 _OF_A_MASK = re.compile(r"(?i)(?<![a-z])(masks?|labels?|loss)(?![a-z])")
+A_WHOLE = re.compile(
+    r"(?i)(?<![a-z])(all|full|complete|combined|merged|raw|original)(?![a-z])[^/]*$"
+)
 _MOST_OPENED = 64
 _MOST_IN_A_SERIES = 10**6
 
@@ -84,6 +88,10 @@ def of_series(chosen: list[str], present: Collection[str]) -> Findings:
         if match.group(1, 3) in wanted and not is_beside_data(match.string):
             series[match.group(1, 3)].add(int(match[2]))
     findings = Findings()
+    stems = Counter(stem for stem, _ in wanted)
+    if twice := sorted(f"{stem}*-of-{total}" for stem, total in wanted if stems[stem] > 1):
+        problem = f"These series may hold the same rows, and would all be read: {some(twice)}"
+        findings.questions.append(Question("copied_files", problem, "Name one of them in `path`."))
     for (stem, total), numbers in sorted(series.items()):
         count, label = int(total), f"{stem}*-of-{total}"
         if len(numbers) >= count or max(numbers) > count or count > _MOST_IN_A_SERIES:
@@ -117,7 +125,7 @@ def of_lost_parts(chosen: list[str], present: Collection[str]) -> Findings:
 
 
 def of_copies(sizes: dict[str, int]) -> Findings:
-    """Ask about files that differ only in extension, or only as a file manager names a copy."""
+    """Ask about files that differ only in extension, or as a copy or a whole is named."""
     by_stem, copied = defaultdict(list), defaultdict(list)
     for name, size in sizes.items():
         if format_of(name) and size:
@@ -125,6 +133,10 @@ def of_copies(sizes: dict[str, int]) -> Findings:
             by_stem[stem].append(name)
             copied[_OF_A_COPY.sub("", stem), size].append(name)
     groups = dict.fromkeys(tuple(g) for g in (*by_stem.values(), *copied.values()) if len(g) > 1)
+    total = sum(sizes.values())
+    for name in filter(A_WHOLE.search, sizes if len(sizes) > 2 else ()):
+        if isclose(sizes[name], total - sizes[name], rel_tol=0.02):
+            groups[name, "all the others"] = None
     if not groups:
         return Findings()
     problem = (

@@ -7,7 +7,7 @@ from math import isclose
 
 from tokassets.base.findings import Findings, Question
 from tokassets.base.printable import some
-from tokassets.sources.listing.doubts import SizeOf, unread
+from tokassets.sources.listing.doubts import A_WHOLE, SizeOf, unread
 from tokassets.sources.listing.folders import no_split
 from tokassets.sources.settings import Source
 from tokassets.sources.split_fields import SPLIT_WORDS
@@ -20,8 +20,9 @@ def _between_marks(words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![^-._ \d=/])({words})(?![^-._ \d/])", re.IGNORECASE)
 
 
-_A_WHOLE = _between_marks("all|full|complete|combined|merged|raw|original")
-_SPLITS = {split: _between_marks(words) for split, words in SPLIT_WORDS.items()}
+_SPLITS = {
+    split: _between_marks(f"(?:{words})(?:set|data)?") for split, words in SPLIT_WORDS.items()
+}
 
 
 def _splits_of(names: list[str]) -> dict[str, tuple[str, str]]:
@@ -107,7 +108,7 @@ def _of_wholes(
     if not beside:
         return []
     total = sum(map(size_of, in_splits))
-    wholes = [n for n in beside if _A_WHOLE.search(n) or isclose(size_of(n), total, rel_tol=0.02)]
+    wholes = [n for n in beside if A_WHOLE.search(n) or isclose(size_of(n), total, rel_tol=0.02)]
     if not wholes:
         return []
     problem = (
