@@ -21,7 +21,12 @@ from tokassets.documents.id_rows import ATTENTION, IDS, LABELS, MaskedIds, ids_o
 from tokassets.documents.imported import IdScheme, IdsEncoder
 from tokassets.documents.infilling import InfillEncoder, check_infilling
 from tokassets.documents.pairs import pair_of
-from tokassets.documents.row_signs import is_watched, note_unused_texts, note_verdicts
+from tokassets.documents.row_signs import (
+    is_watched,
+    note_spelled_ends,
+    note_unused_texts,
+    note_verdicts,
+)
 from tokassets.documents.token_rows import ids_document
 from tokassets.sources.fields import Decoded, cleaned, encodable
 from tokassets.sources.pieces import BadRow, Dropped, Row
@@ -35,6 +40,7 @@ if TYPE_CHECKING:
     from tokassets.documents.templates import Template
 
 _ROW_WEIGHT = 32  # bounds a batch of very short rows
+_INSPECTED = 64  # documents of a piece
 _TURN_CHARACTERS = 32  # about, beside its text
 
 
@@ -158,6 +164,9 @@ class TextKind(DocumentKind):
         plain = text_encoder(frozen, engine)
         return InfillEncoder(plain, self.source.fim) if self.source.fim else plain
 
+    def inspect(self, documents: Sequence[Any], notes: Counter[str]) -> None:
+        note_spelled_ends(documents[:_INSPECTED], notes)
+
     def check_tokenizer(self, name: str, frozen: Frozen) -> None:
         if self.source.fim:
             check_infilling(self.source.fim, frozen, self.name, name)
@@ -190,6 +199,9 @@ class CompletionKind(DocumentKind):
 
     def encoder(self, frozen: Frozen, engine: str) -> Encoder:
         return CompletionEncoder(text_encoder(frozen, engine))
+
+    def inspect(self, documents: Sequence[Any], notes: Counter[str]) -> None:
+        note_spelled_ends([one.completion for one in documents[:_INSPECTED]], notes)
 
 
 class ChatKind(DocumentKind):
@@ -234,7 +246,8 @@ class ChatKind(DocumentKind):
             values = values | {"completion": others["completion"]}
             notes["joined_completion"] += 1
         chat = chat_of(values, others, notes)
-        note_turn_masks(chat, others, notes)
+        if len(values) > 1 or not chat.untrained:  # else the turns say it themselves
+            note_turn_masks(chat, others, notes)
         if len(values) > 1 and self.source.train_on == "all":
             chat.untrained.clear()
         return chat

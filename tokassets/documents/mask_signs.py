@@ -33,7 +33,7 @@ def signs_of(
     name: str, value: Any, ids: NDArray[Any], mask: IdFlags | None, scheme: "IdScheme"
 ) -> Iterator[str]:
     """Yield the notes of a field that could say that other ids are trained than `mask` does."""
-    if mask is not None and _parts_examples(name, value):
+    if _parts_examples(name, value) and (mask is not None or not _has_markers(ids, scheme)):
         yield f"joined_examples:{name}"
     if name in (ATTENTION, *NO_MASKS):
         return
@@ -55,6 +55,10 @@ def stops_untrained(ids: NDArray[Any], mask: IdFlags, scheme: "IdScheme") -> boo
     """Say whether the trained ids end just before an end marker, as a shifted mask's do."""
     last = len(mask) - 1 - int(mask[::-1].argmax())
     return bool(mask[last] and last + 1 < len(ids) and ids[last] != scheme.end == ids[last + 1])
+
+
+def _has_markers(ids: NDArray[Any], scheme: "IdScheme") -> bool:
+    return bool(((ids[1:-1] == scheme.end) | (ids[1:-1] == scheme.begin)).any())
 
 
 def _parts_examples(name: str, value: Any) -> bool:

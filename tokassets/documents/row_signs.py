@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from tokassets.sources.cells import truth_of
-from tokassets.sources.notes import UNDESIRABLE
+from tokassets.sources.notes import SPELLED_END, UNDESIRABLE
 from tokassets.sources.pieces import Row
 
 
@@ -40,6 +40,7 @@ _REPLY = re.compile(
     "(?i)" + _words("response|completion|output|answer|reply|assistant|target|generation") + "$"
 )
 VERDICTS = ("label", "kto_tag", "desirable", "trainable", "train")  # the usual ones, as in KTO
+_A_MARKER = re.compile(r"(</s>|<[|｜][^<>\s]+[|｜]>|<(eos|end\w+)>)$")
 _COMPARED = 40  # characters of a field that are looked for in the document
 
 
@@ -83,3 +84,11 @@ def note_unused_texts(
         is_text = " " in start or not start.isascii() or name == "input" or lacks_reply
         if start and is_text and not any(start in text for text in texts()):
             notes[f"unused:{name}"] += 1
+
+
+def note_spelled_ends(texts: Sequence[str], notes: Counter[str]) -> None:
+    """Note what most texts end with, if it is spelled as the end markers of tokenizers are."""
+    ends = (_A_MARKER.search(text[-_COMPARED:].rstrip()) for text in texts)
+    for marker, count in Counter(end[0] for end in ends if end).items():
+        if 2 * count > len(texts):
+            notes[f"{SPELLED_END}:{marker}"] += count

@@ -41,6 +41,9 @@ _A_LOSS_LABEL = re.compile(
     r"(?i)([a-z]{1,12}[ _-]){0,2}(un|no)?(train|loss|mask|ignore|skip|supervis|target|context)"
     r"(e?d|ing|able)?([ _-][a-z]{1,12}){0,2}"
 )
+# Flags that are no reason to leave a reply out while they are false, or while they are true.
+_HARM = re.compile("(?i)(is_)?(toxic|redacted|flagged|nsfw|unsafe|truncated|deleted|error)")
+_WELL = re.compile("(?i)(is_)?(done|finished|completed?|safe|end_turn)")
 _NO_REPLY = ("analysis", "reasoning", "thinking", "thought", "scratchpad", "internal", "draft")
 
 
@@ -142,7 +145,7 @@ def _add_turn(turns: list[Turn], written: Message, place: int, notes: Counter[st
             turn.message[key] = _text_of(parts, place)
     if calls:
         turn.message["tool_calls"] = [_call(parsed(call, "a tool call")) for call in calls]
-    if role == "assistant":
+    if role == "assistant" and turn.weight != 0:
         for flagged in (rest, *(content if _are_parts(content, role) else ())):  # type: ignore[misc]
             _note_unknown_flags(flagged, notes)
     if role == "assistant" and turn.weight not in (None, 0, 1):
@@ -224,7 +227,13 @@ def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
                 if OF_THE_LOSS.search(name) or is_against(name, member)
             }
             _note_unknown_flags(inner, notes)
-        elif key in _NO_FLAGS or value is None or value != value or value in ("", []):
+        elif (
+            key in _NO_FLAGS
+            or value is None
+            or value != value
+            or value in ("", [])
+            or (isinstance(value, bool) and (_WELL if value else _HARM).fullmatch(key))
+        ):
             continue
         elif _is_blamed(key, value):
             notes[f"blamed:{key}"] += 1

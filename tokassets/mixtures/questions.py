@@ -1,7 +1,7 @@
 """What a mixture asks that no filter can: of its markers, its sources' notes and its targets."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokassets.base.findings import NOTABLE_SHARE, Findings, Question
@@ -10,13 +10,23 @@ from tokassets.mixtures.chain import LinkedMixture
 from tokassets.mixtures.manifest import MixtureManifest
 from tokassets.mixtures.settings import Mixture
 from tokassets.recipe.stage import Context
+from tokassets.shards.manifest import ShardSummary
 from tokassets.sources.cells import truth_of
 from tokassets.sources.conditions import bounds_of, values_of
-from tokassets.sources.notes import BEGUN, ENDED, IN_SPLIT, INEXACT_COPIES, MARGIN, UNDESIRABLE
+from tokassets.sources.notes import (
+    BEGUN,
+    ENDED,
+    IN_SPLIT,
+    INEXACT_COPIES,
+    MARGIN,
+    SPELLED_END,
+    UNDESIRABLE,
+)
 from tokassets.sources.split_fields import is_training
 from tokassets.store.manifest import Amount
-from tokassets.tokenizers.frozen import Frozen
+from tokassets.tokenizers.frozen import Frozen, vocabulary
 
+_LEAST_COPIED = 10  # documents; smaller files may well be equal
 _MOST_MISSES = 5  # that one question names
 
 
@@ -62,12 +72,37 @@ def source_note_questions(mixture: LinkedMixture[Any], context: Context) -> Iter
                 problem = f"{count:,} pairs have a `margin`, which no `layout` holds"
                 remedy = "To train on it, export with `format: rows`."
                 questions.append(Question(MARGIN, problem, remedy, example))
+            elif kind == SPELLED_END and vocabulary(frozen).token_to_id(detail) is None:
+                problem = (
+                    f"Most of the first texts of {name!r} end with `{detail}`, which is no token "
+                    "of this tokenizer, and would be trained as text"
+                )
+                remedy = (
+                    "If it is another model's marker, remove its markers with a `template` such as "
+                    f"`{{{{ text | replace('{detail}', '') }}}}`."
+                )
+                questions.append(Question("foreign_markers", problem, remedy))
             elif kind == UNDESIRABLE and not _drops(settings, name, field, value):
                 problem = f"{count:,} rows have `{field}: {value}`, which marks a reply to avoid"
                 remedy = f"To leave them out, give the mixture `drop: {{{field}: [{value}]}}`."
                 questions.append(Question(UNDESIRABLE, problem, remedy, example))
         questions += _of_test_rows(settings, name, notes)
+        questions += [] if settings.dedup else _of_equal_files(name, details.shards)
         yield from (one for one in questions if one.name not in source.settings.accept)
+
+
+def _of_equal_files(source: str, shards: Sequence[ShardSummary]) -> Iterator[Question]:
+    """Ask about the files that have the very content of another."""
+    alike: dict[str, dict[str, None]] = defaultdict(dict)
+    for shard in shards:
+        if shard.documents >= _LEAST_COPIED:
+            alike[shard.fingerprint][shard.path] = None
+    if groups := sorted({" = ".join(sorted(paths)) for paths in alike.values() if len(paths) > 1}):
+        problem = (
+            f"Files of {source!r} have the same content, and would all be read: {some(groups)}"
+        )
+        remedy = "Remove the copies, or give the mixture `dedup: true`."
+        yield Question("copied_files", problem, remedy)
 
 
 def _of_test_rows(mixture: Mixture, source: str, notes: dict[str, int]) -> Iterator[Question]:

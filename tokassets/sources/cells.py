@@ -8,6 +8,7 @@ TRUTH_WORDS = {
     False: ("false", "f", "no", "n", "off", "0", "0.0"),
 }
 _TRUTH_OF = {word: truth for truth, words in TRUTH_WORDS.items() for word in words}
+_NULLS = ("NULL", r"\N", "NA", "#N/A", "NaN", "nan", "<NA>")
 MOST_LIST_CHARACTERS = 1000  # a longer text is not taken for a list of tags
 _WRAPPED = re.compile(r"(?s)\w*\((.*)\)|\{(.*)\}|\[(.*)\]|<(.*)>")
 _CODE = re.compile(r"[\w+]+([.:-][\w+]+)*[.:-]\w*[A-Z\d]\w*\+?")  # as cs.LG, and not sci-fi
@@ -43,3 +44,11 @@ def bracketed_items(text: str) -> list[str] | None:
     """Return the items of a list as Postgres or Spark writes one: `{a,b}` or `[a, b]`."""
     is_list = len(text) <= MOST_LIST_CHARACTERS and text[:1] + text[-1:] in ("{}", "[]")
     return items_in(text) if is_list else None
+
+
+def is_dumped(cell: Any, has_escapes: bool) -> bool:
+    """Say whether a cell is a tool's null, or has a dump's escapes, with no lone backslash."""
+    if not isinstance(cell, str) or "\n" in cell:
+        return False
+    escaped = set(re.findall(r"\\(.)", cell)) if has_escapes and "\\" in cell else set()
+    return cell in _NULLS or ("n" in escaped and escaped <= set("nrt\\"))

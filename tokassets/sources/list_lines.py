@@ -35,7 +35,11 @@ _COMMENT = re.compile(r"#|[!;]|//(\s|$)|\[Adblock")
 _LATER_COMMENT = re.compile(rf"[{_PADDING}](#|//\s).*")
 _BETWEEN_WORDS = re.compile(rf"[{_PADDING}]+|[,;|]+(?=[{_PADDING}]|$|https?://)")
 _SEPARATORS = re.compile(r"[,;|\t]")
-_FILTER_RULE = re.compile(r"\|\|([^\s^$]+)\^?(\$(all|doc|document|important))?")  # of ad blockers
+_FILTER_RULE = re.compile(  # of ad blockers, of browsers' extensions and of dnsmasq
+    r"\|\|([^\s^$]+)\^?(?:\$(?:all|doc|document|important))?"
+    r"|\*://\*\.([^\s/]+)/\*"
+    r"|(?:address|local)=/([^\s/]+)/[\d.:#]*"
+)
 _ADDRESS = re.compile(
     r"(?P<scheme>(?:[A-Za-z][\w+.-]*:)?//)?(?:\*?\.)?"
     r"(?P<host>(?:[^\s!-,./:-@\[-^`{-~]+[.。])*[^\s!-,./:-@\[-^`{-~]+)\.?(?::\d+)?"
@@ -139,7 +143,7 @@ def _words(line: str) -> list[str]:
     words: list[str] = []
     for word in _BETWEEN_WORDS.split(_LATER_COMMENT.sub("", line)):
         rule = _FILTER_RULE.fullmatch(word := word.strip("\"'<>"))
-        word = rule[1] if rule else word
+        word = rule[rule.lastindex or 0] if rule else word
         words += filter(None, [word] if "/" in word else _SEPARATORS.split(word))
     with suppress(ValueError):
         if len(words) > 1 and not ipaddress.ip_address(words[0].partition("%")[0]).is_global:

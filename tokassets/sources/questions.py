@@ -167,9 +167,9 @@ _ASKED = {
     ),
     "dumped_cells": _Asking(
         "dumped_cells",
-        "{count} rows have `NULL`, `\\N` or `\\n`, as a database writes for a null or a line "
+        "{count} rows have `NULL`, `NA`, `\\N` or `\\n`, as tools write for a null or a line "
         "break, and would keep that as text",
-        "Dump the table as CSV with empty cells for nulls, as Postgres does `WITH (FORMAT csv, "
+        "Save the table as CSV with empty cells for nulls, as Postgres does `WITH (FORMAT csv, "
         "HEADER)`.",
         above=NOTABLE_SHARE,
     ),

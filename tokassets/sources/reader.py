@@ -22,6 +22,7 @@ from tokassets.documents.id_rows import IdRows
 from tokassets.documents.imported import IdScheme
 from tokassets.documents.kinds import DocumentKind, kind_of
 from tokassets.sources import storage
+from tokassets.sources.cells import is_dumped
 from tokassets.sources.fields import MISSING, cleaned, encodable, look_up
 from tokassets.sources.formats.base import CHANGED, SOURCE_FORMATS, Parser
 from tokassets.sources.listing.files import location_of
@@ -224,7 +225,8 @@ class PieceReader:
             for row, record, verdict in self._judged():
                 yield row, self._document_or_none(row, record, verdict)
             return
-        plain, only_ids, notes = self._plain_field, self._ids_field, self.notes
+        plain = None if self.format.finds_header else self._plain_field
+        only_ids, notes = self._ids_field, self.notes
         for record in self.records():
             if type(record) in RUNS:
                 yield self.rows - len(record), record
@@ -287,6 +289,10 @@ class PieceReader:
 
         Raise `Dropped` if it has none, and `BadRow` if it is malformed.
         """
+        if self.format.finds_header:
+            has_escapes = self.format.name == "tsv"
+            if any(is_dumped(record.get(name), has_escapes) for name in self._named):
+                self.notes["dumped_cells"] += 1
         if self._templates:
             values = {
                 part: encodable(template.render(record, self._printed), self.notes)

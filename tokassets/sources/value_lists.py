@@ -43,9 +43,11 @@ def joined_texts(*parts: Any) -> Any:
 
 
 def loosely(texts: Any) -> Any:
-    """Return texts without what hands and spreadsheets change: case, padding, idle zeros, an @."""
+    """Return texts without what hands and spreadsheets change: case, padding, idle zeros, an @ or a /."""
     plain = pc.utf8_lower(pc.utf8_trim_whitespace(_as_text(texts)))
-    return _as_bytes(pc.replace_substring_regex(plain, r"^0*(\d+)(?:\.0+)?$|^(?:@|/?[ur]/)", r"\1"))
+    return _as_bytes(
+        pc.replace_substring_regex(plain, r"^0*(\d+)(?:\.0+)?$|^(?:@|/?[ur]/)|(?:\.git)?/?$", r"\1")
+    )
 
 
 def hosts_of(texts: Any) -> Any:

@@ -50,6 +50,7 @@ def test_a_flag_matches_in_any_spelling(project, place):
         (1, [True, False], "nearly match"),
         ("en", ["en", "en-US"], "en-US"),
         ("@me", ["me"], "nearly match"),
+        ("me/repo.git", ["me/repo"], "nearly match"),
         ({"below": 2020}, ["20100115"], "are years"),
     ],
 )
@@ -154,7 +155,7 @@ def test_a_line_break_that_yaml_left_as_typed_is_refused(project):
     assert trained(project) == [r"a\nanswer"]
 
 
-@pytest.mark.parametrize("cell", ["NULL", r"\N", r"one\n\ntwo"])
+@pytest.mark.parametrize("cell", ["NULL", "NA", r"\N", r"one\n\ntwo"])
 def test_the_escapes_of_a_dump_are_asked_about(project, cell):
     write_table(project, [{"id": 1, "text": cell}], "a.tsv", delimiter="\t")
     write(project)
@@ -256,3 +257,35 @@ def test_init_leaves_stories_that_a_marker_parts_whole(project):
     tokenizer = project.folder / "bytes/tokenizer.json"
     project.command("init", project.folder / "a.txt", "--tokenizer", tokenizer)
     assert "format: files" in project.recipe.read_text()
+
+
+def test_rows_follow_a_header_that_comes_again_in_another_order(project):
+    (project.folder / "data").mkdir()
+    (project.folder / "data/a.csv").write_text("id,title,text\n1,T,a\nid,text,title\n2,b,U\n")
+    write(project)
+    assert trained(project) == ["a", "b"]
+
+
+def test_the_rules_of_other_blockers_name_their_domains(project):
+    (project.folder / "list.txt").write_text("*://*.a.org/*\naddress=/b.org/0.0.0.0\n")
+    rows = rows_of("url", [f"https://www.{host}.org/x" for host in "abc"])
+    write(project, rows, mixture={"drop": {"url": {"file": "list.txt"}}})
+    assert trained(project) == ["n2"]
+
+
+def test_texts_that_end_with_another_tokenizers_marker_are_asked_about(project):
+    write(project, ["a<|eot_id|>\n", "b<|eot_id|>"])
+    line = "{{ text | replace('<|eot_id|>', '') }}"
+    assert line in project.questions()["foreign_markers"]
+    project.add_settings("sources", "s", template=line)
+    assert trained(project) == ["a\n", "b"]
+
+
+def test_a_file_with_the_content_of_another_is_asked_about_unless_copies_go(project):
+    rows = [f"text {n}" for n in range(100)]
+    for name in ("news", "backup/of_news"):
+        project.write_rows(f"data/{name}.jsonl", rows)
+    write(project)
+    assert "backup/of_news.jsonl = news.jsonl" in project.questions()["copied_files"]
+    write(project, mixture={"dedup": True})
+    assert sorted(trained(project)) == sorted(rows)

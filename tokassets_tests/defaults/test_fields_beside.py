@@ -90,6 +90,7 @@ def test_rows_after_the_first_of_a_columnar_file_keep_their_ids(project):
             "m",
             "joined_examples",
         ),
+        ({"ids": [*b"abcabc"], "position_ids": [0, 1, 2] * 2}, False, "joined_examples"),
         ({"ids": [*b"qaqa"], "m": [0, 1, 0, 1], "seq_lengths": [2, 2]}, "m", "joined_examples"),
         (
             {"ids": [*b"qabqab"], "m": [0, 1, 1] * 2, "position_ids": [0, 1, 2] * 2},
@@ -157,6 +158,18 @@ def test_a_reply_that_is_marked_as_none_to_imitate_is_asked_about(project, name,
     row["messages"][3] |= good
     write(project, [row], CHATS)
     assert [*project.questions()] == [f"flag_{name}"]
+    row["messages"][1] |= {"train": False}
+    row["messages"][3] |= {"toxic": False, "done": True}
+    write(project, [row | {"train_turns": [3]}], CHATS)
+    project.build()
+    assert trained_parts(project) == ["b"]
+
+
+def test_a_side_that_ends_with_eos_and_a_line_break_has_one_eos(project):
+    write(project, [{"prompt": "q", "chosen": "a</s>\n", "rejected": "b"}], {"pair": {}})
+    project.build()
+    [row] = project.rows("mixture/m")
+    assert row["chosen_input_ids"] == [*b"qa", EOS]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,6 @@ def table_rows(
         above, delimiter = _find_header(top, delimiters, wanted)
         if titles := sum(1 for line in top[:above] if line.strip(f"{delimiter} \t\r\n")):
             cursor.notes["lines_above_header"] += titles
-    used = [name for name in wanted if name not in optional]
     record: list[str] = []  # the lines of the row being read
     number = above + 1
 
@@ -122,18 +121,19 @@ def table_rows(
             cursor.columns = names
         elif len(header) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             cursor.notes["repeated_headers"] += 1  # files were joined
+        elif _is_another_header(cells, header):
+            header, names = cells, _names(cells, wanted, optional, number)
+            cursor.notes["repeated_headers"] += 1
         elif len(cells) < len(names) or any(cells[len(names) :]):
             reason = (
                 f"it has {len(cells)} cells and there are {len(names)} columns; "
                 f"quote any cell that holds {delimiter!r} or a line break"
             )
+            if len(cells) == len(names) + 1:
+                reason += ", or if the first is a row's name, as R writes, give the header one more"
             yield number, BadRow(reason, raw)
         else:
-            row = dict(zip(names, cells, strict=False))
-            has_escapes = delimiter == "\t" and len(record) == 1
-            if any(_is_dumped(row.get(name, ""), has_escapes) for name in used):
-                cursor.notes["dumped_cells"] += 1
-            yield number, row
+            yield number, dict(zip(names, cells, strict=False))
 
 
 def _lines(chunks: Chunks, cursor: Cursor) -> Iterator[str]:
@@ -146,6 +146,13 @@ def _lines(chunks: Chunks, cursor: Cursor) -> Iterator[str]:
                 yield line.decode(errors="surrogateescape")
 
 
+def _is_another_header(cells: list[str], header: list[str]) -> bool:
+    """Say whether a row heads a table that was appended, with its columns in another order."""
+    shared = set(cells).intersection(header) - {""}
+    is_named = len(shared) > 1 and not any(name.isdecimal() for name in shared)
+    return is_named and len(shared) >= min(len(cells), len(header)) - ("" in header)
+
+
 def _are_whole_rows(lines: list[str], width: int) -> bool:
     """Say whether a quoted cell spans lines, some of which would each be a row without the
     quotes.
@@ -153,12 +160,6 @@ def _are_whole_rows(lines: list[str], width: int) -> bool:
     if len(lines) < 2:
         return False
     return sum(line.count("\t") == width - 1 > 0 and line[0] != "\t" for line in lines) > 1
-
-
-def _is_dumped(cell: str, has_escapes: bool) -> bool:
-    """Say whether a cell is spelled as in a database's dump, which doubles other backslashes."""
-    escaped = set(re.findall(r"\\(.)", cell)) if has_escapes and "\\" in cell else set()
-    return cell in ("NULL", r"\N") or ("n" in escaped and escaped <= set("nrt\\"))
 
 
 def _declared(top: list[str], delimiters: str) -> tuple[int, str]:

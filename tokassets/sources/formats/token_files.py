@@ -356,7 +356,9 @@ def _by_markers(
     if held and not delimiter.is_before:
         raise BadFile(
             f"it does not end with {scheme.shown(delimiter.token)}, and has no index, so it is cut "
-            f"short or its documents end otherwise. {CUT}. Or: {remedy[0].lower()}{remedy[1:]}"
+            f"short or its documents end otherwise. {CUT}. If that id begins each document, give "
+            "the source `begin_document: eos` and `end_document: null`. Or: "
+            f"{remedy[0].lower()}{remedy[1:]}"
         )
     if held:
         if next(ids for ids in pending if len(ids))[0] != delimiter.token and held > _CHUNK_BYTES:

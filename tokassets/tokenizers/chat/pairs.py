@@ -101,7 +101,7 @@ class PairEncoder:
         endings = [eos[:0], *[eos[:0] if is_spelled else eos] * 2]
         texts = {}
         for place, (prompt, *sides) in text_pairs.items():
-            sides = [side.removesuffix(ending) for side in sides]
+            sides = [_unended(side, ending) for side in sides]
             encoded.notes["control_tokens_in_text"] += self.plain.count_controls(sides)
             texts[place] = [prompt, *(side + ending for side in sides)]
         return {
@@ -188,6 +188,12 @@ def _framed(ids: Ids, before: Ids, after: Ids) -> Ids:
     """Put the tokenizer's markers around some ids, but none before ids that begin with it."""
     is_begun = np.array_equal(ids[: len(before)], before)
     return np.concatenate([before[:0] if is_begun else before, ids, after])
+
+
+def _unended(side: str, ending: str) -> str:
+    """Return a side less its own EOS, after which a chat template may have put a line break."""
+    bare = side.rstrip("\n")
+    return bare.removesuffix(ending) if ending and bare.endswith(ending) else side
 
 
 def _shared(first: Ids, second: Ids) -> int:
