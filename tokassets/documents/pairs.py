@@ -125,7 +125,12 @@ def _text_pair(prompt: str | None, chosen: str, rejected: str, notes: Counter[st
 
 
 def _chat_pair(values: Row, row: Row, notes: Counter[str]) -> ChatPair:
-    sides = [turns_or_text(values[part], "assistant", notes) for part in ("chosen", "rejected")]
+    of_rejected = Counter[str]()
+    sides = [
+        turns_or_text(values["chosen"], "assistant", notes),
+        turns_or_text(values["rejected"], "assistant", of_rejected),
+    ]
+    notes.update({note: n for note, n in of_rejected.items() if not note.startswith("blamed:")})
     if not all(sides):
         raise Dropped("empty")
     given = values.get("prompt", "")

@@ -210,9 +210,15 @@ def _speaks_of_the_loss(value: Any) -> bool:
     return any(isinstance(label, str) and _A_LOSS_LABEL.fullmatch(label) for label in labels)
 
 
+def _says_nothing(key: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return bool((_WELL if value else _HARM).fullmatch(key))
+    return value is None or value != value or value in ("", [])
+
+
 def _is_blamed(key: str, value: Any) -> bool:
     """Say whether a reply is marked as bad, or as a thought that was not shown."""
-    if isinstance(value, str):
+    if isinstance(value, str) and not _A_COUNT.search(key):
         return is_blame(value) or value.lower() in _NO_REPLY
     return is_blame(value) and is_against(key, value)
 
@@ -227,13 +233,7 @@ def _note_unknown_flags(flagged: Message, notes: Counter[str]) -> None:
                 if OF_THE_LOSS.search(name) or is_against(name, member)
             }
             _note_unknown_flags(inner, notes)
-        elif (
-            key in _NO_FLAGS
-            or value is None
-            or value != value
-            or value in ("", [])
-            or (isinstance(value, bool) and (_WELL if value else _HARM).fullmatch(key))
-        ):
+        elif key in _NO_FLAGS or _says_nothing(key, value):
             continue
         elif _is_blamed(key, value):
             notes[f"blamed:{key}"] += 1

@@ -20,6 +20,7 @@ from tokassets.sources.value_lists import (
     FORMS,
     Form,
     ValueList,
+    as_folders,
     bare_pages,
     joined_texts,
     loosely,
@@ -55,31 +56,37 @@ class Listed:
             near = ValueList.of(loosely(lines.words), "loose")
             sites = _domains(lines.hosts, "host_of_url")
             return cls([ValueList.of(lines.values, "text", True), starts, sites], [near, strays])
-        values = ValueList.of(lines.values)
         if match == "exact":  # a page with its scheme then means that very text
             is_url = pc.match_substring_regex(lines.values, _SCHEME)
             loose = loosely(_all(lines.values.filter(pc.invert(is_url)), lines.words))
             bare = lines.pages.filter(pc.invert(pc.match_substring_regex(lines.pages, _SCHEME)))
             near_sites = _domains(lines.hosts, "host_of_url")
             return cls(
-                [values, ValueList.of(lines.pages), _pages(bare)],
+                [ValueList.of(lines.values), ValueList.of(lines.pages), _pages(bare)],
                 [ValueList.of(loose, "loose"), near_sites, strays],
             )
-        sites, stems = _domains(lines.hosts, "host_of_url"), unslashed(bare_pages(lines.pages))
-        loose = ValueList.of(loosely(_all(lines.values, lines.words, _names(stems))), "loose")
-        has_query = pc.match_substring(stems, "?")
-        queries = stems.filter(has_query)
-        below = _all(
-            joined_texts(stems, b"/"),
-            joined_texts(stems.filter(pc.invert(has_query)), b"?"),
-            joined_texts(queries, b"&"),
-        )
-        unqueried = _pages(pc.replace_substring_regex(queries, r"\?.*", ""))
-        return cls(
-            [values, sites, _pages(lines.pages), _starts(lines.sections), _queries(queries)],
-            [loose, _domains(lines.hosts, "host"), strays, unqueried],
-            [ValueList.of(below, "page", True)],
-        )
+        return cls._as_meant(lines, strays)
+
+    @classmethod
+    def _as_meant(cls, lines: ListLines, strays: ValueList) -> Self:
+        """Return a list with no `match`, in which each line is a site, a page or a value."""
+        stems = unslashed(bare_pages(lines.pages))
+        queries = stems.filter(pc.match_substring(stems, "?"))
+        is_page = pc.is_in(lines.values, lines.pages)  # and so is matched as one
+        matching = [
+            ValueList.of(lines.values.filter(pc.invert(is_page))),
+            _domains(lines.hosts, "host_of_url"),
+            ValueList.of(joined_texts(stems, b"/"), "page"),
+            _starts(lines.sections),
+            _queries(queries),
+        ]
+        near = [
+            ValueList.of(loosely(_all(lines.values, lines.words, _names(stems))), "loose"),
+            _domains(lines.hosts, "host"),
+            strays,
+            _pages(pc.replace_substring_regex(queries, r"\?.*", "")),
+        ]
+        return cls(matching, near, [ValueList.of(as_folders(stems), "folder", True)])
 
     @classmethod
     def inline(cls, values: Sequence[str | None]) -> Self:

@@ -16,7 +16,7 @@ from tokassets.sources.conditions import EXACT_NUMBERS, TRUTHS
 from tokassets.sources.values import NULL, NUMBER, Booleans, FieldBlock, as_array, as_flags
 
 # How a value is spelled before it is compared.
-Form = Literal["text", "loose", "host", "host_of_url", "page", "query"]
+Form = Literal["text", "loose", "host", "host_of_url", "page", "folder", "query"]
 
 _HOST = r"(?s)^\s*(?:[^/?#]*//)?(?:[^/?#@]*@)?(?:\*?\.)?([^/?#:\s]*?)\.?(?:[/?#:\s].*)?$"
 _URL = r"//|^[^/\s]+\.[^/\s]+/"
@@ -43,11 +43,11 @@ def joined_texts(*parts: Any) -> Any:
 
 
 def loosely(texts: Any) -> Any:
-    """Return texts without what hands and spreadsheets change: case, padding, idle zeros, an @ or a /."""
-    plain = pc.utf8_lower(pc.utf8_trim_whitespace(_as_text(texts)))
-    return _as_bytes(
-        pc.replace_substring_regex(plain, r"^0*(\d+)(?:\.0+)?$|^(?:@|/?[ur]/)|(?:\.git)?/?$", r"\1")
-    )
+    """Return texts without what hands and tools change: case, padding, idle zeros, `@` or `/`."""
+    plain = pc.utf8_trim(pc.utf8_lower(pc.utf8_trim_whitespace(_as_text(texts))), "@/")
+    if pc.any(pc.ends_with(plain, ".git")).as_py():
+        plain = pc.replace_substring_regex(plain, r"\.git$", "")
+    return _as_bytes(pc.replace_substring_regex(plain, r"^(?:0*(\d+)(?:\.0+)?$|[ur]/)", r"\1"))
 
 
 def hosts_of(texts: Any) -> Any:
@@ -87,6 +87,12 @@ def unslashed(texts: Any) -> Any:
     return _as_bytes(pc.utf8_rtrim(_as_text(texts), "/"))
 
 
+def as_folders(pages: Any) -> Any:
+    """Return bare pages so that each is a prefix of those below it, or with more parameters."""
+    slashed = pc.replace_substring(pc.replace_substring(pages, "?", "/"), "&", "/")
+    return joined_texts(slashed, b"/")
+
+
 def _sorted_queries(texts: Any) -> Any:
     """Return the pages that have several parameters with those in order, and "" for other texts."""
     places = np.flatnonzero(as_flags(pc.match_substring_regex(texts, r"^\S+\?\S+&")))
@@ -106,6 +112,7 @@ FORMS: dict[Form, Callable[[Any], Any]] = {
     "host": reversed_hosts,
     "host_of_url": _hosts_of_urls,
     "page": lambda texts: joined_texts(unslashed(bare_pages(texts)), b"/"),
+    "folder": lambda texts: as_folders(unslashed(bare_pages(texts))),
     "query": _sorted_queries,
 }
 
@@ -204,7 +211,7 @@ class ValueList:
 
 def any_holds(lists: Sequence[ValueList], values: Spellings) -> Booleans:
     is_match = np.zeros(len(values.block.kinds), dtype=np.bool_)
-    for one in lists:
+    for one in (one for one in lists if len(one.texts)):
         is_match |= one.holds(values)
     return is_match
 

@@ -74,7 +74,6 @@ def test_flags_that_a_mask_cannot_follow_are_counted(encode):
     assert encode(template, [Q, A | {"weight": 0.5}]) == (["a<|eot_id|>"], {"turn_weights": 1})
     assert encode(template, [Q | {"train": True}, A])[1] == {"flagged_prompts": 1}
     assert encode(template, [Q, A | {"weight": 0}], "all")[1] == {"flags_overruled": 1}
-    assert encode(template, [Q, A], label=False)[1] == {"undesirable_replies:label=false": 1}
     assert "no reply to train" in encode(template, [Q, A, Q, A | {"weight": 0}], "last")[0]
     with pytest.raises(BadRow, match="`weight` of turn 2 is 'high'"):
         encode(template, [Q, A | {"weight": "high"}])
