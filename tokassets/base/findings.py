@@ -47,6 +47,7 @@ ACCEPTABLE = {
     "undesirable_replies": "Rows that mark their reply as one to avoid, and are trained",
     "no_prompt": "Over 1% of pairs whose sides share no prompt",
     "foreign_markers": "Texts that end with another tokenizer's marker, which is trained as text",
+    "doubled_marker": "Rendered chats as plain text, which get an end marker after their own",
     "unlike_tokenizer": "Ids that the source's tokenizer would not give for their text",
     "trailing_padding": "Rows of ids that end in a run of one token",
     "untrained_end": "A mask of ids that leaves out the end marker of most replies",

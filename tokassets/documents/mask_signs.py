@@ -51,10 +51,24 @@ def signs_of(
         yield from _signs_of_number(name, int(value), ids, scheme)
 
 
-def stops_untrained(ids: NDArray[Any], mask: IdFlags, scheme: "IdScheme") -> bool:
-    """Say whether the trained ids end just before an end marker, as a shifted mask's do."""
+def signs_of_mask(ids: NDArray[Any], mask: IdFlags, scheme: "IdScheme") -> list[str]:
+    """Return the note of a mask that stops short of the row's end marker, if this one does."""
     last = len(mask) - 1 - int(mask[::-1].argmax())
-    return bool(mask[last] and last + 1 < len(ids) and ids[last] != scheme.end == ids[last + 1])
+    if not mask[last] or last + 1 == len(ids) or ids[last] == scheme.end:
+        return []
+    if ids[last + 1] == scheme.end:
+        return ["untrained_end"]
+    is_padding = len(set(ids[last + 1 :].tolist())) == 1
+    return ["inverted_mask"] if mask[0] and not is_padding else []
+
+
+def is_finer_mask(name: str, value: Any) -> bool:
+    """Say whether a list leaves out parts of a reply, which no length can."""
+    is_list = isinstance(value, list | np.ndarray) and _OF_THE_LOSS.search(name)
+    if name in (ATTENTION, *NO_MASKS) or not (is_list and all(map(is_whole, value))):
+        return False
+    flags = np.asarray(value)
+    return bool(np.isin(flags, (0, 1)).all() and not np.trim_zeros(flags).all())
 
 
 def _has_markers(ids: NDArray[Any], scheme: "IdScheme") -> bool:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tokassets.sources.cells import truth_of
-from tokassets.sources.notes import SPELLED_END, UNDESIRABLE
+from tokassets.sources.notes import SPELLED_END, SPELLED_TURNS, UNDESIRABLE
 from tokassets.sources.pieces import Row
 
 
@@ -23,13 +23,14 @@ _REMOVAL = "skip(ped)?|ignored?|excluded?|discard(ed)?|drop|deleted|masked|undes
 _A_COUNT = re.compile("(?i)" + _words("counts?|n|num|id|idx|index|steps?|tokens|len|length"))
 _FOR_USE = re.compile(rf"(?i){_words(f'{_TRAINING}|weight')}|^(use|keep|include)d?$")
 _FOR_REPLY = re.compile("(?i)" + _words(f"{_PRAISE}|{_OPINION}"))
+_STATE = re.compile("(?i)" + _words("status|state|review|decision|outcome"))
 _NOT_FOR = re.compile(
     rf"(?i)^((is|should|to)_)?({_REMOVAL}|thumbs?_down)$"
     rf"|{_words(f'{_REMOVAL}|not?|dont')}.*{_words(f'{_TRAINING}|use')}"
 )
 _BLAME = re.compile(
     r"(?i)-1(\.0)?|👎|undesir\w*|bad|reject\w*|(thumbs?)?[ _-]?down(vote)?|dislike\w*|incorrect"
-    r"|wrong|unhelpful|fail(ed)?"
+    r"|wrong|unhelpful|fail(ed|ure)?|error|timeout|cancell?ed|denied|declined|deleted"
 )
 _PART = re.compile(
     r"(?i)(sys(tem)?|developer)[ _-]?(message|msg|text|prompt|instructions?|content)"
@@ -47,8 +48,8 @@ _COMPARED = 40  # characters of a field that are looked for in the document
 @lru_cache(4096)
 def is_watched(name: str) -> bool:
     """Say whether a field of that name is read beside a document that has a mask."""
-    judges = any(words.search(name) for words in (_FOR_USE, _FOR_REPLY, _NOT_FOR))
-    return bool(judges or _REPLY.search(name) or _PART.fullmatch(name))
+    judges = any(words.search(name) for words in (_FOR_USE, _FOR_REPLY, _NOT_FOR, _STATE))
+    return bool(judges or name == "mask" or _REPLY.search(name) or _PART.fullmatch(name))
 
 
 def is_blame(value: Any) -> bool:
@@ -59,6 +60,10 @@ def is_against(name: str, value: Any, is_of_one_reply: bool = True) -> bool:
     """Say whether a field says not to train. A pair's ratings may be of either side."""
     if _NOT_FOR.search(name):
         return truth_of(value) is True
+    if _STATE.search(name):  # of which a 0 is often the good one
+        return is_blame(value)
+    if name == "mask":  # NeMo names the role that is not trained
+        return isinstance(value, str) and value.lower() == "assistant"
     is_for = _FOR_USE.search(name) or (is_of_one_reply and _FOR_REPLY.search(name))
     return bool(is_for and not _A_COUNT.search(name)) and (
         truth_of(value) is False or is_blame(value)
@@ -92,3 +97,5 @@ def note_spelled_ends(texts: Sequence[str], notes: Counter[str]) -> None:
     for marker, count in Counter(end[0] for end in ends if end).items():
         if 2 * count > len(texts):
             notes[f"{SPELLED_END}:{marker}"] += count
+            if 2 * sum(text.count(marker) > 1 for text in texts) > len(texts):
+                notes[f"{SPELLED_TURNS}:{marker}"] += count

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokassets.documents.id_masks import IdFlags, mask_of, numbers_of, require_one_reading
+from tokassets.documents.id_masks import IdFlags, is_whole, mask_of, numbers_of, require_one_reading
 from tokassets.documents.id_rows import ATTENTION, MaskedIds
-from tokassets.documents.mask_signs import signs_of, stops_untrained
+from tokassets.documents.mask_signs import is_finer_mask, signs_of, signs_of_mask
 from tokassets.sources.pieces import BadRow, Dropped, Row
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ def ids_document(
         notes.update(signs_of(name, value, ids, mask, scheme))
     if not len(ids):
         raise Dropped("empty")
-    if mask is not None and stops_untrained(ids, mask, scheme):
-        notes["untrained_end"] += 1
+    if mask is not None:
+        notes.update(signs_of_mask(ids, mask, scheme))
+    if any(is_whole(value) for _, value in labelled):
+        notes.update(f"finer_mask:{name}" for name in others if is_finer_mask(name, others[name]))
     return ids if mask is None else MaskedIds(ids, mask.view(np.uint8))

@@ -20,6 +20,7 @@ from tokassets.sources.notes import (
     INEXACT_COPIES,
     MARGIN,
     SPELLED_END,
+    SPELLED_TURNS,
     UNDESIRABLE,
 )
 from tokassets.sources.split_fields import is_training
@@ -73,15 +74,11 @@ def source_note_questions(mixture: LinkedMixture[Any], context: Context) -> Iter
                 remedy = "To train on it, export with `format: rows`."
                 questions.append(Question(MARGIN, problem, remedy, example))
             elif kind == SPELLED_END and vocabulary(frozen).token_to_id(detail) is None:
-                problem = (
-                    f"Most of the first texts of {name!r} end with `{detail}`, which is no token "
-                    "of this tokenizer, and would be trained as text"
-                )
-                remedy = (
-                    "If it is another model's marker, remove its markers with a `template` such as "
-                    f"`{{{{ text | replace('{detail}', '') }}}}`."
-                )
-                questions.append(Question("foreign_markers", problem, remedy))
+                questions.append(_of_foreign_marker(name, detail))
+            elif kind == SPELLED_TURNS and not source.kind.has_mask:
+                end = frozen.marker(settings.end_document, "end_document")
+                is_doubled = end is not None and end == vocabulary(frozen).token_to_id(detail)
+                questions += [_of_rendered_chats(name, detail)] if is_doubled else []
             elif kind == UNDESIRABLE and not _drops(settings, name, field, value):
                 problem = f"{count:,} rows have `{field}: {value}`, which marks a reply to avoid"
                 remedy = f"To leave them out, give the mixture `drop: {{{field}: [{value}]}}`."
@@ -89,6 +86,27 @@ def source_note_questions(mixture: LinkedMixture[Any], context: Context) -> Iter
         questions += _of_test_rows(settings, name, notes)
         questions += [] if settings.dedup else _of_equal_files(name, details.shards)
         yield from (one for one in questions if one.name not in source.settings.accept)
+
+
+def _of_foreign_marker(source: str, marker: str) -> Question:
+    problem = (
+        f"Most of the first texts of {source!r} end with `{marker}`, which is no token of this "
+        "tokenizer, and would be trained as text"
+    )
+    remedy = (
+        "If it is another model's marker, remove it and that model's others where the source "
+        f"prints them, as in `template: \"{{{{ text | replace('{marker}', '') }}}}\"`."
+    )
+    return Question("foreign_markers", problem, remedy)
+
+
+def _of_rendered_chats(source: str, marker: str) -> Question:
+    problem = (
+        f"Most of the first texts of {source!r} have `{marker}` inside and at their end, as "
+        "rendered chats do, and would get a second one"
+    )
+    remedy = "Give the source the turns in `chat`, or the mixture `end_document: null`."
+    return Question("doubled_marker", problem, remedy)
 
 
 def _of_equal_files(source: str, shards: Sequence[ShardSummary]) -> Iterator[Question]:

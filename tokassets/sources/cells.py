@@ -47,8 +47,10 @@ def bracketed_items(text: str) -> list[str] | None:
 
 
 def is_dumped(cell: Any, has_escapes: bool) -> bool:
-    """Say whether a cell is a tool's null, or has a dump's escapes, with no lone backslash."""
+    """Say whether a cell is a tool's null or bytes, or has a dump's escapes and no others."""
     if not isinstance(cell, str) or "\n" in cell:
         return False
     escaped = set(re.findall(r"\\(.)", cell)) if has_escapes and "\\" in cell else set()
+    if cell.startswith(("b'", 'b"')) and cell.endswith(cell[1]):  # Python's bytes
+        return True
     return cell in _NULLS or ("n" in escaped and escaped <= set("nrt\\"))

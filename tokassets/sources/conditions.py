@@ -30,7 +30,8 @@ _DOUBTS = {
     BELOW: (
         "pages_below",
         "are below a page that `{}` lists, and are not that page",
-        "To match them too, add `match: prefix` beside the list's `file`.",
+        "To match them too, end that line with `*`, or for every line add `match: prefix` beside "
+        "the list's `file`.",
     ),
     AMONG: (
         "near_misses",

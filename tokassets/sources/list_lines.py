@@ -45,6 +45,8 @@ _ADDRESS = re.compile(
     r"(?P<host>(?:[^\s!-,./:-@\[-^`{-~]+[.。])*[^\s!-,./:-@\[-^`{-~]+)\.?(?::\d+)?"
     r"(?P<path>[/?#].*)?"
 )
+# The page that a redirect leads to, or that an archive keeps.
+_INNER_URL = re.compile(r"=(https?://[^&\s]+)|/(https?://\S+)")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+(09|[1-9]\d)")
 _SPREADSHEET_DIGITS = 15
 _RESAVE = "format the column as text before you paste the ids, and save it again"
@@ -134,7 +136,11 @@ class _Irregular:
             return
         kind = "sections" if path.endswith("*") and self.match != "exact" else "pages"
         path = path.removesuffix("*") if kind == "sections" else path
-        paths = {path, unquote(path, errors="ignore"), quote(path, safe="/?=&#%:@+,;!*'()~")}
+        plain = unquote(path, errors="ignore")
+        quoted = quote(plain, safe="/?=&#%:@+,;!*'()~")
+        paths = {path, plain, quoted, re.sub("%..", lambda code: code[0].lower(), quoted)}
+        if (inner := _INNER_URL.search(plain)) and (page := _address(inner[1] or inner[2])):
+            self._add(page, place)
         self.found[kind] += [scheme + host + one for host in hosts for one in sorted(paths)]
 
 
@@ -202,6 +208,7 @@ def read_lines(texts: Sequence[bytes], match: Match | None, refuse: Refuse) -> L
     is_ascii = ~_where(lines, "(?i)xn--")
     is_host = _where(lines, f"^{_PLAIN_HOST}$") & is_ascii
     is_page = _where(lines, _PLAIN_PAGE) & is_ascii & (match != "domain")
+    is_page &= ~_where(lines, "[/=]https?://")
     is_url, is_filled = _where(lines, r"^\W?\w+://"), _where(lines, "^[^#]")
     are_urls = match != "exact" and 2 * is_url.sum() > is_filled.sum()
     is_value = _where(lines, _PLAIN_NAME if are_urls else _PLAIN_VALUE) & ~is_url

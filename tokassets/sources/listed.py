@@ -25,10 +25,12 @@ from tokassets.sources.value_lists import (
     joined_texts,
     loosely,
     reversed_hosts,
+    tails,
     unslashed,
 )
 
 _SCHEME = "^[^/]*//"
+_AN_ID = r"^[\w.-]*\d[\w.-]*$"
 _LANGUAGE = re.compile("[a-z]{2,3}")
 
 
@@ -73,15 +75,22 @@ class Listed:
         stems = unslashed(bare_pages(lines.pages))
         queries = stems.filter(pc.match_substring(stems, "?"))
         is_page = pc.is_in(lines.values, lines.pages)  # and so is matched as one
+        values = lines.values.filter(pc.invert(is_page))
+        starred = values.filter(pc.match_substring_regex(values, r"^\w.*[/.:_-]\*$"))
+        wrapped = values.filter(pc.match_substring(values, ":"))
+        ids = values.filter(pc.match_substring_regex(values, _AN_ID))
         matching = [
-            ValueList.of(lines.values.filter(pc.invert(is_page))),
+            ValueList.of(values),
+            ValueList.of(pc.binary_slice(starred, 0, -1), "text", are_prefixes=True),
             _domains(lines.hosts, "host_of_url"),
             ValueList.of(joined_texts(stems, b"/"), "page"),
             _starts(lines.sections),
             _queries(queries),
         ]
+        spellings = _all(lines.values, lines.words, _names(stems), tails(wrapped))
         near = [
-            ValueList.of(loosely(_all(lines.values, lines.words, _names(stems))), "loose"),
+            ValueList.of(loosely(spellings), "loose"),
+            ValueList.of(loosely(ids), "tail"),
             _domains(lines.hosts, "host"),
             strays,
             _pages(pc.replace_substring_regex(queries, r"\?.*", "")),

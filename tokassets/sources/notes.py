@@ -10,7 +10,8 @@ LACKS = "lacks"  # rows without a field that `keep` or `drop` names
 ALL_LACK, NONE_LACK = "all_lack", "none_lack"  # the rows of pieces of which all, or none, do
 LEAST_FULL_ROWS = 10  # that all have a field, to show that it is no flag of a few rows
 IN_SPLIT = "in_split"  # rows that a field puts in a split, as `FIELD=VALUE`
-SPELLED_END = "spelled_end"  # among the first texts of each piece
+# Of the first texts of each piece: those that end with a marker, and that have it inside too.
+SPELLED_END, SPELLED_TURNS = "spelled_end", "spelled_turns"
 FORGED = "forged_turns"
 UNDESIRABLE, MARGIN, INEXACT_COPIES = "undesirable_replies", "unused_margin", "inexact_copies"
 BEGUN, ENDED = "begin_markers_removed", "end_markers_removed"

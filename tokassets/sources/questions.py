@@ -153,6 +153,17 @@ _ASKED = {
         "Megatron's `loss_mask` is, move its values one place later.",
         above=0.5,
     ),
+    "inverted_mask": _Asking(
+        "untrained_end",
+        "In {count} rows the mask trains the start and not the end",
+        "If true marks the ids to leave out, as in torchtune, invert it.",
+        above=0.5,
+    ),
+    "finer_mask": _Asking(
+        "unused_{slug}",
+        "In {count} rows `{detail}` leaves out a part of the reply, which would be trained",
+        "Give it a 0 or a 1 for each id, and give the source `labels: {detail}`.",
+    ),
     "joined_examples": _Asking(
         "joined_examples",
         "By `{detail}`, {count} rows hold several examples, which would be one document and see "
@@ -167,8 +178,8 @@ _ASKED = {
     ),
     "dumped_cells": _Asking(
         "dumped_cells",
-        "{count} rows have `NULL`, `NA`, `\\N` or `\\n`, as tools write for a null or a line "
-        "break, and would keep that as text",
+        "{count} rows have `NULL`, `NA`, `\\N`, `\\n` or `b'…'`, as tools write a null, a line "
+        "break or bytes, and would keep that as text",
         "Save the table as CSV with empty cells for nulls, as Postgres does `WITH (FORMAT csv, "
         "HEADER)`.",
         above=NOTABLE_SHARE,

@@ -5,7 +5,7 @@ from typing import Any
 
 # The words by which `datasets` tells splits. A name with two is taken for the earlier here.
 SPLIT_WORDS = {
-    "test": "test|testing|eval|evaluation",
+    "test": "test|testing|tst|eval|evaluation",
     "validation": "validation|valid|dev|val|h[eo]ld[-_]?out",
     "train": "train|training",
 }

@@ -16,7 +16,7 @@ from tokassets.sources.conditions import EXACT_NUMBERS, TRUTHS
 from tokassets.sources.values import NULL, NUMBER, Booleans, FieldBlock, as_array, as_flags
 
 # How a value is spelled before it is compared.
-Form = Literal["text", "loose", "host", "host_of_url", "page", "folder", "query"]
+Form = Literal["text", "loose", "tail", "host", "host_of_url", "page", "folder", "query"]
 
 _HOST = r"(?s)^\s*(?:[^/?#]*//)?(?:[^/?#@]*@)?(?:\*?\.)?([^/?#:\s]*?)\.?(?:[/?#:\s].*)?$"
 _URL = r"//|^[^/\s]+\.[^/\s]+/"
@@ -48,6 +48,12 @@ def loosely(texts: Any) -> Any:
     if pc.any(pc.ends_with(plain, ".git")).as_py():
         plain = pc.replace_substring_regex(plain, r"\.git$", "")
     return _as_bytes(pc.replace_substring_regex(plain, r"^(?:0*(\d+)(?:\.0+)?$|[ur]/)", r"\1"))
+
+
+def tails(texts: Any) -> Any:
+    """Return `7a` for `<urn:uuid:7A>` or `https://a.org/7a/`: the id that stands at the end."""
+    plain = pc.utf8_rtrim(_as_text(texts), ">/ ")
+    return loosely(pc.replace_substring_regex(plain, "(?s)^.*[:/]", ""))
 
 
 def hosts_of(texts: Any) -> Any:
@@ -109,6 +115,7 @@ def _sorted_queries(texts: Any) -> Any:
 FORMS: dict[Form, Callable[[Any], Any]] = {
     "text": lambda texts: texts,
     "loose": loosely,
+    "tail": tails,
     "host": reversed_hosts,
     "host_of_url": _hosts_of_urls,
     "page": lambda texts: joined_texts(unslashed(bare_pages(texts)), b"/"),

@@ -8,6 +8,7 @@ import pytest
 
 from tokassets.base.errors import DataError, RecipeError
 from tokassets_tests.defaults.small import texts_in, trained, write
+from tokassets_tests.kit import EOS
 
 
 def write_table(project, rows, name="a.csv", **options):
@@ -155,7 +156,7 @@ def test_a_line_break_that_yaml_left_as_typed_is_refused(project):
     assert trained(project) == [r"a\nanswer"]
 
 
-@pytest.mark.parametrize("cell", ["NULL", "NA", r"\N", r"one\n\ntwo"])
+@pytest.mark.parametrize("cell", ["NULL", "NA", "b'a'", r"\N", r"one\n\ntwo"])
 def test_the_escapes_of_a_dump_are_asked_about(project, cell):
     write_table(project, [{"id": 1, "text": cell}], "a.tsv", delimiter="\t")
     write(project)
@@ -234,6 +235,7 @@ def test_a_label_of_minus_one_chooses_no_item(project):
     "sizes",
     [
         {"a-0-of-1.jsonl": 2, "a-0-of-2.jsonl": 1, "a-1-of-2.jsonl": 1},
+        {"a.jsonl": 2, "a_sample100.jsonl": 1},
         {"merged.jsonl": 2, "a.jsonl": 1, "b.jsonl": 1},
     ],
 )
@@ -289,3 +291,46 @@ def test_a_file_with_the_content_of_another_is_asked_about_unless_copies_go(proj
     assert "backup/of_news.jsonl = news.jsonl" in project.questions()["copied_files"]
     write(project, mixture={"dedup": True})
     assert sorted(trained(project)) == sorted(rows)
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("a.org/Caf%c3%a9/", "https://a.org/Caf%C3%A9"),
+        ("https://a.org/Café", "https://a.org/Caf%c3%a9"),
+        ("https://b.org/url?q=https%3A%2F%2Fa.org%2Fx&sa=D", "https://a.org/x"),
+        ("https://b.org/web/2023/https://a.org/x", "https://a.org/x"),
+        ("me/*", "me/repo"),
+    ],
+)
+def test_a_line_drops_what_it_leads_to(project, line, value):
+    (project.folder / "list.txt").write_text(line)
+    rows = rows_of("x", [value, "https://a.org/other", "meat/repo"])
+    write(project, rows, mixture={"drop": {"x": {"file": "list.txt"}}})
+    assert trained(project) == ["n1", "n2"]
+
+
+@pytest.mark.parametrize("spellings", [("7a-1", "<urn:uuid:7a-1>"), ("doi:7a-1", "7a-1")])
+def test_an_id_with_and_without_its_scheme_is_asked_about(project, spellings):
+    (project.folder / "list.txt").write_text(spellings[0])
+    write(project, rows_of("x", spellings[1:]), mixture={"drop": {"x": {"file": "list.txt"}}})
+    assert [*project.questions()] == ["near_misses"]
+
+
+def test_parts_that_databricks_has_replaced_are_not_read(project):
+    for name in ("old", "new"):
+        project.write_rows(f"data/part-0-{name}.json", [name])
+    record = '{"added": ["part-0-new.json"], "removed": ["part-0-old.json"]}'
+    (project.folder / "data/_committed_1").write_text(record)
+    (project.folder / "data/_SUCCESS").touch()
+    write(project)
+    assert trained(project) == ["new"]
+
+
+def test_rendered_chats_are_asked_about_and_other_text_keeps_its_own_eos(project):
+    write(project, ["q</s>\na</s>\n"])
+    project.answer("end_document: null")
+    assert project.ids("mixture/m") == [[*b"q", EOS, *b"\na", EOS, *b"\n"]]
+    write(project, ["a</s>"])
+    project.build()
+    assert project.ids("mixture/m") == [[*b"a", EOS, EOS]]

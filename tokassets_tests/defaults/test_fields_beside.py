@@ -90,6 +90,8 @@ def test_rows_after_the_first_of_a_columnar_file_keep_their_ids(project):
             "m",
             "joined_examples",
         ),
+        ({"ids": [*b"qab", EOS], "m": [1, 0, 0, 0]}, "m", "untrained_end"),
+        ({"ids": [*b"qab", EOS], "n": 1, "loss_mask": [1, 0, 1]}, "n", "unused_loss_mask"),
         ({"ids": [*b"abcabc"], "position_ids": [0, 1, 2] * 2}, False, "joined_examples"),
         ({"ids": [*b"qaqa"], "m": [0, 1, 0, 1], "seq_lengths": [2, 2]}, "m", "joined_examples"),
         (
@@ -118,6 +120,8 @@ def test_a_length_that_may_count_the_padding_is_refused(project):
     [
         ("label", "desirable", "undesirable"),
         ("label", 1, -1),
+        ("Review status", "Approved", "Rejected"),
+        ("mask", "User", "Assistant"),
         ("sample_weight", 1, 0),
         ("use_for_training", "Y", "N"),
         ("exclude_from_training", False, True),
@@ -148,6 +152,7 @@ def test_a_reply_beside_a_chat_that_awaits_one_is_asked_about(project, given):
     ("name", "good", "bad"),
     [
         ("feedback", {"feedback": "thumbs_up"}, {"feedback": "thumbs_down"}),
+        ("status", {"status": "success"}, {"status": "error"}),
         ("channel", {"channel": "final"}, {"channel": "analysis"}),
         ("note_rating", {"note": {"rating": 5}}, {"note": {"rating": -1}}),
     ],

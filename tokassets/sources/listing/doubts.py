@@ -24,6 +24,10 @@ _OF_DATA = re.compile(r"(?i)\.(zip|tar|tgz|7z|rar|lz4|snappy|br|xlsx?|avro|orc|w
 _ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"|PAR1|ARROW1')
 _OF_A_SERIES = re.compile(r"(.*?)(\d+)[-_.]of[-_.](\d+)")
 _OF_A_COPY = re.compile(r"(?i)( ?\(\d+\)|[ _-]+copy( ?\(?\d+\)?)?)$")
+_OF_A_VERSION = re.compile(
+    r"(?i)[ ._-](old|bak|backup|orig|sample|subset|small|tiny|head|fixed|clean(ed)?|filtered"
+    r"|dedup\w*|final|shuffled|v)[_-]?(\d+k?)?$"
+)
 _OF_A_MASK = re.compile(r"(?i)(?<![a-z])(masks?|labels?|loss)(?![a-z])")
 A_WHOLE = re.compile(
     r"(?i)(?<![a-z])(all|full|complete|combined|merged|raw|original)(?![a-z])[^/]*$"
@@ -133,6 +137,9 @@ def of_copies(sizes: dict[str, int]) -> Findings:
             by_stem[stem].append(name)
             copied[_OF_A_COPY.sub("", stem), size].append(name)
     groups = dict.fromkeys(tuple(g) for g in (*by_stem.values(), *copied.values()) if len(g) > 1)
+    for stem, names in by_stem.items():
+        if (original := _OF_A_VERSION.sub("", stem)) != stem and original in by_stem:
+            groups[by_stem[original][0], names[0]] = None
     total = sum(sizes.values())
     for name in filter(A_WHOLE.search, sizes if len(sizes) > 2 else ()):
         if isclose(sizes[name], total - sizes[name], rel_tol=0.02):

@@ -197,6 +197,7 @@ def without_dead_files(
             table = re.sub(r"([^/]*=[^/]*/)*[^/]*$", "", name)
         files[table].append(name)
     dead, logged = {name for name in names if f"{delta.LOG}/" in name}, {}
+    dead |= _overwritten(root, listed)
     for table in sorted({*tables, *files}):
         folder = f"{root}/{table}".rstrip("/")
         while not log_in(folder) and _may_be_in_a_table(folder):
@@ -217,6 +218,18 @@ def without_dead_files(
         ):
             raise DataError(f"The Delta log lists {some(gone)}, which is missing. Copy it again.")
     return [name for name in names if name not in dead], logged
+
+
+def _overwritten(root: str, listed: Collection[str]) -> set[str]:
+    """Return the files that Databricks' records, `_committed_N`, say were replaced."""
+    removed = set()
+    for record in filter(None, map(re.compile(r"(.*/|)_committed_\w+").fullmatch, listed)):
+        location = f"{root}/{record[0]}"
+        with storage.explaining(location), storage.open_stored(location, seek=False) as file:
+            content = file.read()
+        with suppress(ValueError, KeyError, TypeError):  # other writers leave a bare marker
+            removed |= {record[1] + name for name in orjson.loads(content)["removed"]}
+    return removed
 
 
 def _may_be_in_a_table(folder: str) -> bool:
