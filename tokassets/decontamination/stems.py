@@ -11,6 +11,7 @@ from tokassets.decontamination.letters import folded
 
 MOST_OPTIONS = 16  # rows that one question may have
 _LONGEST_PHRASED = 400  # characters; in a longer part, common words decide nothing
+_A_KEY = re.compile(r"(?i)true|false|yes|no|[01](\.0)?|(in)?correct|right|wrong")
 _WORD = re.compile(r"[^\W_]+")
 
 # The words with which any quiz asks. A benchmark's own stock phrases are learnt, in any language.
@@ -26,6 +27,8 @@ _QUIZ_WORDS = frozenset(
     respect right s select sentence sentences should shown statement statements term than that the
     their them there these they this those to true two valid was were what when where which who
     why will with would wrong you
+    assertion assertions claim claims conclusion conclusions diagnosis inference inferred next
+    probable proposition propositions step suitable
     """.split()  # noqa: SIM905
 )
 
@@ -47,8 +50,10 @@ def stem_of(parts: list[str]) -> int:
 
     It is odd if that text asks something.
     """
+    if len(parts) > 2 and _A_KEY.fullmatch(parts[-1].strip()):  # which says if its option is right
+        parts = parts[:-1]
     if len(parts) > 1:
-        stem, rest = "".join(parts[:-1]), parts[-1]
+        stem, rest = "".join(part for part in parts[:-1] if len(part.strip()) > 1), parts[-1]
     else:
         stem, mark, rest = "".join(parts).rpartition("?")
         stem += mark

@@ -98,8 +98,8 @@ def _signs_of_number(name: str, number: int, ids: NDArray[Any], scheme: "IdSchem
 
 def _is_seam(ids: NDArray[Any], place: int, scheme: "IdScheme") -> bool:
     """Say whether a line, a sentence or a turn ends just before that place."""
-    if not _SHORTEST_PART <= place < len(ids) - 1:  # the last id is often a marker
-        return False
+    if not _SHORTEST_PART <= place < len(ids) or (ids[place:] == ids[-1]).all():
+        return False  # a marker or padding is no reply
     around, decoder = ids[place - 3 : place + 1], text_decoder(scheme.frozen)
     if scheme.foreign(around):
         return False

@@ -40,7 +40,7 @@ def pair_of(fields: Row, row: Row, notes: Counter[str], settings: PairFields) ->
     if (detail := row.pop("input", None)) and isinstance(values["prompt"], str):
         values["prompt"] += f"\n{detail}"  # as Alpaca's trainers put it
     if row.pop("context", None):
-        notes["unused:context"] += 1
+        notes["unused_context"] += 1
     if unnamed := row.pop("prompt", None):
         with suppress(Dropped):
             if _holds(_pair(values, row, Counter(), settings), unnamed):

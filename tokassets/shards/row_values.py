@@ -53,7 +53,7 @@ class FieldValues(FieldAnnotation):
     """A field of the rows themselves."""
 
     name = "field"
-    version = 2
+    version = 3
     reads_source = True
 
     def identity(self, subject: AnnotatedShard) -> Any:

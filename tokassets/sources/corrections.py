@@ -58,7 +58,10 @@ def _typed_cells(corpus: Corpus) -> Scope:
     in_template = any(template.reads_types for template in corpus.kind.templates().values())
     kept = [value for condition in corpus.source.keep.values() for value in values_of(condition)]
     is_affected = in_template or any(truth_of(value) is not None for value in kept)
-    return lambda piece: is_affected or piece.format in ("csv", "tsv")
+    scopes = _conditions(corpus), _flags_and_markers(corpus)  # which now see more of a row
+    return lambda piece: (
+        is_affected or piece.format in ("csv", "tsv") or any(covers(piece) for covers in scopes)
+    )
 
 
 # A name enters the fingerprints of its pieces' shards and no others. Never rename or remove one.

@@ -15,6 +15,7 @@ from tokassets.sources.pieces import BadRow
 MISSING: Any = object()
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}\d.])(\s++(?=['"{\[\d-]))?""")
 _MOST_REPR_CHARACTERS = 1 << 16
+_AN_OBJECT = re.compile(r"""\[?\{\s*["']""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -36,7 +37,7 @@ def decoded(text: str) -> Any:
 
 
 def look_up(record: Any, name: str) -> Any:
-    """Return the field `name`, or `MISSING`.
+    """Return the field `name`, or `MISSING`, or a `BadRow` if what holds it cannot be read.
 
     A dot leads into an object, into a list by a number, into each item of a list by anything
     else or `*`, and into any of those that is written as JSON text. A last `*` also parts any other
@@ -58,7 +59,11 @@ def look_up(record: Any, name: str) -> Any:
     if not isinstance(value, str):
         return look_up(value, rest)
     structure = structure_in(value)
-    return parts_in(value) if structure is None and rest == "*" else look_up(structure, rest)
+    if structure is None and rest == "*":
+        return parts_in(value)
+    if structure is None and _AN_OBJECT.match(value):
+        return BadRow(f"`{first}` is neither JSON nor plain Python: {value!r:.60}")
+    return look_up(structure, rest)
 
 
 def _of_each(items: list[Any], name: str) -> Any:
@@ -72,6 +77,16 @@ def _with_commas(text: str) -> str:
     return _ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), text)
 
 
+class _AsLiterals(ast.NodeTransformer):
+    """Reads what a repr has beyond literals: `nan`, and wrappers such as `array([1])`."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(None) if node.id in ("nan", "NaT") else node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return self.visit(node.args[0]) if len(node.args) == 1 else node
+
+
 def structure_in(text: str) -> Any:
     """Return the list or object that a text spells, as JSON or as pandas writes it; else None."""
     if not (text := text.lstrip()).startswith(("[", "{")):
@@ -81,7 +96,8 @@ def structure_in(text: str) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if len(text) <= _MOST_REPR_CHARACTERS:
             with warnings.catch_warnings(action="ignore"):
-                return json.loads(json.dumps(ast.literal_eval(_with_commas(text))))
+                tree = _AsLiterals().visit(ast.parse(_with_commas(text), mode="eval"))
+                return json.loads(json.dumps(ast.literal_eval(tree)))
     return None
 
 

@@ -22,7 +22,7 @@ from tokassets.sources.formats.plain_text import TextLines
 from tokassets.sources.formats.tables import Tsv
 from tokassets.sources.formats.token_files import TokenFormat
 from tokassets.sources.imports import token_format, with_found_labels
-from tokassets.sources.listing.files import Search, find_files
+from tokassets.sources.listing.files import Search, SourceFile, find_files
 from tokassets.sources.listing.inventory import take_inventory
 from tokassets.sources.listing.splits import names_a_split
 from tokassets.sources.pieces import BadRow, Origin, Piece, Row
@@ -59,16 +59,32 @@ def propose_sources(paths: list[str], folder: Path, choice: Choice) -> dict[str,
     return sources
 
 
-def _corpora_in(path: str) -> list[str]:
-    """Return the folders in a local folder, if each holds a corpus of its own; else the path."""
+def _files_in(path: str) -> list[SourceFile]:
+    """Return the data files of a local folder; none if it has none, or is no folder."""
     if not os.path.isdir(path):
-        return [path]
+        return []
     try:
         source = Source.model_validate({"path": path})
-        files = find_files(Search("any", source, Path.cwd(), None, "whole", Findings()))
+        return find_files(Search("any", source, Path.cwd(), None, "whole", Findings()))
     except TokassetsError:
+        return []
+
+
+def _has_plain_text(path: str, folder: str) -> bool:
+    files = _files_in(os.path.join(path, folder))
+    return any(SOURCE_FORMATS[file.whole.format].is_plain_text for file in files)
+
+
+def _corpora_in(path: str) -> list[str]:
+    """Return the folders in a local folder, if each holds a corpus of its own; else the path."""
+    if not (files := _files_in(path)):
         return [path]
-    tops = sorted({"".join(file.whole.member.partition("/")[:2]) for file in files})
+    found = {"".join(file.whole.member.partition("/")[:2]) for file in files}
+    # Plain text is passed over beside structured data, but a folder of it is a corpus too.
+    others = (f"{name}/" for name in os.listdir(path) if not name.startswith((".", "_")))
+    tops = sorted(
+        found | {top for top in others if top not in found and _has_plain_text(path, top)}
+    )
     are_named = all(
         top.endswith("/") and not _PART_OF_ONE.search(top) and not names_a_split(top)
         for top in tops

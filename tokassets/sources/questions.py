@@ -43,13 +43,6 @@ _AS_BLOCKS = (
     "which keeps them as they are. If each is a document, give it `end_document: eos`."
 )
 _LOSSY = "Decoding the ids for another tokenizer loses text: "
-_UNUSED_MASK = _Asking(
-    "mask",
-    "{count} rows have `{detail}`, which may say which ids are trained, and is not used",
-    "To train only on those, give the source `labels: {detail}`. To train on every id, give it "
-    "`labels: false`.",
-    answered_by="labels",
-)
 _ASKED = {
     "stray_quotes": _Asking(
         "stray_quotes",
@@ -119,6 +112,11 @@ _ASKED = {
         "`prompt`, which is not used",
         "If it belongs in the chats, put it among their turns.",
     ),
+    "unused_context": _Asking(
+        "unused_context",
+        "{count} pairs have a `context` that is not used",
+        "To put it after the instruction, as for Alpaca's rows, rename it `input`.",
+    ),
     "unused_in_pair": _Asking(
         "unused_{slug}",
         "{count} pairs of plain text have a `{detail}` that is not used",
@@ -184,8 +182,20 @@ _ASKED = {
         "HEADER)`.",
         above=NOTABLE_SHARE,
     ),
-    UNUSED_MASK: _UNUSED_MASK,
-    AT_SEAM: _UNUSED_MASK,
+    UNUSED_MASK: _Asking(
+        "mask",
+        "{count} rows have `{detail}`, which may say which ids are trained, and is not used",
+        "To train only on those, give the source `labels: {detail}`. To train on every id, give it "
+        "`labels: false`.",
+        answered_by="labels",
+    ),
+    AT_SEAM: _Asking(
+        "mask",
+        "In {count} rows `{detail}` looks like the length of a prompt or a reply, and is not used",
+        "To train only on the replies, give the source `labels: {detail}`. To train on every id, "
+        "give it `labels: false`.",
+        answered_by="labels",
+    ),
     AT_OTHER_SEAM: _Asking(
         "mask",
         "In {count} rows `{detail}` looks like a length, whose name does not say of what",

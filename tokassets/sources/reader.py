@@ -300,6 +300,9 @@ class PieceReader:
             }
         else:
             values = {name: look_up(record, name) for name in self._kind.fields}
+            for value in values.values():
+                if isinstance(value, BadRow):
+                    raise value
             if any(value is MISSING for value in values.values()):
                 raise Dropped("missing_field")
             if any(map(_is_null, values.values())):

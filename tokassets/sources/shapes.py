@@ -205,7 +205,10 @@ def _pair(spelled: dict[str, str], held: dict[str, list[Any]]) -> Row:
         return {"pair": {"prompt": prompt, **sides}}
     for other in (spelled.get(name) for name in ("input", "context")):
         if other not in (None, prompt) and (prompt, other) != ("instruction", "input"):
-            raise Unrecognised(f"hold pairs with a prompt in two fields (`{prompt}`, `{other}`)")
+            raise Unrecognised(
+                f"hold pairs with a prompt in two fields (`{prompt}`, `{other}`), which are joined "
+                "only if they are named `instruction` and `input`"
+            )
     if prompt.lower() != "prompt":
         return {"pair": {"prompt": prompt, **sides, "as_turns": True}}
     return {"pair": {"prompt": prompt, **sides}}

@@ -58,6 +58,17 @@ def test_a_question_is_found_alone_though_its_passage_is_printed_first(project):
     assert [*dropped(project)] == [0, 1]
 
 
+def test_rows_are_options_of_a_question_though_each_has_its_letter_and_its_key(project):
+    items = [
+        {"q": question, "letter": letter, "a": words(question + letter, 3), "key": letter == "B"}
+        for question in QUESTIONS
+        for letter in "ABCD"
+    ]
+    source = {"template": "{{ q }} {{ letter }} {{ a }} {{ key }}"}
+    decontaminated(project, items, [page(QUESTIONS[1]), page("other")], source)
+    assert [*dropped(project)] == [0]
+
+
 def test_an_item_whose_template_prints_a_null_is_still_looked_for(project):
     items = [{"hint": None, "q": question} for question in QUESTIONS]
     pages = [page(QUESTIONS[2]), page("other")]

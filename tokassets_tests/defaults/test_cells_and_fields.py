@@ -334,3 +334,36 @@ def test_rendered_chats_are_asked_about_and_other_text_keeps_its_own_eos(project
     write(project, ["a</s>"])
     project.build()
     assert project.ids("mixture/m") == [[*b"a", EOS, EOS]]
+
+
+@on_either
+def test_a_name_leads_into_a_repr_with_more_than_literals(project, place):
+    cells = ["{'a': nan, 'pii': True}", "{'a': array([1, 2], dtype=int8), 'pii': np.int64(0)}"]
+    write_condition(project, rows_of("info", cells), place, drop={"info.pii": True})
+    assert trained(project) == ["n1"]
+    write_condition(project, rows_of("info", ["{'pii': Tr"]), place, drop={"info.pii": True})
+    with pytest.raises(DataError, match="`info` is neither JSON nor plain Python"):
+        project.build()
+
+
+@pytest.mark.parametrize(
+    ("names", "question"),
+    [(["a.1of3", "a.3of3"], "missing_files"), (["newsTrain", "newsDev2019"], "test_files")],
+)
+def test_a_gap_or_a_split_is_seen_in_a_name_with_no_separators(project, names, question):
+    for name in names:
+        project.write_rows(f"data/{name}.jsonl", [name])
+    write(project, source={"path": "data/*.jsonl"})
+    assert [*project.questions()] == [question]
+
+
+def test_init_gives_a_folder_of_books_a_source_beside_those_of_rows(project):
+    for name in ("law", "forum"):
+        project.write_rows(f"corpus/{name}/a.jsonl", [name])
+    (project.folder / "corpus/novels").mkdir()
+    for name in "ab":
+        (project.folder / f"corpus/novels/{name}.txt").write_text("Once.")
+    project.recipe.unlink()
+    tokenizer = project.folder / "bytes/tokenizer.json"
+    project.command("init", project.folder / "corpus", "--tokenizer", tokenizer)
+    assert "sources: [forum, law, novels]" in project.recipe.read_text()

@@ -197,3 +197,9 @@ def test_ordinary_fields_beside_a_chat_are_no_question(project, given):
     copies = {"input": "What is it?", "answer": "It is 4.", "reasoning_effort": "low"}
     given([chat("What is it?", "a") | logged | copies], CHATS)
     assert warnings_of(project.build()) == []
+
+
+def test_the_length_of_a_padded_row_is_no_prompts(project):
+    rows = [{"ids": [*prompt, *[EOS] * 4], "n": len(prompt) + 1} for prompt in PROMPTS]
+    write(project, rows, IDS)
+    assert "mask" not in project.questions()

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ConditionFilter(DocumentFilter):
     setting = "drop"  # and `keep`
-    version = 2
+    version = 3
     value: FieldRule
     sources: Sequence[str] = ()  # that it judges
     files: Mapping[ValuesFile, NamedFile] = field(default_factory=dict)  # until it is prepared

@@ -22,7 +22,7 @@ _BESIDE_DATA = re.compile(
 )
 _OF_DATA = re.compile(r"(?i)\.(zip|tar|tgz|7z|rar|lz4|snappy|br|xlsx?|avro|orc|warc|wet|mds|h5)$")
 _ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"|PAR1|ARROW1')
-_OF_A_SERIES = re.compile(r"(.*?)(\d+)[-_.]of[-_.](\d+)")
+_OF_A_SERIES = re.compile(r"(.*?)(\d+)[-_. ]?of[-_. ]?(\d+)")
 _OF_A_COPY = re.compile(r"(?i)( ?\(\d+\)|[ _-]+copy( ?\(?\d+\)?)?)$")
 _OF_A_VERSION = re.compile(
     r"(?i)[ ._-](old|bak|backup|orig|sample|subset|small|tiny|head|fixed|clean(ed)?|filtered"

@@ -12,12 +12,14 @@ from tokassets.sources.listing.folders import no_split
 from tokassets.sources.settings import Source
 from tokassets.sources.split_fields import SPLIT_WORDS
 
+_HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"  # as in newsTest
 _LATER_EPOCH = re.compile(r"train_epoch_\d")  # as our own exports name them
 _SERIAL = re.compile(r"[0-9a-f]{8,}|\d+|-of-|[-_ ]|\..*")
 
 
 def _between_marks(words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![^-._ \d=/])({words})(?![^-._ \d/])", re.IGNORECASE)
+    before, after = rf"(?:(?<![^-._ \d=/])|{_HUMP})", rf"(?:(?![^-._ \d/])|{_HUMP})"
+    return re.compile(f"{before}({words}){after}", re.IGNORECASE)
 
 
 _SPLITS = {
