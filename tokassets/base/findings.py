@@ -49,7 +49,7 @@ ACCEPTABLE = {
     "foreign_markers": "Texts that end with another tokenizer's marker, which is trained as text",
     "doubled_marker": "Rendered chats as plain text, which get an end marker after their own",
     "unlike_tokenizer": "Ids that the source's tokenizer would not give for their text",
-    "trailing_padding": "Rows of ids that end in a run of one token",
+    "trailing_padding": "Rows of ids that begin or end with a run of one token",
     "untrained_end": "A mask of ids that leaves out the end marker of most replies",
     "joined_examples": "Packed rows of ids, each of which becomes one document",
     "unanswered": "Chats of which most end with a prompt, and no reply to it",

@@ -27,8 +27,9 @@ _QUIZ_WORDS = frozenset(
     respect right s select sentence sentences should shown statement statements term than that the
     their them there these they this those to true two valid was were what when where which who
     why will with would wrong you
-    assertion assertions claim claims conclusion conclusions diagnosis inference inferred next
-    probable proposition propositions step suitable
+    alternative alternatives among assertion assertions blank claim claims conclusion conclusions
+    diagnosis fill indicate inference inferred mark next probable proposition propositions provided
+    response responses single step suitable
     """.split()  # noqa: SIM905
 )
 

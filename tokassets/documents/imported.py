@@ -151,21 +151,22 @@ class IdsEncoder:
                 notes["unended"] += int((~ended).sum())
             if not ended.all():
                 notes["markers_inside"] += self._with_inner_markers(ids, inner, ~ended)
-        may_be_padded = lengths > 2 if mask is None else (lengths > 2) & (mask[stops - 1] > 0)
-        notes["trailing_padding"] += self._ending_in_runs(ids, stops[may_be_padded])
+        for edges, step in ((stops - 1, -1), (starts, 1)):
+            may_be_padded = (lengths > 2) & (True if mask is None else mask[edges] > 0)
+            notes["trailing_padding"] += self._runs_from(ids, edges[may_be_padded], step)
         if self._decoder.is_lossy:
             notes[INEXACT_COPIES if self._is_own else "inexact_text"] += len(documents)
         return encoded
 
-    def _ending_in_runs(self, ids: NDArray[Any], stops: NDArray[np.int64]) -> int:
-        """Count the rows that end in a run of one id. A text may end in a few equal marks."""
+    def _runs_from(self, ids: NDArray[Any], edges: NDArray[np.int64], step: int) -> int:
+        """Count the runs of one id from those ends of rows. A text may have a few equal marks."""
         count = 0
         for length in range(2, _PADDING_RUN + 1):
-            stops = stops[ids.take(stops - length, mode="clip") == ids[stops - 1]]
+            edges = edges[ids.take(edges + step * (length - 1), mode="clip") == ids[edges]]
             if length == _CONTROL_RUN:
-                is_control = self._decoder.is_control[ids[stops - 1]]
-                count, stops = int(is_control.sum()), stops[~is_control]
-        return count + len(stops)
+                is_control = self._decoder.is_control[ids[edges]]
+                count, edges = int(is_control.sum()), edges[~is_control]
+        return count + len(edges)
 
     def _with_inner_markers(
         self, ids: NDArray[Any], inner: NDArray[Any], asked: NDArray[Any]

@@ -20,7 +20,7 @@ from tokassets.documents.completions import Completion, CompletionEncoder
 from tokassets.documents.id_rows import ATTENTION, IDS, LABELS, MaskedIds, ids_of
 from tokassets.documents.imported import IdScheme, IdsEncoder
 from tokassets.documents.infilling import InfillEncoder, check_infilling
-from tokassets.documents.pairs import pair_of
+from tokassets.documents.pairs import asked_in, pair_of
 from tokassets.documents.row_signs import (
     is_watched,
     note_spelled_ends,
@@ -306,6 +306,8 @@ class PairKind(DocumentKind):
         if columnar:
             values, others = (cleaned(row, notes, drop_nulls=True) for row in (values, others))
         note_verdicts(others, notes, is_of_one_reply=False)
+        unread = {name: others[name] for name in others.keys() - self.other_fields}
+        note_unused_texts(unread, lambda: strings_in(values), notes)
         others = {name: others[name] for name in self.other_fields if name in others}
         for holder in (others.pop(name, {}) for name in self._holder):
             if isinstance(holder, dict) and holder.get("tools"):
@@ -322,7 +324,7 @@ class PairKind(DocumentKind):
         return sum(map(len, texts)) + _ROW_WEIGHT
 
     def prompt(self, document: Pair) -> str:
-        return document.chosen.prompt() if isinstance(document, ChatPair) else document.prompt
+        return document.chosen.prompt() if isinstance(document, ChatPair) else asked_in(document)
 
     def shown(self, document: Pair) -> Any:
         return [side.messages if isinstance(side, Chat) else side for side in document[1:]]

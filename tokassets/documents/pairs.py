@@ -1,5 +1,6 @@
 """A row's preference pair, whether its prompt stands apart, is inside its sides, or both."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +25,23 @@ from tokassets.tokenizers.chat.messages import (
 )
 
 _HOLDERS = ("messages", "conversations", "conversation")
+_SPEAKER = re.compile(r"(?m)(^|#+ )\w+:|\[/?INST\]|<\|\w+\|>(\w+\n)?")
+_END_OF_ASKING = re.compile(r"[?？\n]")
 _SAID = ("tool_calls", "function_calls", *REASONING_KEYS)
+
+
+class _SharedStart(str):
+    """What two whole texts begin with: their prompt, and any words that open both replies."""
+
+
+def asked_in(pair: TextPair) -> str:
+    """Return a pair's prompt, less what its replies happen to share."""
+    if not isinstance(prompt := pair.prompt, _SharedStart):
+        return prompt
+    ends = [label.end() for label in _SPEAKER.finditer(prompt)]
+    if len(ends) < 2:
+        ends = [end.end() for end in _END_OF_ASKING.finditer(prompt)]
+    return prompt[: ends[-1]] if ends else prompt
 
 
 def pair_of(fields: Row, row: Row, notes: Counter[str], settings: PairFields) -> Pair:
@@ -108,6 +125,7 @@ def _value(part: str, value: Any) -> Any:
 
 def _text_pair(prompt: str | None, chosen: str, rejected: str, notes: Counter[str]) -> TextPair:
     stops_early = False  # one whole text is the start of the other, so its reply is the EOS alone
+    is_implied = prompt is None
     if prompt is None:
         shared = commonprefix([chosen, rejected])  # noqa: RUF071
         prompt = shared.removesuffix(" ")  # as in TRL: a space belongs to the word after it
@@ -121,7 +139,9 @@ def _text_pair(prompt: str | None, chosen: str, rejected: str, notes: Counter[st
         raise Dropped("equal_sides")
     if not prompt:
         notes["no_prompt"] += 1
-    return TextPair(prompt, prompt + chosen, prompt + rejected)
+    return TextPair(
+        _SharedStart(prompt) if is_implied else prompt, prompt + chosen, prompt + rejected
+    )
 
 
 def _chat_pair(values: Row, row: Row, notes: Counter[str]) -> ChatPair:

@@ -34,7 +34,7 @@ _BLAME = re.compile(
 )
 _PART = re.compile(
     r"(?i)(sys(tem)?|developer)[ _-]?(message|msg|text|prompt|instructions?|content)"
-    r"|instructions|preamble|input|context"
+    r"|instructions|preamble|input|context|passage"
     r"|(\w+_)?(reasoning|thinking|thoughts?|cot|chain_of_thought|rationale)(_content|_trace)?"
 )
 _REPLY = re.compile(

@@ -87,7 +87,7 @@ _ASKED = {
     "unused": _Asking(
         "unused_{slug}",
         "{count} rows have a `{detail}` that is not used",
-        "If it belongs in the chat, put it among the turns or in `chat`'s templates.",
+        "If it belongs in the document, put it among the turns, in the prompt, or in a template.",
     ),
     "unread_variable": _Asking(
         "unread_variable",
@@ -139,7 +139,7 @@ _ASKED = {
     ),
     "trailing_padding": _Asking(
         "trailing_padding",
-        "{count} rows end in a run of one token, which would be trained",
+        "{count} rows begin or end with a run of one token, which would be trained",
         "If it is padding, give the rows an `attention_mask` that is 0 there.",
         above=NOTABLE_SHARE,
     ),

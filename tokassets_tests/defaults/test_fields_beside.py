@@ -82,6 +82,7 @@ def test_rows_after_the_first_of_a_columnar_file_keep_their_ids(project):
     ("row", "labels", "name"),
     [
         ({"ids": [*b"qa", *[EOS] * 4], "n": 1}, "n", "trailing_padding"),
+        ({"ids": [*[EOS] * 4, *b"qa", EOS]}, False, "trailing_padding"),
         ({"ids": [*b"qa", *[0] * 9]}, False, "trailing_padding"),
         ({"ids": [*b"qab", EOS], "m": [1, 1, 1, 0]}, "m", "untrained_end"),
         ({"ids": [*b"qa", EOS], "labels": [*b"qa", -100]}, True, "untrained_end"),
@@ -203,3 +204,25 @@ def test_the_length_of_a_padded_row_is_no_prompts(project):
     rows = [{"ids": [*prompt, *[EOS] * 4], "n": len(prompt) + 1} for prompt in PROMPTS]
     write(project, rows, IDS)
     assert "mask" not in project.questions()
+
+
+def test_a_passage_beside_a_pair_is_asked_about(project, given):
+    given([{"prompt": "q", "chosen": "a", "rejected": "b", "passage": "Read this."}], {"pair": {}})
+    assert [*project.questions()] == ["unused_passage"]
+
+
+@pytest.mark.parametrize("layout", ["\n\nHuman: Say {}.\n\nAssistant: {}", "What is {}? {}"])
+def test_whole_texts_are_held_out_by_prompt_though_their_replies_open_alike(project, layout):
+    rows = [
+        {"chosen": layout.format(n, f"{opening}a"), "rejected": layout.format(n, f"{opening}b")}
+        for n in range(20)
+        for opening in ("", "Sure, ", "The ")
+    ]
+    write(project, rows, {"pair": {}}, {"holdout": 12, "unit": "documents"})
+    project.build()
+    asked = [
+        {bytes(filter(range(48, 58).__contains__, row["chosen_input_ids"])) for row in rows}
+        for rows in (project.rows("mixture/m", split) for split in ("train", "validation"))
+    ]
+    assert asked[1]
+    assert not asked[0] & asked[1]
