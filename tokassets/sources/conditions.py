@@ -45,7 +45,7 @@ _DOUBTS = {
     ),
     DATED: (
         "near_misses",
-        "have a whole date or time where the bounds of `{}` are years",
+        "have a date or a time in a finer unit than the bounds of `{}`",
         "Write the bounds as dates, such as 2025-01-01, or as the rows write theirs.",
     ),
     CODED: (
@@ -129,7 +129,10 @@ class Bounds(Settings):
         return any(isinstance(bound, str) for bound in self._given)
 
     def are_in(self, numbers: range) -> bool:
-        return bool(self._given) and all(bound in numbers for bound in self._given)
+        return bool(self._given) and all(
+            isinstance(bound, float) and numbers.start <= bound < numbers.stop
+            for bound in self._given
+        )
 
     @property
     def low(self) -> float:

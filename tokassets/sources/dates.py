@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+_COUNTED = (2.2e8, 1.97e9)
 DAY_SECONDS = 86_400
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)((?:[ T].*)?)")
 _DAY_FIRST = re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})((?: .*)?)")  # with slashes, it has two readings
@@ -42,3 +43,12 @@ def _with_month_name(text: str) -> datetime:
         with suppress(ValueError):
             return datetime.strptime(text, pattern)
     return parsedate_to_datetime(text)
+
+
+def seconds_of_count(number: float) -> float | None:
+    """Return the time of a count of seconds, or of their thousandths and so on, from 1970.
+
+    Between 1977 and 2032 its size tells the unit, and it is no date such as 2025013112.
+    """
+    times = (number / 1000**power for power in range(4))
+    return next((time for time in times if _COUNTED[0] <= time < _COUNTED[1]), None)

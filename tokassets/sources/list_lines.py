@@ -47,6 +47,7 @@ _ADDRESS = re.compile(
 )
 # The page that a redirect leads to, or that an archive keeps.
 _INNER_URL = re.compile(r"=(https?://[^&\s]+)|/(https?://\S+)")
+_GROUPED = re.compile(r"\d{1,3}([,.'\s]\d{3})+")  # as a spreadsheet shows a number
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+(09|[1-9]\d)")
 _SPREADSHEET_DIGITS = 15
 _RESAVE = "format the column as text before you paste the ids, and save it again"
@@ -105,7 +106,7 @@ class _Irregular:
         if is_title and (self.match == "domain" or self.are_urls):
             self.found["values"] += [] if self.match else [line]  # it may be no title at all
             return
-        if self.match == "domain" or self.are_urls or has_url:
+        if self.match == "domain" or self.are_urls or has_url or line.startswith(("||", "@@")):
             wanted = "a domain" if self.match == "domain" else "an address"
             raise self.refuse(
                 f"{line!r:.80} is not {wanted}. Put ` # ` before a remark, `#` before a line to "
@@ -115,6 +116,8 @@ class _Irregular:
         self.found["values"].append(line)
         parts = [part.strip(_PADDING + "\"'") for part in _SEPARATORS.split(line)]
         parts += [word for word in _words(line) if re.search(r"\d", word)]
+        if _GROUPED.fullmatch(line):
+            parts.append(re.sub(r"\D", "", line))
         self.found["words"] += filter(None, [*parts, _LATER_COMMENT.sub("", line)])
         self.found["stray_hosts"] += re.findall(_PLAIN_HOST, line.replace("[.]", "."))
 
@@ -148,6 +151,7 @@ def _words(line: str) -> list[str]:
     """Return the words of a line, less a remark, and less the address that a hosts file gives."""
     words: list[str] = []
     for word in _BETWEEN_WORDS.split(_LATER_COMMENT.sub("", line)):
+        word = re.sub("^hxxp", "http", word).replace("[.]", ".")  # as reports of threats spell
         rule = _FILTER_RULE.fullmatch(word := word.strip("\"'<>"))
         word = rule[rule.lastindex or 0] if rule else word
         words += filter(None, [word] if "/" in word else _SEPARATORS.split(word))

@@ -28,15 +28,16 @@ from tokassets.sources.conditions import (
     files_of,
     values_of,
 )
-from tokassets.sources.dates import seconds_of
+from tokassets.sources.dates import seconds_of, seconds_of_count
 from tokassets.sources.fields import structure_in
 from tokassets.sources.listed import Listed
 from tokassets.sources.value_lists import Spellings, any_holds, as_places
 from tokassets.sources.values import UNREADABLE, WORDS, Booleans, FieldBlock, as_array, as_flags
 
-_ANY_WORD, _ANY_YEAR = "WORDS", "YEARS"  # in place of an inline value, which is in lower case
+_ANY_WORD, _ANY_TIME = "WORDS", "TIMES"  # in place of an inline value, which is in lower case
 _MAY_BE_PARTED = r"[,;|\n]|^<.*>$|^\w*\(.*\)$|[.:-]\S* | \S*[.:-]"
-_YEARS, _LEAST_DATE = range(1900, 2101), 10**7  # as 20250131, or in seconds
+# Bounds that look like years or like seconds, each with the least value in a finer unit.
+_COARSER_TIMES = ((range(1900, 2101), 10**7), (range(10**9, 2 * 10**9), 10**11))
 _MOST_CODES = 1000  # larger numbers stand for no names
 
 
@@ -105,13 +106,11 @@ class Verdicts:
         value that it concerns, if any. That is no doubt once some row has `MET` the same value.
         """
         block, is_missed = self._block, ~self._matching
-        if any(bounds.are_in(_YEARS) for bounds in self._matcher.bounds):
-            for name, values in (
-                (DATED, block.numbers >= _LEAST_DATE),
-                (MET, block.numbers < _LEAST_DATE),
-            ):
-                if values.any():
-                    yield f"{name}:{_ANY_YEAR}", block.rows_with(values)
+        for span, least in _COARSER_TIMES:
+            if any(bounds.are_in(span) for bounds in self._matcher.bounds):
+                sides = {DATED: block.numbers >= least, MET: block.numbers < least}
+                for name in (name for name in sides if sides[name].any()):
+                    yield f"{name}:{_ANY_TIME}", block.rows_with(sides[name])
         for listed in self._matcher.lists:
             is_near = any_holds(listed.near, self._spellings) | self._holding(self._leaves, listed)
             if listed.is_inline:
@@ -188,7 +187,9 @@ class Verdicts:
     @cached_property
     def _seconds(self) -> NDArray[np.float64]:
         texts = self._block.texts.to_pylist()
-        return np.array([seconds_of(text.decode()) for text in texts], np.float64)
+        pairs = zip(texts, self._block.numbers.tolist(), strict=True)
+        times = (seconds_of_count(number) or seconds_of(text.decode()) for text, number in pairs)
+        return np.array([*times], np.float64)
 
     @cached_property
     def _structures(self) -> dict[int, Any]:

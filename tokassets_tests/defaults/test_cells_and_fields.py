@@ -52,7 +52,8 @@ def test_a_flag_matches_in_any_spelling(project, place):
         ("en", ["en", "en-US"], "en-US"),
         ("@me", ["me"], "nearly match"),
         ("me/repo.git", ["me/repo"], "nearly match"),
-        ({"below": 2020}, ["20100115"], "are years"),
+        ({"below": 2020}, ["20100115"], "a finer unit"),
+        ({"max": 1672531200}, [1609459200000], "a finer unit"),
     ],
 )
 def test_values_that_a_condition_could_never_meet_are_asked_about(
@@ -300,6 +301,7 @@ def test_a_file_with_the_content_of_another_is_asked_about_unless_copies_go(proj
         ("https://a.org/Café", "https://a.org/Caf%c3%a9"),
         ("https://b.org/url?q=https%3A%2F%2Fa.org%2Fx&sa=D", "https://a.org/x"),
         ("https://b.org/web/2023/https://a.org/x", "https://a.org/x"),
+        ("hxxps://a[.]org/x", "https://a.org/x"),
         ("me/*", "me/repo"),
     ],
 )
@@ -310,8 +312,10 @@ def test_a_line_drops_what_it_leads_to(project, line, value):
     assert trained(project) == ["n1", "n2"]
 
 
-@pytest.mark.parametrize("spellings", [("7a-1", "<urn:uuid:7a-1>"), ("doi:7a-1", "7a-1")])
-def test_an_id_with_and_without_its_scheme_is_asked_about(project, spellings):
+@pytest.mark.parametrize(
+    "spellings", [("7a-1", "<urn:uuid:7a-1>"), ("doi:7a-1", "7a-1"), ("41,012", 41012)]
+)
+def test_an_id_that_is_listed_in_another_dress_is_asked_about(project, spellings):
     (project.folder / "list.txt").write_text(spellings[0])
     write(project, rows_of("x", spellings[1:]), mixture={"drop": {"x": {"file": "list.txt"}}})
     assert [*project.questions()] == ["near_misses"]
@@ -367,3 +371,9 @@ def test_init_gives_a_folder_of_books_a_source_beside_those_of_rows(project):
     tokenizer = project.folder / "bytes/tokenizer.json"
     project.command("init", project.folder / "corpus", "--tokenizer", tokenizer)
     assert "sources: [forum, law, novels]" in project.recipe.read_text()
+
+
+def test_a_date_bounds_a_count_from_1970_in_any_unit(project):
+    counts = [seconds * 1000**power for power in range(4) for seconds in (1672531199, 1672531200)]
+    write(project, rows_of("t", counts), mixture={"keep": {"t": {"min": "2023-01-01"}}})
+    assert trained(project) == ["n1", "n3", "n5", "n7"]
