@@ -32,6 +32,7 @@ class IdScheme:
     frozen: Frozen
     begin: int | None  # the markers that its documents may have
     end: int | None
+    are_whole: bool = False  # its documents stay as they are, so the last may be a part of one
 
     def shown(self, id_: int) -> str:
         return f"{id_} ({self.frozen.decode([id_])!r})"

@@ -25,6 +25,7 @@ from tokassets.tokenizers.chat.messages import (
 )
 
 _HOLDERS = ("messages", "conversations", "conversation")
+_FIRST_REPLY = re.compile(r"(?i)(\n|#+ )(assistant|bot|gpt|ai):|\[/INST\]|[>|]assistant\W")
 _SPEAKER = re.compile(r"(?m)(^|#+ )\w+:|\[/?INST\]|<\|\w+\|>(\w+\n)?")
 _END_OF_ASKING = re.compile(r"[?？\n]")
 _SAID = ("tool_calls", "function_calls", *REASONING_KEYS)
@@ -35,8 +36,10 @@ class _SharedStart(str):
 
 
 def asked_in(pair: TextPair) -> str:
-    """Return a pair's prompt, less what its replies happen to share."""
-    if not isinstance(prompt := pair.prompt, _SharedStart):
+    """Return a pair's prompt up to its first reply, and less what its replies happen to share."""
+    if first_reply := _FIRST_REPLY.search(prompt := pair.prompt, 1):
+        return prompt[: first_reply.end()]
+    if not isinstance(prompt, _SharedStart):
         return prompt
     ends = [label.end() for label in _SPEAKER.finditer(prompt)]
     if len(ends) < 2:

@@ -145,7 +145,7 @@ def _add_turn(turns: list[Turn], written: Message, place: int, notes: Counter[st
             turn.message[key] = _text_of(parts, place)
     if calls:
         turn.message["tool_calls"] = [_call(parsed(call, "a tool call")) for call in calls]
-    if role == "assistant" and turn.weight != 0:
+    if role == "assistant" and turn.weight != 0 and "train" not in rest:  # else it has said
         for flagged in (rest, *(content if _are_parts(content, role) else ())):  # type: ignore[misc]
             _note_unknown_flags(flagged, notes)
     if role == "assistant" and turn.weight not in (None, 0, 1):

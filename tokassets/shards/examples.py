@@ -52,6 +52,15 @@ def _whole_rows(corpus: Corpus, piece: Piece) -> Iterator[tuple[dict[str, Any], 
             yield record, document is not None
 
 
+def _members(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a row's fields by dotted name, down to three levels."""
+    for name, value in record.items():
+        if isinstance(value, dict) and prefix.count(".") < 2:
+            yield from _members(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
 def fields_in_its_place(corpus: Corpus, pieces: Sequence[Piece]) -> Counter[str]:
     """Note the fields with text in rows that are null or empty, and in no row that is not."""
     counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
@@ -59,7 +68,7 @@ def fields_in_its_place(corpus: Corpus, pieces: Sequence[Piece]) -> Counter[str]
         for record, is_document in islice(_whole_rows(corpus, piece), _ROWS_COMPARED):
             counts[is_document].update(
                 name
-                for name, value in record.items()
+                for name, value in _members(record)
                 if name not in corpus.named and isinstance(value, str | list)
                 if len(value) >= (_LEAST_TEXT if isinstance(value, str) else 1)
                 if is_document or not isinstance(value, str) or " " in value or not value.isascii()

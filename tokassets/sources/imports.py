@@ -26,7 +26,7 @@ def scheme_of(name: str, source: Source, frozen: Frozen) -> IdScheme:
     Documents that stay as they are still have the usual markers, which are no part of a text.
     """
     begin, end = source.begin_document, source.end_document
-    if begin is None and end is None:
+    if are_whole := begin is None and end is None:
         begin = end = AUTO
     last = frozen.specials["sep" if frozen.specials["eos"] is None else "eos"]
     format = source.stated_format
@@ -38,6 +38,7 @@ def scheme_of(name: str, source: Source, frozen: Frozen) -> IdScheme:
         frozen,
         first if begin == AUTO else frozen.marker(begin, "begin_document"),
         last if end == AUTO else frozen.marker(end, "end_document"),
+        are_whole,
     )
 
 

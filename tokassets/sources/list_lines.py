@@ -33,6 +33,7 @@ _PADDING = " \t\xa0\u1680\u180e\u202f\u205f\u2060\u3000\ufeff" + "".join(
 )
 _COMMENT = re.compile(r"#|[!;]|//(\s|$)|\[Adblock")
 _LATER_COMMENT = re.compile(rf"[{_PADDING}](#|//\s).*")
+_BULLET = re.compile(r"^([-*•]|\d+[.)]) +")
 _BETWEEN_WORDS = re.compile(rf"[{_PADDING}]+|[,;|]+(?=[{_PADDING}]|$|https?://)")
 _SEPARATORS = re.compile(r"[,;|\t]")
 _FILTER_RULE = re.compile(  # of ad blockers, of browsers' extensions and of dnsmasq
@@ -150,7 +151,7 @@ class _Irregular:
 def _words(line: str) -> list[str]:
     """Return the words of a line, less a remark, and less the address that a hosts file gives."""
     words: list[str] = []
-    for word in _BETWEEN_WORDS.split(_LATER_COMMENT.sub("", line)):
+    for word in _BETWEEN_WORDS.split(_BULLET.sub("", _LATER_COMMENT.sub("", line))):
         word = re.sub("^hxxp", "http", word).replace("[.]", ".")  # as reports of threats spell
         rule = _FILTER_RULE.fullmatch(word := word.strip("\"'<>"))
         word = rule[rule.lastindex or 0] if rule else word

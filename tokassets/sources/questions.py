@@ -9,6 +9,7 @@ from tokassets.sources.notes import (
     ALL_LACK,
     AT_OTHER_SEAM,
     AT_SEAM,
+    BEGUN,
     ENDED,
     FORGED,
     INSIDE_IDS,
@@ -24,7 +25,8 @@ from tokassets.sources.notes import (
 )
 from tokassets.sources.settings import Source
 
-_LEAST_STRANGE_PAIRS, _STRANGE_SHARE = 4, 0.1
+# The least count and share of strange pairs of ids. A tokenizer's markers speak for it.
+_STRANGE, _STRANGE_IF_BARE, _FEW_PAIRS = (4, 0.1), (10, 0.03), 100
 _LEAST_NULL_ROWS = 10
 _LEAST_SEAMS, _SEAM_SHARE = 5, 0.8
 
@@ -271,7 +273,7 @@ def source_questions(
         *_of_lost_rows(source, fields, counts),
         *_of_conditions(name, source, counts),
         *_of_notes(counts),
-        *_of_ids(counts),
+        *_of_ids(source, counts),
         *_of_pairs(source, counts),
     ]
 
@@ -349,10 +351,12 @@ def _of_conditions(name: str, source: Source, counts: Counts) -> Iterator[tuple[
                 yield prefix + rest, doubt_question(f"{verb}.{field}", doubt, doubts[rest], "")
 
 
-def _of_ids(counts: Counts) -> Iterator[tuple[str, Question]]:
+def _of_ids(source: Source, counts: Counts) -> Iterator[tuple[str, Question]]:
     notes = counts.notes
     judged, strange = notes.get(PAIRS_JUDGED, 0), notes.get(PAIRS_STRANGE, 0)
-    if strange >= max(_LEAST_STRANGE_PAIRS, _STRANGE_SHARE * judged):
+    is_bare = not (source.labels or BEGUN in notes or ENDED in notes)
+    least, share = _STRANGE_IF_BARE if is_bare and judged > _FEW_PAIRS else _STRANGE
+    if strange >= max(least, share * judged):
         problem = (
             f"Its `tokenizer` would not put {strange:,} of {judged:,} sampled pairs of its ids "
             "side by side, so another one may have made them"

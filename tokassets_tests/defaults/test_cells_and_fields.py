@@ -302,6 +302,7 @@ def test_a_file_with_the_content_of_another_is_asked_about_unless_copies_go(proj
         ("https://b.org/url?q=https%3A%2F%2Fa.org%2Fx&sa=D", "https://a.org/x"),
         ("https://b.org/web/2023/https://a.org/x", "https://a.org/x"),
         ("hxxps://a[.]org/x", "https://a.org/x"),
+        ("- https://a.org/x", "https://a.org/x"),
         ("me/*", "me/repo"),
     ],
 )
@@ -377,3 +378,8 @@ def test_a_date_bounds_a_count_from_1970_in_any_unit(project):
     counts = [seconds * 1000**power for power in range(4) for seconds in (1672531199, 1672531200)]
     write(project, rows_of("t", counts), mixture={"keep": {"t": {"min": "2023-01-01"}}})
     assert trained(project) == ["n1", "n3", "n5", "n7"]
+
+
+def test_text_in_a_nested_field_of_empty_rows_is_asked_about(project):
+    write(project, [{"text": "a"}] * 3 + [{"text": "", "page": {"body": "It is here."}}])
+    assert "`page.body`" in project.questions()["null_field"]

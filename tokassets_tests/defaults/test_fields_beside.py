@@ -1,5 +1,6 @@
 """A field that the recipe does not name is asked about if it may change what is trained."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -216,7 +217,11 @@ def test_whole_texts_are_held_out_by_prompt_though_their_replies_open_alike(proj
     rows = [
         {"chosen": layout.format(n, f"{opening}a"), "rejected": layout.format(n, f"{opening}b")}
         for n in range(20)
-        for opening in ("", "Sure, ", "The ")
+        for opening in (
+            "",
+            "Sure, ",
+            "Yes.\n\nHuman: More.\n\nAssistant: " if "H" in layout else "A ",
+        )
     ]
     write(project, rows, {"pair": {}}, {"holdout": 12, "unit": "documents"})
     project.build()
@@ -226,3 +231,15 @@ def test_whole_texts_are_held_out_by_prompt_though_their_replies_open_alike(proj
     ]
     assert asked[1]
     assert not asked[0] & asked[1]
+
+
+def test_packed_blocks_in_an_array_are_kept_to_their_last_id(project):
+    blocks = np.array([[*b"ab", EOS, *b"c"], [*b"d", EOS, *b"ef"]], np.uint16)
+    (project.folder / "data").mkdir()
+    np.save(project.folder / "data/a.npy", blocks)
+    write(project, source={"format": "olmo", "tokenizer": "bytes"})
+    with pytest.raises(DataError, match="if it holds packed blocks, make both `null`"):
+        project.build()
+    project.add_settings("sources", "s", begin_document=None, end_document=None)
+    project.build()
+    assert [id_ for ids in project.ids("mixture/m") for id_ in ids] == blocks.ravel().tolist()

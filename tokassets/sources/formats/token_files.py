@@ -353,15 +353,17 @@ def _by_markers(
                 f"no {scheme.shown(delimiter.token)} parts its documents within {held:,} tokens. "
                 f"{remedy}"
             )
-    if held and not delimiter.is_before:
+    if held and not (delimiter.is_before or scheme.are_whole):
         raise BadFile(
             f"it does not end with {scheme.shown(delimiter.token)}, and has no index, so it is cut "
             f"short or its documents end otherwise. {CUT}. If that id begins each document, give "
-            "the source `begin_document: eos` and `end_document: null`. Or: "
+            "the source `begin_document: eos` and `end_document: null`; if it holds packed blocks, "
+            "make both `null`. Or: "
             f"{remedy[0].lower()}{remedy[1:]}"
         )
     if held:
-        if next(ids for ids in pending if len(ids))[0] != delimiter.token and held > _CHUNK_BYTES:
+        is_begun = next(ids for ids in pending if len(ids))[0] == delimiter.token
+        if not is_begun and held > _CHUNK_BYTES:
             raise BadFile(f"no {scheme.shown(delimiter.token)} parts its documents. {remedy}")
         ids = np.concatenate([*pending, *seams.rest])
         yield IdRows(ids, np.array([0, len(ids)]))
