@@ -21,7 +21,7 @@ from tokassets.base.errors import DataError
 from tokassets.decontamination.benchmark_rows import ItemsJob, item_rows, printed_documents
 from tokassets.decontamination.letters import WEIGHTS, words_of
 from tokassets.decontamination.manifest import TOO_SHORT, ItemsManifest, ListedFiles
-from tokassets.decontamination.stems import question_numbers, stem_of, telling_bytes
+from tokassets.decontamination.stems import Stems, telling_bytes
 from tokassets.decontamination.whole_items import WHOLE_KEY, WholeItems, keys_of
 from tokassets.store.manifest import Amount, record_of
 
@@ -141,7 +141,7 @@ class _DistinctItems(NamedTuple):
 
 def _gather(job: ItemsJob, manifest: ItemsManifest) -> _DistinctItems:
     text, telling, seen, copies = bytearray(MARGIN), bytearray(MARGIN), set[int](), 0
-    places, part_ends, stems = array("q"), array("q"), array("q")
+    places, part_ends, stems = array("q"), array("q"), Stems()
     for file, row, parts, spelt in item_rows(job, manifest):
         letters = b"".join(spelt)
         if (digest := xxhash.xxh3_128_intdigest(letters)) in seen and len(letters) >= LEAST_LETTERS:
@@ -149,7 +149,7 @@ def _gather(job: ItemsJob, manifest: ItemsManifest) -> _DistinctItems:
             continue
         seen.add(digest)
         places.extend((len(text), len(text) + len(letters), row, file))
-        stems.append(stem_of(parts))
+        stems.add(parts)
         for part, part_letters in zip(parts, spelt, strict=True):
             text += part_letters
             telling += telling_bytes(part, part_letters)
@@ -169,7 +169,7 @@ def _gather(job: ItemsJob, manifest: ItemsManifest) -> _DistinctItems:
         np.packbits(np.frombuffer(telling, np.uint8)),
         items,
         np.asarray(part_ends),
-        question_numbers(np.asarray(stems)),
+        stems.question_numbers(),
     )
 
 

@@ -1,6 +1,7 @@
 """Which words of an item tell it from others, and which rows are the options of one question."""
 
 import re
+from array import array
 
 import numpy as np
 import xxhash
@@ -11,7 +12,9 @@ from tokassets.decontamination.letters import folded
 
 MOST_OPTIONS = 16  # rows that one question may have
 _LONGEST_PHRASED = 400  # characters; in a longer part, common words decide nothing
-_A_KEY = re.compile(r"(?i)true|false|yes|no|[01](\.0)?|(in)?correct|right|wrong")
+_MOST_KEYS = 2  # values of a last part that says whether its option is right
+_AN_ORDER = re.compile(r"(?i)\W*(choose|select|pick|mark|circle|tick)\b\D*")
+_MOST_IN_AN_ORDER = 2  # words of its own, with which it still says nothing without its options
 _WORD = re.compile(r"[^\W_]+")
 
 # The words with which any quiz asks. A benchmark's own stock phrases are learnt, in any language.
@@ -41,18 +44,39 @@ def telling_bytes(part: str, letters: bytes) -> bytes:
             part.lower() if part.isascii() else " ".join(map(folded, part.split()))
         )
         flags = [(b"\0" if word in _QUIZ_WORDS else b"\1") * len(word.encode()) for word in words]
+        if _AN_ORDER.fullmatch(part) and len({*words} - _QUIZ_WORDS) <= _MOST_IN_AN_ORDER:
+            return bytes(len(letters))
         if "".join(words).encode() == letters:  # else the tokenizer has lost some
             return b"".join(flags)
     return b"\1" * len(letters)
 
 
-def stem_of(parts: list[str]) -> int:
+class Stems:
+    """Learns from a benchmark's rows, one by one, which of them are options of one question."""
+
+    def __init__(self) -> None:
+        self._plain, self._keyed = array("q"), array("q")
+        self._keys = set[str]()
+
+    def __len__(self) -> int:
+        return len(self._plain)
+
+    def add(self, parts: list[str]) -> None:
+        self._plain.append(_stem_of(parts))
+        if len(self._keys) <= _MOST_KEYS:
+            self._keys.add(parts[-1].strip().casefold())
+            self._keyed.append(_stem_of(parts[:-1]) if len(parts) > 2 else self._plain[-1])
+
+    def question_numbers(self) -> Integers:
+        have_keys = len(self._keys) <= _MOST_KEYS
+        return _question_numbers(np.asarray(self._keyed if have_keys else self._plain))
+
+
+def _stem_of(parts: list[str]) -> int:
     """Return a hash of what a row would share with the other options of its question, or 0.
 
     It is odd if that text asks something.
     """
-    if len(parts) > 2 and _A_KEY.fullmatch(parts[-1].strip()):  # which says if its option is right
-        parts = parts[:-1]
     if len(parts) > 1:
         stem, rest = "".join(part for part in parts[:-1] if len(part.strip()) > 1), parts[-1]
     else:
@@ -63,7 +87,7 @@ def stem_of(parts: list[str]) -> int:
     return xxhash.xxh3_64_intdigest(stem.encode()) >> 3 << 2 | 2 | ("?" in stem)
 
 
-def question_numbers(stems: NDArray[np.int64]) -> Integers:
+def _question_numbers(stems: NDArray[np.int64]) -> Integers:
     """Return for each item the first that has its question: itself, unless rows are options."""
     distinct, firsts, places, counts = np.unique(
         stems, return_index=True, return_inverse=True, return_counts=True

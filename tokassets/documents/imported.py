@@ -153,8 +153,7 @@ class IdsEncoder:
             if not ended.all():
                 notes["markers_inside"] += self._with_inner_markers(ids, inner, ~ended)
         for edges, step in ((stops - 1, -1), (starts, 1)):
-            may_be_padded = (lengths > 2) & (True if mask is None else mask[edges] > 0)
-            notes["trailing_padding"] += self._runs_from(ids, edges[may_be_padded], step)
+            notes["trailing_padding"] += self._runs_from(ids, edges[lengths > 2], step)
         if self._decoder.is_lossy:
             notes[INEXACT_COPIES if self._is_own else "inexact_text"] += len(documents)
         return encoded

@@ -141,8 +141,8 @@ _ASKED = {
     ),
     "trailing_padding": _Asking(
         "trailing_padding",
-        "{count} rows begin or end with a run of one token, which would be trained",
-        "If it is padding, give the rows an `attention_mask` that is 0 there.",
+        "{count} rows begin or end with a run of one token, which would be kept",
+        "If it is padding, give the rows a field named `attention_mask` that is 0 there.",
         above=NOTABLE_SHARE,
     ),
     "untrained_end": _Asking(

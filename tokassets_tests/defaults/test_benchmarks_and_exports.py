@@ -32,8 +32,15 @@ def test_a_row_for_each_option_is_one_question(project, options):
     assert [*dropped(project)] == [0]
 
 
-def test_a_stock_stem_is_evidence_only_with_its_options(project):
-    stem, options = "Which of the following statements is not correct?", words("options", 12)
+@pytest.mark.parametrize(
+    "stem",
+    [
+        "Which of the following statements is not correct?",
+        "Choose the sentence that is punctuated correctly.",
+    ],
+)
+def test_a_stock_stem_is_evidence_only_with_its_options(project, stem):
+    options = words("options", 12)
     items = [{"q": stem, "a": options}, {"q": QUESTIONS[0], "a": "yes"}]
     pages = [page(f"{stem} {words('others', 12)}"), page(f"{stem} {options}")]
     decontaminated(project, items, pages, {"template": "{{ q }} {{ a }}"})
@@ -60,7 +67,12 @@ def test_a_question_is_found_alone_though_its_passage_is_printed_first(project):
 
 def test_rows_are_options_of_a_question_though_each_has_its_letter_and_its_key(project):
     items = [
-        {"q": question, "letter": letter, "a": words(question + letter, 3), "key": letter == "B"}
+        {
+            "q": question,
+            "letter": letter,
+            "a": words(question + letter, 3),
+            "key": "NJ"[letter == "B"],
+        }
         for question in QUESTIONS
         for letter in "ABCD"
     ]

@@ -84,6 +84,7 @@ def test_rows_after_the_first_of_a_columnar_file_keep_their_ids(project):
     [
         ({"ids": [*b"qa", *[EOS] * 4], "n": 1}, "n", "trailing_padding"),
         ({"ids": [*[EOS] * 4, *b"qa", EOS]}, False, "trailing_padding"),
+        ({"ids": [*[EOS] * 4, *b"qa", EOS], "m": [0] * 5 + [1, 1]}, "m", "trailing_padding"),
         ({"ids": [*b"qa", *[0] * 9]}, False, "trailing_padding"),
         ({"ids": [*b"qab", EOS], "m": [1, 1, 1, 0]}, "m", "untrained_end"),
         ({"ids": [*b"qa", EOS], "labels": [*b"qa", -100]}, True, "untrained_end"),
