@@ -30,6 +30,9 @@ MARKUP = re.compile(
     rb"</?(?:a|b|i|u|p|br|em|strong|span|su[bp]|code|font|mark)(?: [\w-]++=[^<>]{1,96}+)? ?/?>"
     rb"|&#?\w{2,8};"
 )
+# A token that holds the start of it, and one that could go on from `<` or `&` to a tag or entity.
+_OPENING = re.compile(rb"</?[a-z]|&#?\w")
+_AFTER_OPENING = re.compile(rb"[/#\w]")
 _MARKUP_TOKENS = 128  # the most that are followed
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 # By a character's first byte: which of the four bytes from there are its own.
@@ -130,16 +133,21 @@ class Speller:
         self._pieces = _binary(b"".join(kept), starts_of(np.array([*map(len, kept), 0])))
         self._whole = _binary(b"".join(pieces), starts_of(np.array([*map(len, pieces)])))
         self._may_open = np.array([b"<" in piece or b"&" in piece for piece in pieces])
+        self._opens = np.array([bool(_OPENING.search(piece)) for piece in pieces])
+        self._goes_on = np.array([bool(_AFTER_OPENING.match(piece)) for piece in pieces])
 
     def prose(self, ids: NDArray[Any]) -> Letters:
         """Return the letters less those of `MARKUP`."""
-        blocks = np.flatnonzero(self._may_open.take(ids)) // _MARKUP_TOKENS
+        marks = np.flatnonzero(self._may_open.take(ids))
+        following = ids.take(marks + 1, mode="clip")
+        blocks = marks[self._opens[ids[marks]] | self._goes_on[following]] // _MARKUP_TOKENS
         places = np.union1d(blocks, blocks + 1)[:, None] * _MARKUP_TOKENS
         places = (places + np.arange(_MARKUP_TOKENS)).ravel()
         if not len(places := places[places < len(ids)]):
             return self.letters(ids)
         text, starts = _taken(self._whole, ids[places])
-        spans = [match.span() for match in MARKUP.finditer(text)]
+        if not (spans := [match.span() for match in MARKUP.finditer(text)]):
+            return self.letters(ids)
         edges = np.array([span for span in spans if span[1] - span[0] <= _MARKUP_TOKENS], np.int64)
         # A token is markup if its last byte is: `<b` is, and `>the` is not.
         is_markup = edges.ravel().searchsorted(starts[1:]) % 2 == 1
