@@ -19,6 +19,7 @@ from tokassets.documents.chats import holds_turns
 from tokassets.documents.row_signs import VERDICTS
 from tokassets.documents.turns import parsed
 from tokassets.shards.originals import OriginalPiece
+from tokassets.sources.cells import truth_of
 from tokassets.sources.conditions import TRUTHS
 from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets.sources.pieces import BadRow
@@ -37,7 +38,7 @@ class MaybeTruth(str):
 
     @property
     def truth(self) -> bool | None:
-        return self.strip().lower() in ("true", "1") if self else None
+        return bool(truth_of(self.strip())) if self else None
 
 
 def as_meant(row: dict[str, Any], original: OriginalPiece) -> dict[str, Any]:
@@ -52,8 +53,8 @@ def as_meant(row: dict[str, Any], original: OriginalPiece) -> dict[str, Any]:
             with suppress(BadRow):
                 row[name] = parsed(value, name) if word else None
         elif (is_table or is_verdict) and name not in corpus.content_fields:
-            is_digit = is_verdict and corpus.kind.has_mask and word in ("0", "1")
-            if is_digit or word in ("", *TRUTHS):
+            is_flag = is_verdict and corpus.kind.has_mask and truth_of(word) is not None
+            if is_flag or word in ("", *TRUTHS):
                 row[name] = MaybeTruth(value)
     return row
 

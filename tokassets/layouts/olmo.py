@@ -71,8 +71,8 @@ def read_ends(index: IO[bytes]) -> Integers:
     return np.ascontiguousarray(ends)
 
 
-def read_header(file: IO[bytes], size: int) -> tuple[str, int]:
-    """Return the dtype of a real `.npy` file, such as nanoGPT's, and where its ids start."""
+def read_header(file: IO[bytes], size: int) -> tuple[str, int, int]:
+    """Return a real `.npy` file's dtype, where its ids start, and its rows' length or else 0."""
     formats = np.lib.format
     try:
         is_first_version = formats.read_magic(file) == (1, 0)
@@ -84,4 +84,5 @@ def read_header(file: IO[bytes], size: int) -> tuple[str, int]:
         raise BadFile(f"it is an array of {dtype} in the shape {shape}, and not ids in order")
     if size != (expected := file.tell() + math.prod(shape) * dtype.itemsize):
         raise BadFile(f"it has {size:,} bytes, and its header says {expected:,}. {CUT}")
-    return dtype.str, file.tell()
+    has_rows = len(shape) > 1 and 1 < shape[-1] < math.prod(shape)
+    return dtype.str, file.tell(), shape[-1] if has_rows else 0

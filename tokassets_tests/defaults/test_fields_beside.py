@@ -1,11 +1,14 @@
 """A field that the recipe does not name is asked about if it may change what is trained."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from tokassets.base.errors import DataError
+from tokassets.sources.formats.base import SOURCE_FORMATS
 from tokassets_tests.defaults.small import texts_in, trained, write
 from tokassets_tests.defaults.test_chats_and_markers import trained_parts
 from tokassets_tests.kit import EOS, chat, warnings_of
@@ -234,13 +237,34 @@ def test_whole_texts_are_held_out_by_prompt_though_their_replies_open_alike(proj
     assert not asked[0] & asked[1]
 
 
-def test_packed_blocks_in_an_array_are_kept_to_their_last_id(project):
+@pytest.mark.parametrize("shape", [(-1, 4), (-1,)])
+def test_packed_blocks_in_an_array_are_kept_to_their_last_id(project, shape):
     blocks = np.array([[*b"ab", EOS, *b"c"], [*b"d", EOS, *b"ef"]], np.uint16)
     (project.folder / "data").mkdir()
-    np.save(project.folder / "data/a.npy", blocks)
+    np.save(project.folder / "data/a.npy", blocks.reshape(shape))
     write(project, source={"format": "olmo", "tokenizer": "bytes"})
-    with pytest.raises(DataError, match="if it holds packed blocks, make both `null`"):
+    with pytest.raises(DataError, match="packed blocks"):
         project.build()
     project.add_settings("sources", "s", begin_document=None, end_document=None)
     project.build()
-    assert [id_ for ids in project.ids("mixture/m") for id_ in ids] == blocks.ravel().tolist()
+    at_markers = [[*b"ab", EOS], [*b"cd", EOS], [*b"ef"]]
+    assert project.ids("mixture/m") == (blocks.tolist() if len(shape) > 1 else at_markers)
+
+
+def test_each_row_of_an_array_is_in_one_range_of_its_bytes(tmp_path):
+    np.save(file := tmp_path / "a.npy", np.zeros((9, 5), np.uint16))
+    size, olmo = file.stat().st_size, SOURCE_FORMATS["olmo"]
+    for step in (1, 7, 10, 64, 135):
+        cuts = pairwise([*range(0, size, step), size])
+        ranges = [olmo.read_array(str(file), cut, size) for cut in cuts]
+        assert [at for one in ranges for at in range(one.start, one.stop)] == [*range(128, size)]
+        assert sum(len(one.lengths) for one in ranges) == 9
+
+
+def test_kto_labels_in_any_spelling_are_exported_as_booleans(project):
+    (project.folder / "data").mkdir()
+    (project.folder / "data/a.csv").write_text("q,a,label\nq,good,t\nq,bad,f\n")
+    source = {"prompt": "{{ q }}", "completion": "{{ a }}"}
+    write(project, source=source, exports={"out": {"from": "m", "format": "rows"}})
+    project.build()
+    assert pq.read_table(project.path("rows/out") / "data")["label"].to_pylist() == [True, False]

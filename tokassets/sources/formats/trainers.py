@@ -4,10 +4,12 @@ import re
 from functools import lru_cache
 from typing import IO
 
+import numpy as np
+
 from tokassets.base.arrays import Integers
 from tokassets.base.errors import BadFile
 from tokassets.layouts import llmc, megatron, nanotron, olmo
-from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, range_by_ends
+from tokassets.layouts.ranges import CUT, ByteRange, StoredRange, range_by_ends, starting_in
 from tokassets.sources import storage
 from tokassets.sources.formats.token_files import (
     INDEX_BLOCK_BYTES,
@@ -63,9 +65,15 @@ class OlmoFiles(TokenFormat):
 
     def read_array(self, location: str, wanted: ByteRange, size: int) -> StoredRange:
         with storage.open_stored(location, block_bytes=INDEX_BLOCK_BYTES) as file:
-            dtype, first = olmo.read_header(file, size)
+            dtype, first, length = olmo.read_header(file, size)
         if storage.exists(olmo.index_of(location)) or storage.exists(olmo.mask_of(location) or ""):
             raise BadFile("it has a NumPy header, and an index or a mask. Write it with `tofile`")
+        if length:
+            row_bytes = length * np.dtype(dtype).itemsize
+            edges = range(first, size + 1, row_bytes)
+            rows = starting_in(wanted, size, len(edges) - 1, edges.__getitem__)
+            lengths = np.full(len(rows), length, np.int64)
+            return StoredRange(edges[rows.start], edges[rows.stop], size, dtype, lengths, True)
         stop = size if wanted[1] is None else wanted[1]
         return StoredRange(max(wanted[0], first), stop, size, dtype, has_header=True)
 
