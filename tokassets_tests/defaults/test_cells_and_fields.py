@@ -10,6 +10,8 @@ from tokassets.base.errors import DataError, RecipeError
 from tokassets_tests.defaults.small import texts_in, trained, write
 from tokassets_tests.kit import EOS
 
+pytestmark = pytest.mark.slow
+
 
 def write_table(project, rows, name="a.csv", **options):
     (project.folder / "data").mkdir(exist_ok=True)

@@ -13,6 +13,8 @@ from tokassets_tests.defaults.small import texts_in, trained, write
 from tokassets_tests.defaults.test_chats_and_markers import trained_parts
 from tokassets_tests.kit import EOS, chat, warnings_of
 
+pytestmark = pytest.mark.slow
+
 IDS, CHATS = {"ids": "ids", "tokenizer": "bytes"}, {"chat": "messages"}
 PROMPTS = [b"Add one and " + b"two " * n + b"\nA:" for n in range(6)]
 
