@@ -166,6 +166,22 @@ def test_the_ranks_of_a_job_get_one_build_and_a_run_has_one_of_each_mixture(site
         site.command("path", "megatron/b", "--run", "job")
 
 
+def test_a_pin_that_another_rank_makes_meanwhile_is_no_strangers(site, monkeypatch):
+    write_stages(site, one=stage())
+    site.build()
+    refs = type(site.graph().stage("mixture/one").project.refs)
+    own_pins = refs.own_pins
+
+    def overtaken(self):
+        pins = own_pins(self)
+        monkeypatch.setattr(refs, "own_pins", own_pins)
+        tokassets.path(site.recipe, "mixture/one", "job")
+        return pins
+
+    monkeypatch.setattr(refs, "own_pins", overtaken)
+    assert tokassets.path(site.recipe, "mixture/one", "job") == str(site.path("mixture/one"))
+
+
 def test_gc_spares_what_was_lately_current_or_read(site, monkeypatch):
     def after_days(days):
         monkeypatch.setattr(time, "time", lambda: now() + days * 86400)
