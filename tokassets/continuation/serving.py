@@ -46,10 +46,10 @@ def _behind(served: AnyStage) -> list[str]:
 
 def _of_run(project: Project, name: str, run: str) -> Build:
     key, refs = name.strip("/").partition("@")[0], project.refs
-    # First, or a pin that another rank makes between the two readings would seem a stranger's.
-    anyones = pin_among(refs.pins().values(), key, run)
     if (pin := pin_among(refs.own_pins(), key, run)) is None:
-        if anyones:
+        # Another rank may have made its pin since the first reading.
+        is_taken = pin_among(refs.pins().values(), key, run)
+        if is_taken and not pin_among(refs.own_pins(), key, run):
             raise RecipeError(
                 f"The run {run!r} was begun by a recipe at this path, which may be another "
                 f"project's. If it is this one's, write {key}@{run}. To tell projects apart, give "

@@ -32,17 +32,16 @@ def numbers_of(name: str, value: Any, count: int | None = None, kinds: str = "iu
 
 def mask_of(name: str, value: Any, ids: NDArray[Any]) -> IdFlags:
     """Read labels, a 0 or a 1 for each id, or the prompt's or the reply's length or ids."""
-    places = np.arange(len(ids))
     if is_whole(value):
         if value < 0:
             raise BadRow(f"`{name}` is {value}, which is no length")
-        return places >= (len(ids) - int(value) if counts_the_reply(name) else int(value))
+        return _from(len(ids) - int(value) if counts_the_reply(name) else int(value), ids)
     part = numbers_of(name, value, kinds="iubf")
     if name != LABELS and 1 < len(part) < len(ids):
         if np.array_equal(part, ids[: len(part)]):
-            return places >= len(part)
+            return _from(len(part), ids)
         if np.array_equal(part, ids[-len(part) :]):
-            return places >= len(ids) - len(part)
+            return _from(len(ids) - len(part), ids)
     labels = numbers_of(name, part, len(ids), "iubf")
     mask: IdFlags = labels != UNTRAINED
     if not (mask & (labels != ids)).any():
@@ -53,6 +52,10 @@ def mask_of(name: str, value: Any, ids: NDArray[Any]) -> IdFlags:
             "not be shifted"
         )
     return labels.astype(np.bool_)
+
+
+def _from(first: int, ids: NDArray[Any]) -> IdFlags:
+    return np.arange(len(ids)) >= first
 
 
 def require_one_reading(name: str, value: Any, is_real: IdFlags) -> None:

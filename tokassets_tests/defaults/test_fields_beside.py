@@ -128,6 +128,7 @@ def test_a_length_that_may_count_the_padding_is_refused(project):
     [
         ("label", "desirable", "undesirable"),
         ("label", 1, -1),
+        ("label", True, False),
         ("Review status", "Approved", "Rejected"),
         ("mask", "User", "Assistant"),
         ("sample_weight", 1, 0),
@@ -138,7 +139,7 @@ def test_a_length_that_may_count_the_padding_is_refused(project):
 )
 def test_a_row_that_is_marked_against_training_is_asked_about(project, given, name, good, bad):
     given([chat("q", "good") | {name: good}, chat("q", "bad") | {name: bad}], CHATS)
-    project.answer(f"drop: {{{name}: [{str(bad).lower() if bad is True else bad}]}}")
+    project.answer(f"drop: {{{name}: [{str(bad).lower() if isinstance(bad, bool) else bad}]}}")
     assert trained_parts(project) == ["good"]
 
 
